@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.22)
+project(kvstore VERSION 0.1.0 DESCRIPTION "A parameter server" LANGUAGES C CXX)
+
+option(KVSTORE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(KVSTORE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(KVSTORE_WERROR "Treat compiler warnings as errors" OFF)
+set(KVSTORE_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
+
+include(GNUInstallDirs)
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/Targets.cmake)
+
+add_subdirectory(src)
+add_subdirectory(tools)
+if(KVSTORE_BUILD_EXAMPLES OR KVSTORE_BUILD_TESTS)
+  add_subdirectory(examples)
+endif()
+if(KVSTORE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+include(cmake/Install.cmake)

@@ -1,0 +1,11 @@
+find_package(Threads REQUIRED)
+find_package(absl REQUIRED)
+find_package(Protobuf REQUIRED)
+find_package(ZLIB REQUIRED)
+
+# glog's own CMake package asks for libunwind's headers, which conflict with LLVM's on Ubuntu.
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(glog REQUIRED IMPORTED_TARGET libglog)
+pkg_check_modules(gflags REQUIRED IMPORTED_TARGET gflags)
+pkg_check_modules(openblas REQUIRED IMPORTED_TARGET openblas)
+pkg_check_modules(zmq REQUIRED IMPORTED_TARGET libzmq)

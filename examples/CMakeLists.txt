@@ -1,0 +1,2 @@
+add_subdirectory(lamb)
+add_subdirectory(mlp)

@@ -1,0 +1,142 @@
+#pragma once
+
+#include <concepts>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "kvstore/error.h"
+#include "kvstore/export.h"
+#include "kvstore/future.h"
+#include "kvstore/ndarray.h"
+#include "kvstore/ops.h"
+#include "kvstore/options.h"
+#include "kvstore/registry.h"
+
+namespace kvstore {
+
+// If DMLC_ROLE is "scheduler" or "server", plays that role until the job ends and returns true, or
+// throws Error if the job fails. Otherwise returns false at once.
+//
+// `config` holds variables by name, such as {{"KVSTORE_TIMEOUT", 30}}, and overrides the
+// environment.
+KVSTORE_API bool RunServiceRole(const Registry& registry = {}, const Options& config = {});
+
+// The name of a stored tensor. An integer stands for its decimal spelling.
+class Key {
+ public:
+  Key(std::string name) : name_(std::move(name)) {}
+  Key(std::string_view name) : name_(name) {}
+  Key(const char* name) : name_(name) {}
+  template <std::integral T>
+  Key(T number) : name_(std::to_string(number)) {}
+
+  const std::string& name() const { return name_; }
+
+ private:
+  std::string name_;
+};
+
+struct KeyOptions {
+  // Keeps the key in one block on one server, so that it is updated and read atomically.
+  bool unsplit = false;
+};
+
+enum class ReduceOp { kSum, kMin, kMax };
+
+// A worker's handle to the store. Thread-safe; calls on one key take effect in the order made.
+//
+// There are two kinds of failure. A bad call (an unknown key, a wrong shape or type, a refused
+// option) throws at once and changes nothing, for any of its keys. When the job fails (a node dies,
+// a round stalls, an updater throws), every pending future fails, and every later call, Close
+// included, throws the same Error.
+class KVSTORE_API KVStore {
+ public:
+  // "local": in this process, with one worker.
+  // "dist_sync": a key is updated once a round, with the sum of one push from each worker.
+  // "dist_async": a key is updated by each push as it arrives.
+  // The distributed types block until the whole job has started. For `config`, see RunServiceRole.
+  static std::unique_ptr<KVStore> Create(std::string_view type, const Registry& registry = {},
+                                         const Options& config = {});
+
+  // Closes, and logs what Close would throw. During an exception it fails the job instead.
+  ~KVStore();
+  KVStore(const KVStore&) = delete;
+  KVStore& operator=(const KVStore&) = delete;
+
+  const std::string& type() const;
+  int rank() const;
+  int num_workers() const;
+  int num_servers() const;
+
+  // Sets how this worker's later pushes are applied, for every key without an optimizer of its own.
+  // Options left out take their defaults. A key keeps its optimizer's state unless the name
+  // changes. Every optimizer takes {"mean", true}, to divide a round's sum by its contributors.
+  // With no optimizer, a round's sum replaces the value, and dist_async refuses pushes.
+  void SetOptimizer(const std::string& name, const Options& options = {});
+  // The same for one key, before or after its Init.
+  void SetOptimizer(const Key& key, const std::string& name, const Options& options);
+
+  // Changes "lr" for later pushes, in every optimizer that has one, or for one key, which from
+  // then on has an optimizer of its own. Does not wait for the network.
+  void SetLearningRate(double lr);
+  void SetLearningRate(const Key& key, double lr);
+
+  // Creates `key` from rank 0's value, unless it exists; blocks until it does. Each worker calls
+  // this before it uses the key, with the same shape and type. `value` is left as it is.
+  void Init(const Key& key, const NDArray& value, const KeyOptions& options = {});
+  void Init(const std::vector<Key>& keys, const std::vector<NDArray>& values,
+            const KeyOptions& options = {});
+
+  // Transfers do not wait for the network and do not copy their arrays: later use of an array
+  // waits for them. Higher priorities are sent first. A call blocks only while its key has a long
+  // backlog of earlier calls.
+
+  // Contributes to the key's next round. Resolves once the update has been applied.
+  Future Push(const Key& key, const NDArray& gradient, int priority = 0);
+  Future Push(const std::vector<Key>& keys, const std::vector<NDArray>& gradients,
+              int priority = 0);
+
+  // Reads the key, with this worker's earlier pushes applied, into the elements of `out`.
+  Future Pull(const Key& key, const NDArray& out, int priority = 0);
+  Future Pull(const std::vector<Key>& keys, const std::vector<NDArray>& outs, int priority = 0);
+
+  // Push, then Pull, in one round trip. `out` may be `gradient`.
+  Future PushPull(const Key& key, const NDArray& gradient, const NDArray& out, int priority = 0);
+  Future PushPull(const std::vector<Key>& keys, const std::vector<NDArray>& gradients,
+                  const std::vector<NDArray>& outs, int priority = 0);
+
+  // Takes part in the key's next round without contributing. A round that every worker skips
+  // changes nothing, whereas a push of zeros would apply momentum and decay.
+  Future Skip(const Key& key);
+  Future Skip(const std::vector<Key>& keys);
+
+  // Waits for all of this worker's transfers.
+  void WaitAll();
+
+  // Sits out all rounds, after this worker's pending pushes, until every other worker has joined,
+  // entered a collective call or closed. By then all their pushes have been applied.
+  void Join();
+
+  // Collective calls. Each implies Join, and blocks until every worker that has not closed has made
+  // the same call. If their calls differ, each of them throws kFailedPrecondition.
+  void Barrier();
+  // Overwrites `array` with the root's.
+  void Broadcast(const NDArray& array, int root = 0);
+  // Overwrites `array` with the element-wise reduction over the workers, taken in rank order.
+  void Allreduce(const NDArray& array, ReduceOp op = ReduceOp::kSum);
+
+  // Finishes this worker's transfers and leaves the job for good; the others go on without it.
+  // The job ends when all have left. A second call does nothing.
+  void Close();
+
+ private:
+  class Impl;
+  explicit KVStore(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace kvstore

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "kvstore/ndarray.h"
+#include "kvstore/options.h"
+
+namespace kvstore {
+
+// One update of one block of a key. The arrays have one shape and type, and are valid during the
+// call only. They are flat, unless the updater asked for whole tensors. A key of a half type is
+// seen as float32.
+struct UpdateArgs {
+  std::string_view key;
+  // Of the block's first element within the key.
+  std::int64_t offset;
+  // Counts this block's updates by this updater, from 1.
+  std::int64_t step;
+  // The updater's defaults, overridden by what the worker set.
+  const Options& hyperparameters;
+  // To be changed in place.
+  NDArray weight;
+  // The sum, or the mean, of the round's pushes. The updater may use it as scratch space.
+  NDArray gradient;
+  // To be changed in place; zeros at first. The store owns it: keep nothing elsewhere.
+  std::vector<NDArray> state;
+};
+
+// A user-defined optimizer.
+struct Updater {
+  // If it throws, the job fails with its message. It may be called for several blocks at once.
+  std::function<void(UpdateArgs&)> update;
+  // Every hyperparameter, with its default. Other names, and other kinds of value, are refused.
+  Options defaults;
+  // Optional. Throws to refuse hyperparameters, which fails the SetOptimizer call that gave them.
+  std::function<void(const Options&)> check;
+  // How many arrays UpdateArgs::state holds.
+  int num_states = 0;
+  // Keeps the updater's keys in one block, with their shapes.
+  bool whole_tensor = false;
+};
+
+}  // namespace kvstore

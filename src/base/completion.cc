@@ -1,0 +1,86 @@
+#include "base/completion.h"
+
+#include <thread>
+#include <utility>
+
+#include "base/time.h"
+#include "glog/logging.h"
+
+namespace kvstore {
+namespace {
+
+// About what it costs to sleep and be woken on another core.
+constexpr Duration kSpinBeforeSleep = std::chrono::microseconds(50);
+
+thread_local bool blocking_forbidden = false;
+
+}  // namespace
+
+void ForbidBlockingOnThisThread() { blocking_forbidden = true; }
+
+absl::Status CheckMayBlock() {
+  if (!blocking_forbidden) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "a completion callback cannot wait, because it runs on the thread that it would wait for. "
+      "Hand the work to another thread.");
+}
+
+std::shared_ptr<Completion> Completion::All(const std::vector<std::shared_ptr<Completion>>& parts) {
+  if (parts.size() == 1) return parts.front();
+  struct Tally {
+    std::mutex mutex;
+    std::size_t left = 0;
+    absl::Status status;
+  };
+  auto whole = std::make_shared<Completion>();
+  auto tally = std::make_shared<Tally>();
+  tally->left = parts.size();
+  if (parts.empty()) whole->Finish(absl::OkStatus());
+  for (const auto& part : parts) {
+    part->OnDone([whole, tally](const absl::Status& status) {
+      {
+        const std::lock_guard lock(tally->mutex);
+        tally->status.Update(status);
+        if (--tally->left > 0) return;
+      }
+      whole->Finish(tally->status);
+    });
+  }
+  return whole;
+}
+
+void Completion::Finish(absl::Status status) {
+  std::vector<Callback> callbacks;
+  {
+    const std::lock_guard lock(mutex_);
+    CHECK(!done()) << "finished twice";
+    status_ = std::move(status);
+    done_.store(true, std::memory_order_release);
+    callbacks.swap(callbacks_);
+  }
+  finished_.notify_all();
+  for (const Callback& callback : callbacks) callback(status_);
+}
+
+absl::Status Completion::Wait() {
+  if (done()) return status_;
+  if (blocking_forbidden) return CheckMayBlock();
+  const Instant sleep_at = Clock::now() + kSpinBeforeSleep;
+  while (!done() && Clock::now() < sleep_at) std::this_thread::yield();
+  std::unique_lock lock(mutex_);
+  finished_.wait(lock, [this] { return done(); });
+  return status_;
+}
+
+void Completion::OnDone(Callback callback) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!done()) {
+      callbacks_.push_back(std::move(callback));
+      return;
+    }
+  }
+  callback(status_);
+}
+
+}  // namespace kvstore

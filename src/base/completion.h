@@ -1,0 +1,48 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace kvstore {
+
+// The state behind a Future: finished once, by whoever does the work. That party owns the deadline.
+// Thread-safe.
+class Completion {
+ public:
+  using Callback = std::function<void(const absl::Status&)>;
+
+  // Finishes when all of `parts` have, with the first failure among them.
+  static std::shared_ptr<Completion> All(const std::vector<std::shared_ptr<Completion>>& parts);
+
+  // Wakes the waiters, then runs the callbacks. The caller keeps the object alive meanwhile.
+  void Finish(absl::Status status);
+
+  bool done() const { return done_.load(std::memory_order_acquire); }
+  // Only once done.
+  const absl::Status& status() const { return status_; }
+
+  // Returns the outcome. On a thread that must not block, fails instead and leaves done() false.
+  absl::Status Wait();
+
+  // Runs `callback` on the finishing thread, or now if done.
+  void OnDone(Callback callback);
+
+ private:
+  std::atomic<bool> done_ = false;
+  absl::Status status_;
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  std::vector<Callback> callbacks_;
+};
+
+// For threads that finish completions: a callback that blocked there would wait for itself.
+void ForbidBlockingOnThisThread();
+absl::Status CheckMayBlock();
+
+}  // namespace kvstore

@@ -1,0 +1,34 @@
+#include "kvstore/future.h"
+
+#include "base/completion.h"
+#include "base/status.h"
+#include "glog/logging.h"
+
+namespace kvstore {
+
+bool Future::Ready() const { return !completion_ || completion_->done(); }
+
+void Future::Wait() const {
+  if (completion_) ThrowIfError(completion_->Wait());
+}
+
+void Future::OnComplete(std::function<void(const Error*)> callback) const {
+  if (!callback) {
+    throw Error(ErrorCode::kInvalidArgument, "OnComplete got an empty function. Pass a callback.");
+  }
+  auto deliver = [callback = std::move(callback)](const absl::Status& outcome) {
+    const absl::Status thrown = Catching([&] {
+      if (outcome.ok()) return callback(nullptr);
+      const Error error = ToError(outcome);
+      callback(&error);
+    });
+    LOG_IF(ERROR, !thrown.ok()) << "a completion callback threw: " << thrown.message();
+  };
+  if (completion_) {
+    completion_->OnDone(std::move(deliver));
+  } else {
+    deliver(absl::OkStatus());
+  }
+}
+
+}  // namespace kvstore

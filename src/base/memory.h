@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "kvstore/buffer.h"
+
+namespace kvstore {
+
+// Uninitialised memory, aligned for vector loads. Throws Error if there is none.
+Buffer AllocateBuffer(std::size_t size);
+
+// A part of `whole` that keeps it alive.
+inline Buffer SliceOf(const Buffer& whole, std::size_t offset, std::size_t size) {
+  return {whole.data + offset, size, whole.owner};
+}
+
+// Reuses buffers, because copying into fresh pages is five times slower than into used ones. Keeps
+// as much as was ever out at once, for each size class. Thread-safe; buffers may outlive the pool.
+class BufferPool {
+ public:
+  BufferPool();
+
+  // Like AllocateBuffer.
+  Buffer Take(std::size_t size);
+  Buffer CopyOf(const Buffer& source);
+
+ private:
+  struct Shelves;
+  std::shared_ptr<Shelves> shelves_;
+};
+
+}  // namespace kvstore

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+
+#include "absl/strings/str_format.h"
+
+namespace kvstore {
+
+using Clock = std::chrono::steady_clock;
+using Instant = Clock::time_point;
+using Duration = Clock::duration;
+
+// "2.5 s", for messages.
+inline std::string FormatSeconds(Duration duration) {
+  const double seconds = std::chrono::duration<double>(duration).count();
+  return seconds < 10 ? absl::StrFormat("%.2g s", seconds) : absl::StrFormat("%.0f s", seconds);
+}
+
+}  // namespace kvstore

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/completion.h"
+#include "kvstore/buffer.h"
+#include "kvstore/ndarray.h"
+
+namespace kvstore {
+
+enum class Access { kRead, kWrite };
+
+// The library's own way into an NDArray. Thread-safe.
+class ArrayAccess {
+ public:
+  // The elements, with no wait. The buffer keeps them alive.
+  static Buffer Bytes(const NDArray& array);
+
+  // The elements, once the transfers that conflict with `access` have ended. Throws like NDArray.
+  static std::byte* Acquire(const NDArray& array, Access access);
+
+  // Records that a transfer uses `array` until `done`. Adds to `after` the unfinished transfers
+  // that it must follow: those that overlap it, unless both only read.
+  //
+  // Transfers on one `lane` (a key of a store) are ordered element by element by their owner. So
+  // an earlier one on the same lane and on exactly the same bytes is not added; nor is `done`.
+  static void BeginTransfer(const NDArray& array, Access access, const void* lane,
+                            const std::shared_ptr<Completion>& done,
+                            std::vector<std::shared_ptr<Completion>>& after);
+};
+
+// "float32[128, 64]", for messages.
+std::string Describe(DType dtype, const Shape& shape);
+
+}  // namespace kvstore

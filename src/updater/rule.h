@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "kvstore/ndarray.h"
+
+namespace kvstore {
+
+// Where a block lies within its key.
+struct BlockInfo {
+  std::string_view key;
+  const Shape& key_shape;
+  std::int64_t offset;
+};
+
+// A round's pushes to one block, in rank order and of the key's type. At least one.
+using Gradients = std::span<const std::byte* const>;
+
+// What a rule works on. The compute type is float32 for the half types, else `dtype` itself.
+struct BlockUpdate {
+  const BlockInfo& block;
+  DType dtype;
+  std::int64_t count;
+  // From 1.
+  std::int64_t step;
+  Gradients gradients;
+  // These are of the compute type.
+  std::byte* weight;
+  std::span<std::byte* const> state;
+};
+
+// What a worker must know of a rule to refuse a call before it is sent.
+struct RuleTraits {
+  bool whole_tensor = false;
+  bool accepts_integers = false;
+  bool has_learning_rate = false;
+  int num_states = 0;
+};
+
+// An optimizer with its hyperparameters bound: sums a round's pushes and applies them. Immutable.
+class Rule {
+ public:
+  Rule(std::string name, RuleTraits traits) : name_(std::move(name)), traits_(traits) {}
+  virtual ~Rule() = default;
+
+  const std::string& name() const { return name_; }
+  const RuleTraits& traits() const { return traits_; }
+
+  // Fails only if a user's updater does: kAborted, naming the updater and the key.
+  virtual absl::Status Apply(const BlockUpdate& update) const = 0;
+
+ private:
+  std::string name_;
+  RuleTraits traits_;
+};
+
+}  // namespace kvstore

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "kvstore/registry.h"
+#include "kvstore/van.h"
+
+namespace kvstore {
+
+std::unique_ptr<Van> MakeZmqVan();
+
+// Between processes of one host. Listen ignores its argument and returns a random name. Connecting
+// to it from another host, network namespace or user fails at once, which is how callers find out.
+std::unique_ptr<Van> MakeShmVan();
+
+class VanCatalog {
+ public:
+  // The van that KVSTORE_VAN names: "zmq" or a registered one.
+  static absl::StatusOr<std::unique_ptr<Van>> MakeNetworkVan(const Registry& registry,
+                                                             const std::string& name);
+};
+
+}  // namespace kvstore

@@ -1,0 +1,3 @@
+add_subdirectory(kvbench)
+add_subdirectory(kvstored)
+add_subdirectory(launch)

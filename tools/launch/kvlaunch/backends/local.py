@@ -1,0 +1,42 @@
+"""Runs every node on this machine, over loopback."""
+
+import os
+import socket
+
+from kvlaunch.job import RANK_VARIABLES, Job, Node, Role
+from kvlaunch.process import Task
+from kvlaunch.supervisor import supervise
+
+_HOST = "127.0.0.1"
+
+# Left over from a cluster's set-up, these would send a node to another address or rank.
+_MISLEADING_VARIABLES = {
+    "DMLC_INTERFACE",
+    "DMLC_NODE_HOST",
+    "DMLC_USE_KUBERNETES",
+    "KVSTORE_ADVERTISE",
+    "KVSTORE_BIND",
+    *RANK_VARIABLES.values(),
+}
+
+
+def run(job: Job) -> int:
+    # While this socket is bound, the kernel picks its port for no one else. Since it never
+    # listens, the scheduler, which sets SO_REUSEADDR too, can still bind it.
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind((_HOST, 0))
+        port = reservation.getsockname()[1]
+        return supervise(
+            [Task(node, job.command(node), _environment(job, node, port)) for node in job.nodes()]
+        )
+
+
+def _environment(job: Job, node: Node, port: int) -> dict[str, str]:
+    inherited = {
+        name: text for name, text in os.environ.items() if name not in _MISLEADING_VARIABLES
+    }
+    if node.role is Role.SERVER:
+        # Every server would try to listen there.
+        inherited.pop("PORT", None)
+    return inherited | job.variables(node, _HOST, port)

@@ -1,0 +1,79 @@
+"""The command line."""
+
+import argparse
+import sys
+from typing import NoReturn
+
+from kvlaunch import programs
+from kvlaunch.backends import local
+from kvlaunch.errors import LaunchError
+from kvlaunch.job import Job
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(local.run(_parse_job(sys.argv[1:])))
+    except LaunchError as error:
+        print(f"kvlaunch: {error}", file=sys.stderr)
+        sys.exit(error.status)
+
+
+def _parse_job(arguments: list[str]) -> Job:
+    parser = _make_parser()
+    flags = parser.parse_args(arguments)
+    command = flags.command[1:] if flags.command[:1] == ["--"] else flags.command
+    if not command:
+        parser.error("no command. Name the workers' program, as in `kvlaunch -n 2 ./train`.")
+    if flags.same_command and flags.plugin:
+        parser.error(
+            "--plugin is for kvstored, which --same-command does not run. "
+            "Drop one of them; your program can call Registry::LoadPlugin."
+        )
+    programs.check_command(command[0])
+    return Job(
+        num_workers=flags.num_workers,
+        num_servers=flags.num_servers or flags.num_workers,
+        worker_command=command,
+        service_command=command if flags.same_command else programs.kvstored_command(flags.plugin),
+    )
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kvlaunch",
+        usage="%(prog)s -n W [-s S] [--plugin PATH]... [--same-command] [--] COMMAND...",
+        description="Runs a kvstore job on this machine: a scheduler, S servers and W workers.",
+        # A later flag could make an abbreviation in somebody's script ambiguous.
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "-n", "--num-workers", type=_count, required=True, metavar="W", help="how many workers"
+    )
+    parser.add_argument(
+        "-s", "--num-servers", type=_count, metavar="S", help="how many servers (default: W)"
+    )
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="a shared library of updaters for kvstored to load; may be repeated",
+    )
+    parser.add_argument(
+        "--same-command",
+        action="store_true",
+        help="run COMMAND, not kvstored, as the scheduler and the servers too",
+    )
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="COMMAND",
+        help="the workers' program and its arguments, passed on as they are",
+    )
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"'{text}' is no count. Give a whole number, 1 or more.")
+    return int(text)

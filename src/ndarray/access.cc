@@ -1,0 +1,44 @@
+#include "ndarray/access.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "ndarray/checks.h"
+#include "ndarray/storage.h"
+
+namespace kvstore {
+namespace {
+
+Storage& StorageOf(const std::shared_ptr<Storage>& storage) {
+  if (!storage) Refuse("this NDArray was moved from. Assign to it before using it again.");
+  return *storage;
+}
+
+}  // namespace
+
+Buffer ArrayAccess::Bytes(const NDArray& array) {
+  if (array.size_ > 0) StorageOf(array.storage_);
+  return {array.data_, array.nbytes(), array.storage_};
+}
+
+std::byte* ArrayAccess::Acquire(const NDArray& array, Access access) {
+  if (array.size_ > 0) {
+    const ByteRange bytes = ByteRange::Of(array.data_, array.nbytes());
+    ThrowIfError(StorageOf(array.storage_).Wait(bytes, access));
+  }
+  return array.data_;
+}
+
+void ArrayAccess::BeginTransfer(const NDArray& array, Access access, const void* lane,
+                                const std::shared_ptr<Completion>& done,
+                                std::vector<std::shared_ptr<Completion>>& after) {
+  if (array.size_ == 0) return;
+  const ByteRange bytes = ByteRange::Of(array.data_, array.nbytes());
+  StorageOf(array.storage_).BeginTransfer(bytes, access, lane, done, after);
+}
+
+std::string Describe(DType dtype, const Shape& shape) {
+  return absl::StrCat(std::string(NameOf(dtype)), "[", absl::StrJoin(shape, ", "), "]");
+}
+
+}  // namespace kvstore

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "kvstore/error.h"
+#include "kvstore/ndarray.h"
+#include "ndarray/access.h"
+#include "ndarray/element.h"
+#include "ndarray/transfer_index.h"
+
+namespace kvstore {
+
+// Throws kInvalidArgument, with `parts` joined as its message.
+template <typename... Parts>
+[[noreturn]] void Refuse(const Parts&... parts) {
+  throw Error(ErrorCode::kInvalidArgument, absl::StrCat(parts...));
+}
+
+inline std::string Describe(const NDArray& array) { return Describe(array.dtype(), array.shape()); }
+
+inline void RequireFloats(const char* op, const NDArray& array) {
+  if (IsInteger(array.dtype())) {
+    Refuse(op, " needs floating-point elements, but got ", Describe(array),
+           ". Convert it with AsType.");
+  }
+}
+
+inline void RequireSameType(const char* op, const NDArray& a, const NDArray& b) {
+  if (a.dtype() != b.dtype()) {
+    Refuse(op, " got arrays of two types, ", Describe(a), " and ", Describe(b),
+           ". Convert one with AsType.");
+  }
+}
+
+inline void RequireAnAxis(const char* op, const NDArray& array) {
+  if (array.shape().empty()) {
+    Refuse(op, " needs an axis, but got the scalar ", Describe(array), ". Reshape it to {1}.");
+  }
+}
+
+// By address, so that it holds for two wraps of one buffer as well.
+inline bool Overlap(const NDArray& a, const NDArray& b) {
+  return ByteRange::Of(ArrayAccess::Bytes(a).data, a.nbytes())
+      .Overlaps(ByteRange::Of(ArrayAccess::Bytes(b).data, b.nbytes()));
+}
+
+}  // namespace kvstore

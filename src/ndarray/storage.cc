@@ -1,0 +1,62 @@
+#include "ndarray/storage.h"
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/container/inlined_vector.h"
+#include "base/status.h"
+
+namespace kvstore {
+
+using Transfer = TransferIndex::Transfer;
+using Verdict = TransferIndex::Verdict;
+
+void Storage::BeginTransfer(ByteRange bytes, Access access, const void* lane,
+                            const std::shared_ptr<Completion>& done,
+                            std::vector<std::shared_ptr<Completion>>& after) {
+  const auto follow = [&](const Transfer& earlier) {
+    const bool ordered = earlier.done == done || (earlier.lane == lane && earlier.bytes == bytes);
+    const bool repeated = !after.empty() && after.back() == earlier.done;
+    if (!ordered && !repeated && !earlier.done->done()) after.push_back(earlier.done);
+    return Verdict::kKeep;
+  };
+  // Outlives the lock: an unfinished completion's callbacks may own anything.
+  std::shared_ptr<Completion> replaced;
+  const std::lock_guard lock(mutex_);
+  writes_.VisitOverlapping(bytes, follow);
+  if (access == Access::kWrite) reads_.VisitOverlapping(bytes, follow);
+  replaced = (access == Access::kWrite ? writes_ : reads_).Add({bytes, lane, done});
+}
+
+absl::Status Storage::Wait(ByteRange bytes, Access access) {
+  absl::InlinedVector<std::shared_ptr<Completion>, 2> conflicts;
+  {
+    const auto collect = [&](const Transfer& transfer) {
+      conflicts.push_back(transfer.done);
+      return Verdict::kKeep;
+    };
+    const std::lock_guard lock(mutex_);
+    writes_.VisitOverlapping(bytes, collect);
+    if (access == Access::kWrite) reads_.VisitOverlapping(bytes, collect);
+  }
+
+  absl::Status outcome;
+  absl::flat_hash_set<const Completion*> failed;
+  for (const auto& conflict : conflicts) {
+    if (!conflict->done()) KV_RETURN_IF_ERROR(CheckMayBlock());
+    if (const absl::Status status = conflict->Wait(); !status.ok()) {
+      outcome.Update(status);
+      failed.insert(conflict.get());
+    }
+  }
+  if (outcome.ok()) return outcome;
+
+  // One transfer may both read and write these bytes, and is still reported only once.
+  const auto forget = [&](const Transfer& transfer) {
+    return failed.contains(transfer.done.get()) ? Verdict::kDrop : Verdict::kKeep;
+  };
+  const std::lock_guard lock(mutex_);
+  writes_.VisitOverlapping(bytes, forget);
+  reads_.VisitOverlapping(bytes, forget);
+  return outcome;
+}
+
+}  // namespace kvstore

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+
+#include "absl/functional/function_ref.h"
+#include "base/completion.h"
+
+namespace kvstore {
+
+// The addresses [begin, end).
+struct ByteRange {
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+
+  static ByteRange Of(const std::byte* data, std::size_t size) {
+    const auto begin = reinterpret_cast<std::uintptr_t>(data);
+    return {begin, begin + size};
+  }
+
+  bool Overlaps(const ByteRange& other) const { return begin < other.end && other.begin < end; }
+  auto operator<=>(const ByteRange&) const = default;
+};
+
+// Transfers, by the bytes that they use. Those that have succeeded are dropped along the way; those
+// that have failed stay until a visitor drops them. Not thread-safe.
+class TransferIndex {
+ public:
+  struct Transfer {
+    ByteRange bytes;
+    const void* lane;
+    std::shared_ptr<Completion> done;
+  };
+  enum class Verdict { kKeep, kDrop };
+
+  // A lane is ordered, so a transfer takes the place of the last one on its lane and bytes. That
+  // one's completion is returned, for the caller to drop outside its lock.
+  std::shared_ptr<Completion> Add(Transfer transfer);
+
+  // Visits the unfinished and the failed transfers that overlap `bytes`.
+  void VisitOverlapping(ByteRange bytes, absl::FunctionRef<Verdict(const Transfer&)> visit);
+
+ private:
+  // Ranges in one length class are shorter than 2^length_class, which bounds how far before a
+  // query an overlapping one can begin. So one long range does not slow the search for short ones.
+  struct Position {
+    int length_class = 0;
+    ByteRange bytes;
+    std::uintptr_t lane = 0;
+
+    auto operator<=>(const Position&) const = default;
+  };
+  static constexpr std::size_t kFirstSweep = 16;
+
+  std::multimap<Position, Transfer> transfers_;
+  std::size_t sweep_at_ = kFirstSweep;
+};
+
+}  // namespace kvstore

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "base/memory.h"
 #include "kvstore/options.h"
 #include "kvstore/registry.h"
 #include "updater/rule.h"
@@ -19,7 +20,7 @@ inline constexpr const char* kMaxRule = "@max";
 // The built-in optimizers and a registry's updaters.
 class UpdaterCatalog {
  public:
-  explicit UpdaterCatalog(const Registry& registry) : updaters_(registry.updaters_) {}
+  explicit UpdaterCatalog(const Registry& registry);
 
   // Fails with kNotFound for an unknown name and kInvalidArgument for bad options, listing what is
   // accepted. Every rule takes the boolean option "mean".
@@ -27,7 +28,9 @@ class UpdaterCatalog {
                                                    const Options& options) const;
 
  private:
-  std::map<std::string, Updater> updaters_;
+  std::map<std::string, std::shared_ptr<const Updater>> updaters_;
+  // For the summed gradients that users' updaters are given.
+  BufferPool scratch_;
 };
 
 }  // namespace kvstore

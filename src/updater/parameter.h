@@ -27,13 +27,20 @@ class Parameter {
   absl::Status Update(const Rule& rule, const BlockInfo& block, Gradients gradients);
 
  private:
+  // Returns whether it made any array.
+  bool GrowState(const Rule& rule);
+  void MakeMaster();
+  std::size_t ComputeBytes() const;
+
   DType dtype_;
   std::int64_t count_;
   BufferPool* pool_;
   Buffer value_;
   // For the half types, the value in float32, so that small updates add up.
   Buffer master_;
-  std::vector<Buffer> state_;
+  // By slot, as Rule::Apply takes them.
+  std::vector<std::byte*> state_;
+  std::vector<Buffer> state_memory_;
   std::string rule_name_;
   std::int64_t step_ = 0;
 };

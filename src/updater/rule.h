@@ -56,6 +56,15 @@ class Rule {
   virtual absl::Status Apply(const BlockUpdate& update) const = 0;
 
  private:
+  friend class Parameter;
+
+  // True if the old value is never read. BlockUpdate::weight is then of the key's own type.
+  virtual bool ReplacesValue() const { return false; }
+  // A state array keeps its slot whatever the options, so some slots may be unused, and null.
+  virtual bool UsesState(int /*slot*/) const { return true; }
+  // Called instead of Apply when a state array has just been made, as zeros.
+  virtual absl::Status ApplyWithNewState(const BlockUpdate& update) const { return Apply(update); }
+
   std::string name_;
   RuleTraits traits_;
 };

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <type_traits>
+
+#include "ndarray/element.h"
+#include "ndarray/for_each.h"
+#include "updater/rule.h"
+
+namespace kvstore {
+
+// What elements stored as T are summed in. Integers become unsigned, so that their sums wrap.
+template <typename T>
+using SumType = typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>,
+                                            std::type_identity<ComputeType<T>>>::type;
+
+// How a round's pushes become one gradient.
+struct SumOptions {
+  // These are for floating point only.
+  bool mean = false;
+  bool negate = false;
+};
+
+// The last addition of a sum, left to the loop that consumes it.
+template <typename T>
+struct PendingSum {
+  const T* first;
+  // Equal to `first` unless `has_second`, so that the loop may load it either way.
+  const T* second;
+  bool has_second;
+  // A power of two, so that multiplying rounds as dividing would.
+  T scale;
+
+  KV_HOST_DEVICE T operator()(std::int64_t i) const {
+    const T a = first[i];
+    const T b = second[i];
+    const T sum = has_second ? a + b : a;
+    if constexpr (std::is_integral_v<T>) {
+      return sum;
+    } else {
+      return sum * scale;
+    }
+  }
+};
+
+// Sums a round's pushes in rank order, a tile at a time, so that partial sums stay in the L1 cache.
+// One or two pushes of type T need no partial sum, and make a single tile.
+template <typename T>
+class GradientSum {
+ public:
+  GradientSum(const BlockUpdate& update, SumOptions options);
+
+  std::int64_t tile_size() const { return tile_size_; }
+  // Elements [begin, begin + size), indexed from 0. Valid until the next call.
+  PendingSum<T> Tile(std::int64_t begin, std::int64_t size);
+
+ private:
+  // Puts the sum of the first `num_terms` pushes in `partial_`.
+  void Accumulate(std::size_t num_terms, std::int64_t begin, std::int64_t size);
+
+  Gradients gradients_;
+  DType dtype_;
+  bool is_half_;
+  bool divides_ = false;
+  T scale_ = 1;
+  std::int64_t tile_size_;
+  alignas(64) std::array<T, 4096 / sizeof(T)> partial_;
+};
+
+extern template class GradientSum<float>;
+extern template class GradientSum<double>;
+extern template class GradientSum<std::uint32_t>;
+extern template class GradientSum<std::uint64_t>;
+
+template <typename T, typename Step>
+struct FusedStep {
+  PendingSum<T> gradient;
+  Step step;
+  std::int64_t begin;
+  KV_HOST_DEVICE void operator()(std::int64_t i) const { step(begin + i, gradient(i)); }
+};
+
+// Calls step(i, gradient) for each element of the block, in one pass over memory.
+template <typename T, typename Step>
+void ForEachGradient(const BlockUpdate& update, SumOptions options, const Step& step) {
+  GradientSum<T> sum(update, options);
+  for (std::int64_t begin = 0; begin < update.count; begin += sum.tile_size()) {
+    const std::int64_t size = std::min(sum.tile_size(), update.count - begin);
+    ForEach(size, FusedStep<T, Step>{sum.Tile(begin, size), step, begin});
+  }
+}
+
+// Writes the gradient to `out`, which has room for the block in the key's type, or in the compute
+// type. One push that needs no conversion is copied bit for bit.
+void StoreGradient(const BlockUpdate& update, bool mean, DType out_dtype, std::byte* out);
+
+}  // namespace kvstore

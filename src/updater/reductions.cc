@@ -1,0 +1,113 @@
+// The rules without hyperparameters or state, which work on every type.
+
+#include <algorithm>
+#include <cmath>
+
+#include "ndarray/element.h"
+#include "ndarray/for_each.h"
+#include "updater/built_in.h"
+#include "updater/gradient_sum.h"
+
+namespace kvstore {
+namespace {
+
+template <typename T>
+struct AddStep {
+  T* weight;
+  KV_HOST_DEVICE void operator()(std::int64_t i, T gradient) const { weight[i] += gradient; }
+};
+
+class Add final : public Rule {
+ public:
+  Add(const std::string& name, bool mean) : Rule(name, {.accepts_integers = !mean}), mean_(mean) {}
+
+  absl::Status Apply(const BlockUpdate& update) const override {
+    VisitDType(update.dtype, [&]<typename Stored>(std::type_identity<Stored>) {
+      using T = SumType<Stored>;
+      ForEachGradient<T>(update, {.mean = mean_}, AddStep<T>{reinterpret_cast<T*>(update.weight)});
+    });
+    return absl::OkStatus();
+  }
+
+ private:
+  bool mean_;
+};
+
+class Assign final : public Rule {
+ public:
+  Assign(const std::string& name, bool mean)
+      : Rule(name, {.accepts_integers = !mean}), mean_(mean) {}
+
+  absl::Status Apply(const BlockUpdate& update) const override {
+    StoreGradient(update, mean_, update.dtype, update.weight);
+    return absl::OkStatus();
+  }
+
+ private:
+  bool ReplacesValue() const override { return true; }
+
+  bool mean_;
+};
+
+// `a` may be `out`.
+template <typename Stored, bool kIsMax>
+struct PickExtreme {
+  const Stored* a;
+  const Stored* b;
+  Stored* out;
+
+  KV_HOST_DEVICE void operator()(std::int64_t i) const {
+    const ComputeType<Stored> x = Widen(a[i]);
+    const ComputeType<Stored> y = Widen(b[i]);
+    bool takes_y = kIsMax ? y > x : y < x;
+    if constexpr (!std::is_integral_v<Stored>) takes_y |= std::isnan(y);
+    out[i] = Narrow<Stored>(takes_y ? y : x);
+  }
+};
+
+template <bool kIsMax>
+class Extreme final : public Rule {
+ public:
+  explicit Extreme(const std::string& name) : Rule(name, {.accepts_integers = true}) {}
+
+  absl::Status Apply(const BlockUpdate& update) const override {
+    VisitDType(update.dtype, [&]<typename Stored>(std::type_identity<Stored>) {
+      auto* out = reinterpret_cast<Stored*>(update.weight);
+      const auto* so_far = reinterpret_cast<const Stored*>(update.gradients[0]);
+      if (update.gradients.size() == 1) std::copy_n(so_far, update.count, out);
+      for (const std::byte* gradient : update.gradients.subspan(1)) {
+        const auto* next = reinterpret_cast<const Stored*>(gradient);
+        ForEach(update.count, PickExtreme<Stored, kIsMax>{so_far, next, out});
+        so_far = out;
+      }
+    });
+    return absl::OkStatus();
+  }
+
+ private:
+  bool ReplacesValue() const override { return true; }
+};
+
+}  // namespace
+
+std::shared_ptr<const Rule> MakeAdd(OptionReader& options) {
+  return std::make_shared<Add>(options.rule_name(), options.Flag(kMeanOption));
+}
+
+std::shared_ptr<const Rule> MakeAssign(OptionReader& options) {
+  return std::make_shared<Assign>(options.rule_name(), options.Flag(kMeanOption));
+}
+
+// With no sum to divide, "mean" changes nothing in these two.
+
+std::shared_ptr<const Rule> MakeMin(OptionReader& options) {
+  options.Flag(kMeanOption);
+  return std::make_shared<Extreme<false>>(options.rule_name());
+}
+
+std::shared_ptr<const Rule> MakeMax(OptionReader& options) {
+  options.Flag(kMeanOption);
+  return std::make_shared<Extreme<true>>(options.rule_name());
+}
+
+}  // namespace kvstore

@@ -1,0 +1,84 @@
+"""Runs the built kvlaunch on small shell scripts."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+# Generous, since only a failing test waits this long.
+DEADLINE = 30
+
+# For a node's script. NODE is "scheduler", "server0", "worker1" and so on.
+PRELUDE = """
+NODE=$DMLC_ROLE$DMLC_SERVER_ID$DMLC_WORKER_ID
+ready() { echo $$ > $NODE.new; mv $NODE.new $NODE.ready; }
+await_file() { until [ -e "$1" ]; do sleep 0.01; done; }
+await_exit() { await_file $1.ready; while kill -0 $(cat $1.ready) 2>&-; do sleep 0.01; done; }
+"""
+
+
+def every_role(script, workers=1, servers=1):
+    """Arguments that run a shell script as every node."""
+    return ["-n", str(workers), "-s", str(servers), "--same-command", "sh", "-c", PRELUDE + script]
+
+
+def wait_until(condition, seconds=DEADLINE):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+
+
+class Launcher:
+    """Launches in `folder`, and knows its processes by a variable that they all inherit."""
+
+    def __init__(self, program, folder):
+        self.program = program
+        self.folder = folder
+        self._started = []
+
+    def start(self, arguments, *, program=None, wrapper=(), env=None, **popen):
+        streams = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+        }
+        process = subprocess.Popen(
+            [*wrapper, program or self.program, *arguments],
+            cwd=self.folder,
+            env=os.environ | {"LAUNCH_TEST": str(self.folder)} | (env or {}),
+            start_new_session=True,
+            **(streams | popen),
+        )
+        self._started.append(process)
+        return process
+
+    def run(self, arguments, *, text=True, **options):
+        process = self.start(arguments, text=text, **options)
+        out, err = process.communicate(timeout=DEADLINE)
+        return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+    def await_ready(self, count):
+        wait_until(lambda: len(list(self.folder.glob("*.ready"))) == count)
+
+    def pid_of(self, node):
+        return int((self.folder / f"{node}.ready").read_text())
+
+    def living(self):
+        mark = f"LAUNCH_TEST={self.folder}".encode()
+        pids = []
+        for file in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if mark in (file / "environ").read_bytes().split(b"\0"):
+                    pids.append(int(file.name))
+        return pids
+
+    def clean_up(self):
+        for pid in self.living():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for process in self._started:
+            with process:
+                process.kill()

@@ -1,0 +1,76 @@
+# What the scripts in this folder share. They source it.
+set -euo pipefail
+
+root=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
+venv=$root/.venv
+cores=$(nproc)
+
+library_packages=(
+  g++ cmake ninja-build pkg-config ccache python3 libzmq3-dev libprotobuf-dev protobuf-compiler
+  libabsl-dev libgoogle-glog-dev libgflags-dev libopenblas-dev zlib1g-dev
+)
+development_packages=(libgtest-dev libgmock-dev python3-venv)
+mpi_packages=(libopenmpi-dev openmpi-bin)
+
+say() { echo "scripts/${0##*/}: $*" >&2; }
+fail() { say "$@"; exit 1; }
+usage() { echo "usage: scripts/${0##*/} $*" >&2; exit 2; }
+
+# install_packages [PACKAGE...]: what the library needs, and these too.
+install_packages() {
+  if ! command -v apt-get > /dev/null; then
+    say "this is not Debian or Ubuntu, so going on in the hope that it has its own versions of:" \
+      "${library_packages[*]} cppzmq-dev $*"
+    return
+  fi
+  apt_install_missing "${library_packages[@]}" "$@"
+  # Older releases have no such package: their libzmq3-dev holds the header.
+  [[ -e /usr/include/zmq.hpp ]] || apt_install_missing cppzmq-dev
+}
+
+apt_install_missing() {
+  local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -q)
+  for package; do
+    [[ $(dpkg-query -W -f '${Status}' "$package" 2> /dev/null) == *" ok installed"* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+
+  local remedy="As root, run: apt-get update && apt-get install ${missing[*]}"
+  if ((EUID != 0)); then
+    command -v sudo > /dev/null || fail "packages are missing, and there is no sudo. $remedy"
+    apt=(sudo "${apt[@]}")
+  fi
+  say "installing ${missing[*]}"
+  # One broken third-party source fails the update, but seldom the installation.
+  "${apt[@]}" update >&2 || true
+  "${apt[@]}" -o DPkg::Lock::Timeout=300 install -y --no-install-recommends "${missing[@]}" >&2 ||
+    fail "apt-get failed. $remedy"
+}
+
+update_venv() {
+  local wanted=$root/requirements-dev.txt installed=$venv/requirements-dev.txt
+  cmp -s "$wanted" "$installed" && return
+  say "installing requirements-dev.txt into .venv"
+  [[ -x $venv/bin/pip && -x $venv/bin/python ]] || python3 -m venv --clear "$venv"
+  "$venv/bin/python" -m pip install --quiet --requirement "$wanted" >&2
+  cp "$wanted" "$installed"
+}
+
+# The release build, for a user. A new one leaves the tests out, so that it needs no GoogleTest.
+# An old one keeps its options, since changing them would rebuild it.
+configure_for_use() {
+  local options=()
+  [[ -e $root/build/release/build.ninja ]] || options=(-DKVSTORE_BUILD_TESTS=OFF)
+  cmake -S "$root" --preset release "${options[@]}" > /dev/null
+}
+
+# configure_for_development PRESET
+configure_for_development() {
+  cmake -S "$root" --preset "$1" -DKVSTORE_BUILD_TESTS=ON -DKVSTORE_WERROR=ON > /dev/null
+}
+
+# build PRESET TARGET...
+build() {
+  cmake --build "$root/build/$1" --parallel "$cores" --target "${@:2}" >&2
+}

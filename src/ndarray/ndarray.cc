@@ -44,9 +44,9 @@ void RequireElementType(const NDArray& array, DType dtype) {
 template <typename T>
 struct Assign {
   T* out;
-  T value;
+  ComputeType<T> value;
 
-  KV_HOST_DEVICE void operator()(std::int64_t i) const { out[i] = value; }
+  KV_HOST_DEVICE void operator()(std::int64_t i) const { out[i] = Narrow<T>(value); }
 };
 
 }  // namespace
@@ -169,7 +169,7 @@ void NDArray::Fill(double value) {
     T element{};
     Convert(DType::kFloat64, reinterpret_cast<const std::byte*>(&value), dtype_,
             reinterpret_cast<std::byte*>(&element), 1);
-    ForEach(size_, Assign<T>{Write<T>().data(), element});
+    ForEach(size_, Assign<T>{Write<T>().data(), Widen(element)});
   });
 }
 

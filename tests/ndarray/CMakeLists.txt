@@ -1,0 +1,1 @@
+kvstore_test(ndarray_test SOURCES array_test.cc ops_test.cc transfer_test.cc DEPS kv_ndarray)

@@ -1,0 +1,187 @@
+// Trains a small image classifier, with the data split over the workers and the weights on the
+// servers. Every worker runs this same program:
+//
+//   kvlaunch -n 2 -s 2 mlp                      # two workers and two servers
+//   kvlaunch -n 2 -s 2 mlp --store dist_async   # workers do not wait for each other
+//   mlp --store local                           # one process
+
+#include <algorithm>
+#include <chrono>
+#include <cinttypes>
+#include <cmath>
+#include <cstdio>
+#include <exception>
+#include <numbers>
+#include <numeric>
+#include <random>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "dataset.h"
+#include "gflags/gflags.h"
+#include "kvstore/kvstore.h"
+#include "model.h"
+
+DEFINE_string(data, "/usr/share/datasets/fashion-mnist", "A directory of IDX files");
+DEFINE_string(store, "dist_sync", "local, dist_sync or dist_async");
+DEFINE_int32(epochs, 10, "Passes over the training set");
+DEFINE_int32(batch, 128, "Samples in a step, over all workers together");
+DEFINE_double(lr, 0.05, "The first step's learning rate, which decays to 0 along a cosine");
+DEFINE_uint64(seed, 1, "Decides the first weights and the order of the samples");
+
+namespace mlp {
+namespace {
+
+using kvstore::KVStore;
+using kvstore::NDArray;
+
+// Step 1: tell the servers how to apply gradients, and give them the weights.
+void SetUpStore(KVStore& kv, const Model& model) {
+  kv.SetOptimizer("sgd", {{"lr", FLAGS_lr}, {"momentum", 0.9}, {"weight_decay", 1e-4}});
+  for (const Parameter& parameter : model.parameters()) {
+    kv.Init(parameter.name, parameter.value);
+    kv.Pull(parameter.name, parameter.value);
+  }
+}
+
+// Step 2: learn from this worker's share of `batch`, a list of sample numbers that is the same on
+// every worker. Returns the share's summed loss.
+double TrainStep(KVStore& kv, Model& model, const Samples& samples, const NDArray& batch) {
+  const NDArray share = batch.Slice(batch.size() * kv.rank() / kv.num_workers(),
+                                    batch.size() * (kv.rank() + 1) / kv.num_workers());
+  if (share.size() == 0) {
+    // The batch is smaller than the job. Skip tells the servers not to wait for this worker.
+    for (const Parameter& parameter : model.parameters()) {
+      kv.Skip(parameter.name);
+      kv.Pull(parameter.name, parameter.value);
+    }
+    return 0;
+  }
+
+  // The servers add up the workers' gradients. Each is divided by the size of the whole batch, so
+  // their sum is the batch's mean gradient, however uneven the shares.
+  const double loss = model.Backpropagate(Take(samples.images, share), Take(samples.classes, share),
+                                          1.0 / static_cast<double>(batch.size()));
+
+  // PushPull sends the gradient and fetches the updated weights, but returns at once. The next
+  // step waits for each array when it first uses it.
+  for (const Parameter& parameter : model.parameters()) {
+    kv.PushPull(parameter.name, parameter.gradient, parameter.value);
+  }
+  return loss;
+}
+
+// Step 3: one pass over the samples, in the given order. Returns their mean loss.
+double TrainEpoch(KVStore& kv, Model& model, const Samples& samples, const NDArray& order,
+                  int epoch) {
+  const auto count = static_cast<double>(samples.count());
+  double loss = 0;
+  for (std::int64_t start = 0; start < samples.count(); start += FLAGS_batch) {
+    const double progress = (epoch + static_cast<double>(start) / count) / FLAGS_epochs;
+    kv.SetLearningRate(FLAGS_lr * (1 + std::cos(std::numbers::pi * progress)) / 2);
+    const NDArray batch = order.Slice(start, std::min(start + FLAGS_batch, samples.count()));
+    loss += TrainStep(kv, model, samples, batch);
+  }
+
+  // Allreduce adds up the workers' losses. Like Barrier, it waits for everyone's pushes.
+  const NDArray total = NDArray::Full({}, loss, kvstore::DType::kFloat64);
+  kv.Allreduce(total);
+  return total.Item() / count;
+}
+
+void Train(KVStore& kv, Model& model, const Samples& samples) {
+  // The workers shuffle with one seed, so they agree on the batches without talking.
+  std::mt19937_64 random(FLAGS_seed);
+  std::vector<std::int64_t> order(samples.count());
+  std::iota(order.begin(), order.end(), 0);
+
+  for (int epoch = 0; epoch < FLAGS_epochs; ++epoch) {
+    const auto start = std::chrono::steady_clock::now();
+    std::ranges::shuffle(order, random);
+    const double loss = TrainEpoch(kv, model, samples, NDArray::FromVector(order), epoch);
+    if (!std::isfinite(loss)) throw std::runtime_error("training diverged. Lower --lr.");
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    if (kv.rank() == 0) {
+      std::printf("epoch %d/%d: loss %.6f, %.0f samples/s\n", epoch + 1, FLAGS_epochs, loss,
+                  static_cast<double>(samples.count()) / elapsed.count());
+    }
+  }
+
+  // In dist_async, others may have pushed since this worker last pulled.
+  for (const Parameter& parameter : model.parameters()) kv.Pull(parameter.name, parameter.value);
+}
+
+// FNV-1a over the weights' bytes: equal checksums show that two runs gave the same bits.
+std::uint64_t Checksum(const Model& model) {
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const Parameter& parameter : model.parameters()) {
+    for (const std::byte byte : std::as_bytes(parameter.value.Read<float>())) {
+      hash = (hash ^ std::to_integer<std::uint64_t>(byte)) * 0x100000001b3;
+    }
+  }
+  return hash;
+}
+
+double Accuracy(const Model& model, const Samples& samples) {
+  const double mistakes = Sum(Greater(Abs(model.Predict(samples.images) - samples.classes), 0));
+  return 1 - mistakes / static_cast<double>(samples.count());
+}
+
+void RunWorker() {
+  // The workers may share a machine, and these products are too small to gain from threads.
+  kvstore::SetMatMulThreads(1);
+  const Dataset data = LoadDataset(FLAGS_data);
+  Model model({data.width, 128, 64, data.num_classes}, FLAGS_seed);
+
+  // Blocks until the scheduler, the servers and the other workers are up.
+  const auto kv = KVStore::Create(FLAGS_store);
+  const bool reports = kv->rank() == 0;
+  if (reports) {
+    std::printf("training %" PRId64 "-128-64-%" PRId64 " on %" PRId64
+                " samples: store %s, workers %d, servers %d\n",
+                data.width, data.num_classes, data.train.count(), kv->type().c_str(),
+                kv->num_workers(), kv->num_servers());
+  }
+  SetUpStore(*kv, model);
+  Train(*kv, model, data.train);
+  // Unlike the destructor, Close throws if anything failed.
+  kv->Close();
+
+  if (reports) {
+    std::printf("weight checksum: %016" PRIx64 "\n", Checksum(model));
+    std::printf("test accuracy: %.4f\n", Accuracy(model, data.test));
+  }
+}
+
+void ParseFlags(int argc, char** argv) {
+  gflags::SetUsageMessage("trains a classifier on an IDX data set. Try: kvlaunch -n 2 -s 2 mlp");
+  gflags::ParseCommandLineFlags(&argc, &argv, /*remove_flags=*/true);
+  if (argc > 1) {
+    throw std::runtime_error("unexpected argument '" + std::string(argv[1]) +
+                             "'. Give only flags, such as --data DIR; --helpshort lists them.");
+  }
+  if (FLAGS_epochs < 1) throw std::runtime_error("--epochs is too low. Give 1 or more.");
+  if (FLAGS_batch < 1) throw std::runtime_error("--batch is too low. Give 1 or more.");
+  if (!std::isfinite(FLAGS_lr) || FLAGS_lr <= 0) {
+    throw std::runtime_error("--lr is out of range. Give a number above 0, such as 0.05.");
+  }
+}
+
+}  // namespace
+}  // namespace mlp
+
+int main(int argc, char** argv) try {
+  // Started as the scheduler or a server, the program plays that role here. Workers go on.
+  if (kvstore::RunServiceRole()) return 0;
+
+  // Shows progress line by line, even through the launcher's pipe.
+  std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);
+  mlp::ParseFlags(argc, argv);
+  mlp::RunWorker();
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "mlp: %s\n", error.what());
+  return 1;
+}

@@ -36,16 +36,17 @@ class KVSTORE_API Van {
     virtual ~Receiver() = default;
 
     // Asked before each body that is not empty. Returns `size` bytes to receive it into, or an
-    // empty Buffer to leave the choice to the van.
+    // empty Buffer to leave the choice to the van. `size` is the peer's claim: check it before you
+    // allocate. If the connection is lost meanwhile, the buffer may be left partly written.
     virtual Buffer Place(Connection from, std::string_view header, std::size_t size) = 0;
 
-    // An accepted connection first shows itself here. A body that was not placed may borrow the
-    // van's memory: it stays valid while it is held, even after the van is gone, but holding it
-    // can hold up the messages behind it.
+    // An accepted connection first shows itself here or in Place. A body that was not placed is
+    // aligned to 8 bytes and may borrow the van's memory: it stays valid while it is held, even
+    // after the van is gone, but holding it can hold up the messages behind it.
     virtual void OnMessage(Connection from, Message message) = 0;
 
     // The connection could not be made, or its peer closed it or died. Called once, after the
-    // connection's last message.
+    // connection's last message, and not for an accepted connection that never showed itself.
     virtual void OnLost(Connection connection, std::string_view reason) = 0;
   };
 

@@ -1,0 +1,47 @@
+#include "van/catalog.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+
+namespace kvstore {
+
+Registry& Registry::AddVan(const std::string& name, VanFactory factory) {
+  if (name.empty() || !factory) {
+    throw Error(ErrorCode::kInvalidArgument,
+                absl::StrCat("van '", name, "' lacks a name or a factory. Give AddVan both."));
+  }
+  if (name == "zmq" || name == "shm" || !vans_.try_emplace(name, std::move(factory)).second) {
+    throw Error(ErrorCode::kInvalidArgument,
+                absl::StrCat("there is already a van named '", name, "'. Choose another name."));
+  }
+  return *this;
+}
+
+absl::StatusOr<std::unique_ptr<Van>> VanCatalog::MakeNetworkVan(const Registry& registry,
+                                                                const std::string& name) {
+  if (name == "shm") {
+    return absl::InvalidArgumentError(
+        "KVSTORE_VAN names the van between hosts, which 'shm' cannot be. Unset it: processes of "
+        "one host use shared memory by themselves, unless KVSTORE_SHM=0.");
+  }
+  const auto registered = registry.vans_.find(name);
+  if (name != "zmq" && registered == registry.vans_.end()) {
+    std::string known = "zmq";
+    for (const auto& [other, factory] : registry.vans_) absl::StrAppend(&known, ", ", other);
+    return absl::NotFoundError(absl::StrCat("unknown van '", name, "'. Set KVSTORE_VAN to one of: ",
+                                            known, "; or add yours with Registry::AddVan."));
+  }
+  std::unique_ptr<Van> van;
+  KV_RETURN_IF_ERROR(
+      WithContext(Catching([&] { van = name == "zmq" ? MakeZmqVan() : registered->second(); }),
+                  absl::StrCat("van '", name, "'")));
+  if (!van) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the factory of van '", name, "' returned null. Return a van, or throw."));
+  }
+  return van;
+}
+
+}  // namespace kvstore

@@ -1,0 +1,66 @@
+#include "van/poller.h"
+
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+
+#include <array>
+#include <cerrno>
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "glog/logging.h"
+
+namespace kvstore {
+
+UniqueFd AdoptOrThrow(int fd, const char* what) {
+  if (fd < 0) {
+    const int error_number = errno;
+    ThrowExhausted(absl::StrCat("create ", what).c_str(), error_number);
+  }
+  return UniqueFd(fd);
+}
+
+void ThrowExhausted(const char* action, int error_number) {
+  throw Error(ErrorCode::kResourceExhausted,
+              absl::StrCat("cannot ", action, ": ", ErrnoText(error_number),
+                           ". Raise the limit on open files (ulimit -n), or free some memory."));
+}
+
+Poller::Watch::Watch(Poller& poller, int fd, Tag tag) : epoll_(poller.fd()), fd_(fd) {
+  epoll_event event = {.events = EPOLLIN, .data = {.u64 = tag}};
+  if (epoll_ctl(epoll_, EPOLL_CTL_ADD, fd_, &event) != 0) ThrowExhausted("watch a socket", errno);
+}
+
+Poller::Watch::~Watch() { epoll_ctl(epoll_, EPOLL_CTL_DEL, fd_, nullptr); }
+
+Poller::Poller() : epoll_(AdoptOrThrow(epoll_create1(EPOLL_CLOEXEC), "an epoll descriptor")) {}
+
+Poller::Tags Poller::Ready() {
+  std::array<epoll_event, 64> events;
+  // After EINTR the descriptors are still readable, so the next call finds them.
+  const int count = epoll_wait(fd(), events.data(), events.size(), 0);
+  Tags tags;
+  for (int i = 0; i < count; ++i) tags.push_back(Tag{events[i].data.u64});
+  return tags;
+}
+
+Alarm::Alarm()
+    : timer_(AdoptOrThrow(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC), "a timer")) {
+}
+
+void Alarm::Set(Duration delay) {
+  const auto seconds = std::chrono::floor<std::chrono::seconds>(delay);
+  const std::chrono::nanoseconds rest = delay - seconds;
+  const itimerspec setting = {.it_value = {.tv_sec = seconds.count(), .tv_nsec = rest.count()}};
+  PCHECK(timerfd_settime(fd(), 0, &setting, nullptr) == 0);
+  set_ = true;
+}
+
+bool Alarm::Rang() {
+  std::uint64_t expirations = 0;
+  if (!set_ || read(fd(), &expirations, sizeof(expirations)) < 0) return false;
+  set_ = false;
+  return true;
+}
+
+}  // namespace kvstore

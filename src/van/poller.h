@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+
+#include "absl/container/inlined_vector.h"
+#include "base/time.h"
+#include "base/unique_fd.h"
+
+namespace kvstore {
+
+// Takes the result of a call that makes a descriptor. Throws Error, naming `what`, if it failed.
+UniqueFd AdoptOrThrow(int fd, const char* what);
+
+// Throws Error for a system call that found no descriptor or memory to `action`.
+[[noreturn]] void ThrowExhausted(const char* action, int error_number);
+
+// Many descriptors as one, which is readable while any of them is.
+class Poller {
+ public:
+  using Tag = std::uint64_t;
+  using Tags = absl::InlinedVector<Tag, 16>;
+
+  // Keeps a descriptor in the set. Destroy it before the descriptor is closed.
+  class Watch {
+   public:
+    Watch(Poller& poller, int fd, Tag tag);
+    ~Watch();
+    Watch(const Watch&) = delete;
+    Watch& operator=(const Watch&) = delete;
+
+   private:
+    int epoll_;
+    int fd_;
+  };
+
+  Poller();
+
+  int fd() const { return epoll_.get(); }
+
+  // The tags of readable descriptors, in turns if there are many. Does not wait.
+  Tags Ready();
+
+ private:
+  UniqueFd epoll_;
+};
+
+// A descriptor that becomes readable after a delay.
+class Alarm {
+ public:
+  Alarm();
+
+  int fd() const { return timer_.get(); }
+
+  // Replaces any earlier setting. `delay` is positive.
+  void Set(Duration delay);
+
+  // True once for each setting that has run out.
+  bool Rang();
+
+ private:
+  UniqueFd timer_;
+  bool set_ = false;
+};
+
+}  // namespace kvstore

@@ -1,0 +1,58 @@
+#include "van/shm_segment.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <cerrno>
+
+#include "kvstore/error.h"
+#include "van/poller.h"
+
+namespace kvstore {
+namespace {
+
+constexpr std::size_t kControlBytes = ShmSegment::kControlBytes;
+static_assert(sizeof(RingControl) <= kControlBytes && kRingBytes % kControlBytes == 0);
+
+std::byte* MapOrThrow(void* at, std::size_t size, int flags, int file, std::size_t offset) {
+  void* mapped = mmap(at, size, PROT_READ | PROT_WRITE, flags, file, static_cast<off_t>(offset));
+  if (mapped == MAP_FAILED) ThrowExhausted("map shared memory", errno);
+  return static_cast<std::byte*>(mapped);
+}
+
+RingMemory MapRing(int file, std::size_t offset) {
+  constexpr std::size_t kSpan = kControlBytes + 2 * kRingBytes;
+  // The first mapping is too long, to reserve the addresses that the second then takes over.
+  std::byte* base = MapOrThrow(nullptr, kSpan, MAP_SHARED, file, offset);
+  std::shared_ptr<void> owner(base, [](void* mapped) { munmap(mapped, kSpan); });
+  std::byte* data = base + kControlBytes;
+  MapOrThrow(data + kRingBytes, kRingBytes, MAP_SHARED | MAP_FIXED, file, offset + kControlBytes);
+  return {reinterpret_cast<RingControl*>(base), data, std::move(owner)};
+}
+
+}  // namespace
+
+UniqueFd ShmSegment::CreateFile() {
+  UniqueFd file =
+      AdoptOrThrow(memfd_create("kvstore", MFD_CLOEXEC | MFD_ALLOW_SEALING), "shared memory");
+  if (TEMP_FAILURE_RETRY(ftruncate(file.get(), kFileBytes)) != 0 ||
+      fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    ThrowExhausted("size shared memory", errno);
+  }
+  return file;
+}
+
+ShmSegment ShmSegment::Map(int file) {
+  const int seals = fcntl(file, F_GET_SEALS);
+  struct stat status = {};
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(file, &status) != 0 ||
+      status.st_size != kFileBytes) {
+    throw Error(ErrorCode::kFailedPrecondition,
+                "the peer's shared memory is unsealed or of the wrong size. Run one version of "
+                "kvstore on every node.");
+  }
+  return {.to_listener = MapRing(file, 0), .to_dialer = MapRing(file, kFileBytes / 2)};
+}
+
+}  // namespace kvstore

@@ -1,0 +1,162 @@
+#include "van/shm_socket.h"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstddef>
+#include <cstring>
+#include <random>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "base/status.h"
+#include "van/poller.h"
+
+namespace kvstore {
+namespace {
+
+// Sent with the file. Change it with the layout of rings or messages.
+constexpr char kLayoutVersion = 1;
+
+constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr int kBacklog = 65535;  // The kernel lowers it to its own limit.
+
+UniqueFd OpenSocket() {
+  return AdoptOrThrow(socket(AF_UNIX, SOCK_STREAM | kSocketFlags, 0), "a Unix socket");
+}
+
+class AbstractAddress {
+ public:
+  // Names come from peers. The prefix keeps them away from other programs' sockets.
+  explicit AbstractAddress(const std::string& name) {
+    const std::string path = ("kvstore/" + name).substr(0, sizeof(address_.sun_path) - 1);
+    std::ranges::copy(path, address_.sun_path + 1);
+    size_ = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + path.size());
+  }
+
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address_); }
+  socklen_t size() const { return size_; }
+
+ private:
+  sockaddr_un address_ = {.sun_family = AF_UNIX};
+  socklen_t size_;
+};
+
+// One byte, and room for one descriptor.
+struct FileEnvelope {
+  char version = kLayoutVersion;
+  iovec payload = {.iov_base = &version, .iov_len = 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control = {};
+  // Without the padding, in which the kernel would deliver a second descriptor.
+  msghdr header = {.msg_iov = &payload,
+                   .msg_iovlen = 1,
+                   .msg_control = control.data(),
+                   .msg_controllen = CMSG_LEN(sizeof(int))};
+};
+
+bool IsSameUser(int socket) {
+  ucred peer = {};
+  socklen_t size = sizeof(peer);
+  return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+}
+
+std::string RandomName() {
+  std::random_device random;
+  return absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
+}
+
+[[noreturn]] void ThrowUnreachable(const std::string& cause) {
+  throw Error(ErrorCode::kUnavailable,
+              absl::StrCat("cannot reach the peer through shared memory: ", cause,
+                           ". It must be running on this host, in this network namespace and as "
+                           "this user."));
+}
+
+}  // namespace
+
+std::shared_ptr<ShmSocket> ShmSocket::Connect(const std::string& name) {
+  UniqueFd socket = OpenSocket();
+  const AbstractAddress address(name);
+  if (TEMP_FAILURE_RETRY(connect(socket.get(), address.get(), address.size())) != 0) {
+    ThrowUnreachable(ErrnoText(errno));
+  }
+  if (!IsSameUser(socket.get())) ThrowUnreachable("it belongs to another user");
+  return std::make_shared<ShmSocket>(std::move(socket));
+}
+
+void ShmSocket::SendFile(int file) {
+  FileEnvelope envelope;
+  cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+  rights->cmsg_len = CMSG_LEN(sizeof(file));
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  std::memcpy(CMSG_DATA(rights), &file, sizeof(file));
+  if (TEMP_FAILURE_RETRY(sendmsg(fd(), &envelope.header, MSG_NOSIGNAL)) < 0) {
+    ThrowUnreachable(ErrnoText(errno));
+  }
+}
+
+std::optional<UniqueFd> ShmSocket::ReceiveFile() {
+  FileEnvelope envelope;
+  const ssize_t size = TEMP_FAILURE_RETRY(recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC));
+  if (size < 0 && errno == EAGAIN) return {};
+  int received = -1;
+  const cmsghdr* rights = size > 0 ? CMSG_FIRSTHDR(&envelope.header) : nullptr;
+  if (rights != nullptr && rights->cmsg_level == SOL_SOCKET && rights->cmsg_type == SCM_RIGHTS &&
+      rights->cmsg_len == CMSG_LEN(sizeof(received))) {
+    std::memcpy(&received, CMSG_DATA(rights), sizeof(received));
+  }
+  UniqueFd file(received);
+  if (!file.valid() || envelope.version != kLayoutVersion) {
+    throw Error(ErrorCode::kFailedPrecondition,
+                "no usable shared memory came from the peer. Run one version of kvstore on every "
+                "node, and check the limit on open files (ulimit -n).");
+  }
+  return file;
+}
+
+bool ShmSocket::Drain() {
+  std::array<char, 256> rings;
+  const ssize_t size = TEMP_FAILURE_RETRY(recv(fd(), rings.data(), rings.size(), 0));
+  return size > 0 || (size < 0 && errno == EAGAIN);
+}
+
+void ShmSocket::Ring() {
+  const std::lock_guard lock(mutex_);
+  // If this fails, the peer has rings unread or is gone.
+  if (socket_.valid()) TEMP_FAILURE_RETRY(send(fd(), "", 1, MSG_NOSIGNAL));
+}
+
+void ShmSocket::Close() {
+  const std::lock_guard lock(mutex_);
+  socket_ = UniqueFd();
+}
+
+ShmListener::ShmListener() : name_(RandomName()), socket_(OpenSocket()), spare_(OpenSocket()) {
+  const AbstractAddress address(name_);
+  if (bind(fd(), address.get(), address.size()) != 0 || listen(fd(), kBacklog) != 0) {
+    throw Error(ErrorCode::kUnavailable,
+                absl::StrCat("cannot listen on a Unix socket: ", ErrnoText(errno),
+                             ". Set KVSTORE_SHM=0 to do without shared memory."));
+  }
+}
+
+std::shared_ptr<ShmSocket> ShmListener::Accept() {
+  const auto accept_one = [this] {
+    return static_cast<int>(TEMP_FAILURE_RETRY(accept4(fd(), nullptr, nullptr, kSocketFlags)));
+  };
+  UniqueFd peer(accept_one());
+  if (!peer.valid() && (errno == EMFILE || errno == ENFILE)) {
+    // Left in the queue, the peer would wait in silence and keep us from sleeping.
+    spare_ = UniqueFd();
+    if (const int unwanted = accept_one(); unwanted >= 0) close(unwanted);
+    spare_ = UniqueFd(socket(AF_UNIX, SOCK_STREAM | kSocketFlags, 0));
+  }
+  if (!peer.valid() || !IsSameUser(peer.get())) return nullptr;
+  return std::make_shared<ShmSocket>(std::move(peer));
+}
+
+}  // namespace kvstore

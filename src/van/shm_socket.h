@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "base/unique_fd.h"
+
+namespace kvstore {
+
+// The Unix socket beside a connection's rings. It carries the rings' file once; after that it is
+// the doorbell, and its closing tells that the peer is gone. No call blocks.
+class ShmSocket {
+ public:
+  // Throws Error unless a process of this user listens at `name`.
+  static std::shared_ptr<ShmSocket> Connect(const std::string& name);
+
+  explicit ShmSocket(UniqueFd socket) : socket_(std::move(socket)) {}
+
+  int fd() const { return socket_.get(); }
+
+  // These throw Error. ReceiveFile returns nothing while the file is on its way.
+  void SendFile(int file);
+  std::optional<UniqueFd> ReceiveFile();
+
+  // Swallows the peer's rings. Returns false if it has closed.
+  bool Drain();
+
+  // The only call that any thread may make. Does nothing after Close.
+  void Ring();
+  void Close();
+
+ private:
+  std::mutex mutex_;  // Keeps Ring from a descriptor that was closed and reused.
+  UniqueFd socket_;
+};
+
+// Listens at a random name in the abstract namespace, which leaves nothing on disk.
+class ShmListener {
+ public:
+  // Throws Error.
+  ShmListener();
+
+  const std::string& name() const { return name_; }
+  int fd() const { return socket_.get(); }
+
+  // Null if nobody waits, or the one who did was turned away.
+  std::shared_ptr<ShmSocket> Accept();
+
+ private:
+  std::string name_;
+  UniqueFd socket_;
+  UniqueFd spare_;  // Given up to turn a peer away when descriptors have run out.
+};
+
+}  // namespace kvstore

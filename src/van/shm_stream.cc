@@ -1,0 +1,168 @@
+#include "van/shm_stream.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <span>
+#include <utility>
+
+#include "base/status.h"
+#include "glog/logging.h"
+
+namespace kvstore {
+namespace {
+
+// Long messages move in pieces, so that both processes copy at once.
+constexpr std::size_t kPieceBytes = kRingBytes / 8;
+constexpr std::size_t kBytesPerFlush = kRingBytes / 2;
+
+// A claimed length is believed up to here. Beyond it, memory follows what has really arrived.
+constexpr std::size_t kMaxPooledBytes = std::size_t{64} << 20;
+constexpr std::size_t kGrowthFactor = 8;
+
+constexpr std::uint64_t kMaxBodyBytes = std::numeric_limits<std::int64_t>::max();
+
+// Some of a message's bytes, and their offset in its layout.
+template <typename Byte>
+struct Stretch {
+  std::span<Byte> bytes;
+  std::uint64_t offset;
+
+  std::uint64_t end() const { return offset + bytes.size(); }
+};
+
+void CopyOverlap(const Stretch<const std::byte>& from, const Stretch<std::byte>& to) {
+  const std::uint64_t begin = std::max(from.offset, to.offset);
+  const std::uint64_t end = std::min(from.end(), to.end());
+  if (begin >= end) return;
+  std::memcpy(&to.bytes[begin - to.offset], &from.bytes[begin - from.offset], end - begin);
+}
+
+ShmLayout LayoutOf(const Message& message) { return {message.header.size(), message.body.size}; }
+
+Buffer AskPlace(ShmReceiver::Placer place, const std::string& header, std::size_t size) {
+  Buffer placed = place(header, size);
+  CHECK(placed.size == 0 || placed.size == size) << "Place returned the wrong size";
+  return placed;
+}
+
+ShmReceiver::Progress Malformed() {
+  return {.failure = "the peer wrote a malformed frame. Run one version on every node."};
+}
+
+}  // namespace
+
+void ShmSender::Send(Message message) {
+  if (queue_.empty()) {
+    const std::size_t size = NextPieceSize(message);
+    if (size > 0 && WritePiece(message, size)) return;
+  }
+  queue_.push_back(std::move(message));
+}
+
+bool ShmSender::Flush() {
+  std::size_t written = 0;
+  while (!queue_.empty() && written < kBytesPerFlush) {
+    const std::size_t size = NextPieceSize(queue_.front());
+    if (size == 0) break;
+    if (WritePiece(queue_.front(), size)) queue_.pop_front();
+    written += size;
+  }
+  return written > 0;
+}
+
+bool ShmSender::Sleep() {
+  if (queue_.empty()) return true;
+  ring_.SetSleeping(true);
+  return NextPieceSize(queue_.front()) == 0;
+}
+
+std::size_t ShmSender::NextPieceSize(const Message& message) const {
+  const ShmLayout layout = LayoutOf(message);
+  const std::size_t size =
+      layout.whole() ? layout.total() : std::min(layout.total() - offset_, kPieceBytes);
+  return size <= ring_.Room() ? size : 0;
+}
+
+bool ShmSender::WritePiece(const Message& message, std::size_t size) {
+  const ShmLayout layout = LayoutOf(message);
+  const Stretch<std::byte> piece = {{ring_.Begin(), size}, offset_};
+  CopyOverlap({std::as_bytes(std::span(&layout, 1)), 0}, piece);
+  CopyOverlap({std::as_bytes(std::span(message.header)), sizeof(layout)}, piece);
+  CopyOverlap({{message.body.data, message.body.size}, layout.body_offset()}, piece);
+  ring_.Commit(size);
+  offset_ = piece.end() == layout.total() ? 0 : piece.end();
+  return offset_ == 0;
+}
+
+ShmReceiver::Progress ShmReceiver::Receive(Placer place) {
+  const std::optional<std::span<std::byte>> unread = ring_.Unread();
+  if (!unread) return Malformed();
+  if (unread->empty()) return {};
+  if (!partial_) {
+    ShmLayout layout;  // A copy, which the peer cannot change once it is checked.
+    std::memcpy(&layout, unread->data(), sizeof(layout));
+    if (layout.header_size > Message::kMaxHeaderBytes || layout.body_size > kMaxBodyBytes) {
+      return Malformed();
+    }
+    if (layout.whole()) return ReceiveWhole(layout, *unread, place);
+    partial_ = {.layout = layout, .message = {.header = std::string(layout.header_size, '\0')}};
+  }
+  return ReceivePiece(*unread, place);
+}
+
+ShmReceiver::Progress ShmReceiver::ReceiveWhole(const ShmLayout& layout,
+                                                std::span<std::byte> unread, Placer place) {
+  if (layout.total() > unread.size()) return Malformed();
+  Message message;
+  message.header.assign(reinterpret_cast<char*>(unread.data()) + sizeof(layout),
+                        layout.header_size);
+  std::byte* body = unread.data() + layout.body_offset();
+  if (layout.body_size > 0) message.body = AskPlace(place, message.header, layout.body_size);
+  if (message.body.size == layout.body_size) {
+    std::copy_n(body, layout.body_size, message.body.data);
+    ring_.Consume(layout.total());
+  } else {
+    message.body = {body, layout.body_size, ring_.Lend(layout.total())};
+  }
+  return {.bytes = layout.total(), .message = std::move(message)};
+}
+
+ShmReceiver::Progress ShmReceiver::ReceivePiece(std::span<std::byte> unread, Placer place) {
+  auto& [layout, offset, message] = *partial_;
+  const std::size_t size = std::min({unread.size(), layout.total() - offset, kPieceBytes});
+  const Stretch<const std::byte> piece = {unread.first(size), offset};
+  CopyOverlap(piece, {std::as_writable_bytes(std::span(message.header)), sizeof(layout)});
+  if (piece.end() > layout.body_offset()) {
+    if (message.body.size == 0) message.body = AskPlace(place, message.header, layout.body_size);
+    const std::size_t needed = std::min(piece.end() - layout.body_offset(), layout.body_size);
+    if (const absl::Status grown = Catching([&] { GrowBody(needed); }); !grown.ok()) {
+      return {.failure = std::string(grown.message())};
+    }
+    CopyOverlap(piece, {{message.body.data, message.body.size}, layout.body_offset()});
+  }
+  ring_.Consume(size);
+  offset += size;
+  if (offset < layout.total()) return {.bytes = size};
+  Progress progress = {.bytes = size, .message = std::move(message)};
+  partial_.reset();
+  return progress;
+}
+
+void ShmReceiver::GrowBody(std::size_t size) {
+  Buffer& body = partial_->message.body;
+  if (body.size >= size) return;
+  // Sizes are fractions of the final one, so the copies add up to a seventh of the body at most.
+  std::size_t capacity = partial_->layout.body_size;
+  while (capacity > kMaxPooledBytes && capacity / kGrowthFactor >= size) capacity /= kGrowthFactor;
+  Buffer grown = capacity <= kMaxPooledBytes ? pool_.Take(capacity) : AllocateBuffer(capacity);
+  std::copy_n(body.data, body.size, grown.data);
+  body = std::move(grown);
+}
+
+bool ShmReceiver::Sleep() {
+  ring_.SetSleeping(true);
+  return !ring_.HasUnread();
+}
+
+}  // namespace kvstore

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string_view>
+
+#include "absl/functional/function_ref.h"
+#include "base/memory.h"
+#include "kvstore/van.h"
+#include "van/shm_ring.h"
+
+namespace kvstore {
+
+// In a ring, a message is these two sizes, the header, padding, the body and padding.
+struct ShmLayout {
+  // A message up to this size is written in one piece, so that its body can be lent.
+  static constexpr std::size_t kMaxWholeBytes = kRingBytes / 2;
+
+  static constexpr std::uint64_t Padded(std::uint64_t size) {
+    return (size + kRingAlignment - 1) / kRingAlignment * kRingAlignment;
+  }
+
+  std::uint64_t body_offset() const { return Padded(sizeof(ShmLayout) + header_size); }
+  std::uint64_t total() const { return body_offset() + Padded(body_size); }
+  bool whole() const { return total() <= kMaxWholeBytes; }
+
+  std::uint64_t header_size = 0;
+  std::uint64_t body_size = 0;
+};
+
+// Puts messages into a ring, and queues those that do not fit yet.
+class ShmSender {
+ public:
+  explicit ShmSender(RingWriter ring) : ring_(std::move(ring)) {}
+
+  void Send(Message message);
+
+  // Writes a bounded amount from the queue. Returns whether it wrote anything.
+  bool Flush();
+
+  // Returns false if Flush has work. Otherwise the doorbell rings when it may have, until Wake.
+  bool Sleep();
+  void Wake() { ring_.SetSleeping(false); }
+
+ private:
+  // How much of `message`, of which `offset_` bytes are out, can go now.
+  std::size_t NextPieceSize(const Message& message) const;
+  // Returns whether that piece was the last.
+  bool WritePiece(const Message& message, std::size_t size);
+
+  RingWriter ring_;
+  std::deque<Message> queue_;
+  std::uint64_t offset_ = 0;
+};
+
+// Takes messages out of a ring.
+class ShmReceiver {
+ public:
+  using Placer = absl::FunctionRef<Buffer(std::string_view header, std::size_t size)>;
+
+  struct Progress {
+    std::size_t bytes = 0;  // Taken from the ring.
+    std::optional<Message> message;
+    std::string failure;  // If not empty, the ring is of no more use.
+  };
+
+  // `pool` supplies bodies that can be neither lent nor placed.
+  ShmReceiver(RingReader ring, BufferPool pool) : ring_(std::move(ring)), pool_(std::move(pool)) {}
+
+  bool HasUnread() const { return ring_.HasUnread(); }
+
+  // Reads one message, or one piece of a long one.
+  Progress Receive(Placer place);
+
+  // Returns false if Receive has work. Otherwise the doorbell rings when it has, until Wake.
+  bool Sleep();
+  void Wake() { ring_.SetSleeping(false); }
+
+ private:
+  struct Partial {
+    ShmLayout layout;
+    std::uint64_t offset = 0;
+    Message message;
+  };
+
+  Progress ReceiveWhole(const ShmLayout& layout, std::span<std::byte> unread, Placer place);
+  Progress ReceivePiece(std::span<std::byte> unread, Placer place);
+  // Makes the partial body at least `size` long. Throws Error without memory.
+  void GrowBody(std::size_t size);
+
+  RingReader ring_;
+  BufferPool pool_;
+  std::optional<Partial> partial_;
+};
+
+}  // namespace kvstore

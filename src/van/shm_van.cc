@@ -1,0 +1,247 @@
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "base/status.h"
+#include "base/time.h"
+#include "glog/logging.h"
+#include "van/catalog.h"
+#include "van/poller.h"
+#include "van/shm_segment.h"
+#include "van/shm_socket.h"
+#include "van/shm_stream.h"
+
+namespace kvstore {
+namespace {
+
+// How long a van that never sleeps goes without looking for new and dead peers.
+constexpr std::chrono::milliseconds kSocketCheckInterval{1};
+
+// For each connection, in one Poll.
+constexpr int kMessagesPerTurn = 256;
+constexpr std::size_t kBytesPerTurn = kRingBytes / 2;
+
+constexpr int kAcceptsPerCheck = 64;
+constexpr Poller::Tag kListenerTag = 0;
+
+struct Link {
+  explicit Link(Van::Connection connection) : connection(connection) {}
+  ~Link() { HangUp(); }
+
+  // Lent bodies share the socket, so it has to be closed by hand.
+  void HangUp() {
+    watch.reset();
+    sender.reset();
+    if (socket) socket->Close();
+  }
+
+  Van::Connection connection;
+  std::shared_ptr<ShmSocket> socket;
+  std::optional<Poller::Watch> watch;
+  // Both are absent until the rings are mapped.
+  std::optional<ShmSender> sender;
+  std::optional<ShmReceiver> receiver;
+  std::optional<std::string> loss;  // Reported once the ring is empty.
+  bool shown = false;               // The receiver knows of the connection.
+  bool forgotten = false;           // Removed at the end of a Poll, which may be using it.
+};
+
+class ShmVan final : public Van {
+ public:
+  std::string Listen(const std::string& /*address*/) override {
+    CHECK(!listener_) << "Listen was called twice";
+    listener_.emplace();
+    listener_watch_.emplace(poller_, listener_->fd(), kListenerTag);
+    return listener_->name();
+  }
+
+  Connection Connect(const std::string& address) override {
+    Link& link = AddLink();
+    link.shown = true;
+    try {
+      Attach(link, ShmSocket::Connect(address));
+      const UniqueFd file = ShmSegment::CreateFile();
+      ShmSegment segment = ShmSegment::Map(file.get());
+      link.socket->SendFile(file.get());
+      OpenRings(link, std::move(segment.to_listener), std::move(segment.to_dialer));
+    } catch (const Error& error) {
+      Lose(link, error.what());
+    }
+    return link.connection;
+  }
+
+  void Send(Connection to, Message message) override {
+    if (Link* link = Find(to); link != nullptr && link->sender) {
+      link->sender->Send(std::move(message));
+    }
+  }
+
+  void Disconnect(Connection connection) override {
+    if (Link* link = Find(connection)) Forget(*link);
+  }
+
+  bool Poll(Receiver& receiver) override {
+    const bool slept = std::exchange(sleeping_, false);
+    if (slept) WakeLinks();
+    if (const Instant now = Clock::now(); slept || now >= next_socket_check_) {
+      next_socket_check_ = now + kSocketCheckInterval;
+      CheckSockets();
+    }
+    bool worked = false;
+    // By index, because the receiver may add links.
+    for (std::size_t i = 0, count = links_.size(); i < count; ++i) {
+      worked |= Serve(*links_[i], receiver);
+    }
+    if (links_.size() != by_connection_.size()) {
+      std::erase_if(links_, [](const std::unique_ptr<Link>& link) { return link->forgotten; });
+    }
+    return worked;
+  }
+
+  int PrepareToSleep() override {
+    sleeping_ = true;
+    for (const std::unique_ptr<Link>& link : links_) {
+      if (link->forgotten || link->loss) return -1;
+      if (link->sender && !(link->sender->Sleep() && link->receiver->Sleep())) return -1;
+    }
+    return poller_.fd();
+  }
+
+ private:
+  Link& AddLink() {
+    Link& link = *links_.emplace_back(std::make_unique<Link>(++last_connection_));
+    by_connection_.emplace(link.connection, &link);
+    return link;
+  }
+
+  Link* Find(Connection connection) const {
+    const auto found = by_connection_.find(connection);
+    return found == by_connection_.end() ? nullptr : found->second;
+  }
+
+  void Attach(Link& link, std::shared_ptr<ShmSocket> socket) {
+    link.socket = std::move(socket);
+    link.watch.emplace(poller_, link.socket->fd(), link.connection);
+  }
+
+  void OpenRings(Link& link, RingMemory outgoing, RingMemory incoming) {
+    const Doorbell doorbell = [socket = link.socket] { socket->Ring(); };
+    link.sender.emplace(RingWriter(std::move(outgoing), doorbell));
+    link.receiver.emplace(RingReader(std::move(incoming), doorbell), pool_);
+  }
+
+  static void Lose(Link& link, std::string reason) {
+    link.HangUp();
+    link.loss = std::move(reason);
+  }
+
+  void Forget(Link& link) {
+    link.HangUp();
+    link.forgotten = true;
+    by_connection_.erase(link.connection);
+  }
+
+  void WakeLinks() {
+    for (const std::unique_ptr<Link>& link : links_) {
+      if (!link->sender) continue;
+      link->sender->Wake();
+      link->receiver->Wake();
+    }
+  }
+
+  void CheckSockets() {
+    for (const Poller::Tag tag : poller_.Ready()) {
+      if (tag == kListenerTag) {
+        AcceptPeers();
+      } else if (Link& link = *by_connection_.at(tag); !link.receiver) {
+        ReceiveRings(link);
+      } else if (!link.socket->Drain()) {
+        Lose(link, "the peer closed the connection or died");
+      }
+    }
+  }
+
+  void AcceptPeers() {
+    for (int i = 0; i < kAcceptsPerCheck; ++i) {
+      std::shared_ptr<ShmSocket> socket = listener_->Accept();
+      if (!socket) return;
+      Link& link = AddLink();
+      try {
+        Attach(link, std::move(socket));
+        ReceiveRings(link);
+      } catch (const Error& error) {
+        TurnAway(link, error);
+      }
+    }
+  }
+
+  void ReceiveRings(Link& link) {
+    try {
+      if (const std::optional<UniqueFd> file = link.socket->ReceiveFile()) {
+        ShmSegment segment = ShmSegment::Map(file->get());
+        OpenRings(link, std::move(segment.to_dialer), std::move(segment.to_listener));
+      }
+    } catch (const Error& error) {
+      TurnAway(link, error);
+    }
+  }
+
+  // The receiver has not seen the connection and the peer learns no cause, so only the log has it.
+  void TurnAway(Link& link, const Error& cause) {
+    LOG(WARNING) << "Refused a shared-memory connection: " << cause.what();
+    Forget(link);
+  }
+
+  // Returns whether anything happened.
+  bool Serve(Link& link, Receiver& receiver) {
+    bool worked = link.sender && link.sender->Flush();
+    const auto has_unread = [&] {
+      return !link.forgotten && link.receiver && link.receiver->HasUnread();
+    };
+    std::size_t bytes = 0;
+    for (int i = 0; has_unread() && i < kMessagesPerTurn && bytes < kBytesPerTurn; ++i) {
+      bytes += ReceiveOnce(link, receiver);
+      worked = true;
+    }
+    if (!link.loss || link.forgotten || has_unread()) return worked;
+    Forget(link);
+    if (link.shown) receiver.OnLost(link.connection, *link.loss);
+    return true;
+  }
+
+  // Returns the bytes taken from the ring.
+  static std::size_t ReceiveOnce(Link& link, Receiver& receiver) {
+    ShmReceiver::Progress progress =
+        link.receiver->Receive([&](std::string_view header, std::size_t size) {
+          link.shown = true;
+          return receiver.Place(link.connection, header, size);
+        });
+    if (!progress.failure.empty()) {
+      Lose(link, std::move(progress.failure));
+      link.receiver.reset();
+    } else if (progress.message && !link.forgotten) {
+      link.shown = true;
+      receiver.OnMessage(link.connection, *std::move(progress.message));
+    }
+    return progress.bytes;
+  }
+
+  Poller poller_;
+  BufferPool pool_;
+  std::optional<ShmListener> listener_;
+  std::optional<Poller::Watch> listener_watch_;
+  std::vector<std::unique_ptr<Link>> links_;
+  absl::flat_hash_map<Connection, Link*> by_connection_;  // Those not forgotten.
+  Connection last_connection_ = kListenerTag;
+  Instant next_socket_check_;
+  bool sleeping_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Van> MakeShmVan() { return std::make_unique<ShmVan>(); }
+
+}  // namespace kvstore

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <zmq.hpp>
+
+#include "absl/container/inlined_vector.h"
+#include "kvstore/van.h"
+
+namespace kvstore {
+
+// One ZeroMQ message. The first frame holds a FrameKind and the header; any others hold the body.
+using Frames = absl::InlinedVector<zmq::message_t, 2>;
+
+// libzmq allocates whatever length a frame claims, so frames are capped and long bodies are cut.
+inline constexpr std::size_t kMaxFrameBytes = Message::kMaxHeaderBytes + 1;
+
+enum class FrameKind : char {
+  kMalformed = 0,
+  kHello = 'H',  // A dialer's first word.
+  kMessage = 'M',
+  kProbe = 'P',    // From the listener, which only wants to know whether it can be sent.
+  kGoodbye = 'G',  // From the listener, because a ROUTER cannot close one connection.
+};
+
+Frames SignalFrames(FrameKind kind);
+// Shares a large body with libzmq until it has been sent.
+Frames MessageFrames(const Message& message);
+
+FrameKind KindOf(const Frames& frames);
+
+// These take the frames of a kMessage.
+std::string HeaderOf(const Frames& frames);
+std::size_t BodySizeOf(const Frames& frames);
+// Fills `placed`, or if that is empty, avoids a copy where it can. Throws Error without memory.
+Buffer TakeBody(Frames frames, Buffer placed);
+
+}  // namespace kvstore

@@ -1,0 +1,149 @@
+#include "van/zmq_socket.h"
+
+#include <cerrno>
+#include <cstring>
+
+#include "absl/strings/str_cat.h"
+#include "kvstore/error.h"
+
+namespace kvstore {
+namespace {
+
+constexpr int kConnectTimeoutMs = std::chrono::milliseconds(kConnectTimeout).count();
+constexpr int kBacklog = 65535;  // The kernel lowers it to its own limit.
+
+// With reconnection switched off outright, libzmq discards a lost peer's unread messages, and is
+// silent about some failures. So it is put off for days, and the owner closes the socket first.
+constexpr int kNeverMs = 1 << 29;
+
+// Even calls that do not wait can be interrupted.
+template <typename Call>
+auto Uninterrupted(const Call& call) {
+  while (true) {
+    try {
+      return call();
+    } catch (const zmq::error_t& error) {
+      if (error.num() != EINTR) throw;
+    }
+  }
+}
+
+std::optional<Frames> ReceiveFrom(zmq::socket_t& socket) {
+  Frames frames;
+  do {
+    zmq::message_t& frame = frames.emplace_back();
+    if (!Uninterrupted([&] { return socket.recv(frame, zmq::recv_flags::dontwait); })) return {};
+  } while (frames.back().more());
+  return frames;
+}
+
+zmq::socket_t OpenSocket(zmq::context_t& context, zmq::socket_type type) {
+  zmq::socket_t socket(context, type);
+  socket.set(zmq::sockopt::linger, 0);
+  socket.set(zmq::sockopt::sndhwm, 0);
+  socket.set(zmq::sockopt::rcvhwm, 0);
+  return socket;
+}
+
+}  // namespace
+
+ZmqSocket::Sockets::~Sockets() {
+  if (data) zmq_socket_monitor(data.handle(), nullptr, 0);
+}
+
+ZmqSocket::ZmqSocket(zmq::context_t& context, zmq::socket_type type, int events, Poller& poller,
+                     Poller::Tag tag) {
+  auto& [monitor, data] = sockets_;
+  try {
+    monitor = OpenSocket(context, zmq::socket_type::pair);
+    data = OpenSocket(context, type);
+    data.set(zmq::sockopt::maxmsgsize, std::int64_t{kMaxFrameBytes});
+    // Without a domain, libzmq takes any stream of bytes for version 1 of its protocol.
+    data.set(zmq::sockopt::zap_domain, "kvstore");
+    const std::string endpoint = absl::StrCat("inproc://monitor-", tag);
+    Uninterrupted([&] {
+      if (zmq_socket_monitor(sockets_.data.handle(), endpoint.c_str(), events) != 0) {
+        throw zmq::error_t();
+      }
+    });
+    Uninterrupted([&] { sockets_.monitor.connect(endpoint); });
+  } catch (const zmq::error_t& error) {
+    ThrowExhausted("create a ZeroMQ socket", error.num());
+  }
+  monitor_watch_.emplace(poller, monitor.get(zmq::sockopt::fd), tag);
+  data_watch_.emplace(poller, data.get(zmq::sockopt::fd), tag);
+}
+
+std::uint16_t ZmqSocket::Bind(const TcpAddress& address) {
+  zmq::socket_t& socket = sockets_.data;
+  try {
+    socket.set(zmq::sockopt::ipv6, address.IsIpv6());
+    socket.set(zmq::sockopt::backlog, kBacklog);
+    socket.set(zmq::sockopt::router_mandatory, true);
+    Uninterrupted([&] { socket.bind("tcp://" + address.ToString()); });
+  } catch (const zmq::error_t& error) {
+    throw Error(ErrorCode::kUnavailable,
+                absl::StrCat("cannot listen at ", address.ToString(), ": ", error.what(), ". ",
+                             error.num() == EADDRINUSE
+                                 ? "Stop the program that has the port, or choose another."
+                                 : "Choose an address of this machine and a port above 1023."));
+  }
+  const std::string bound = socket.get(zmq::sockopt::last_endpoint);
+  return static_cast<std::uint16_t>(std::stoi(bound.substr(bound.rfind(':') + 1)));
+}
+
+void ZmqSocket::Connect(const TcpAddress& address) {
+  zmq::socket_t& socket = sockets_.data;
+  // Naming a source makes libzmq set SO_REUSEADDR. Otherwise a socket that happens to get the port
+  // which it is trying to reach keeps the real listener out for a minute.
+  const char* source = address.IsIpv6() ? "[::]:0" : "0.0.0.0:0";
+  try {
+    socket.set(zmq::sockopt::ipv6, address.IsIpv6());
+    socket.set(zmq::sockopt::reconnect_ivl, kNeverMs);
+    socket.set(zmq::sockopt::connect_timeout, kConnectTimeoutMs);
+    socket.set(zmq::sockopt::handshake_ivl, kConnectTimeoutMs);
+    Uninterrupted([&] { socket.connect(absl::StrCat("tcp://", source, ";", address.ToString())); });
+  } catch (const zmq::error_t& error) {
+    throw Error(ErrorCode::kInvalidArgument,
+                absl::StrCat("cannot connect to ", address.ToString(), ": ", error.what(),
+                             ". Check the address."));
+  }
+}
+
+bool ZmqSocket::SendFrame(zmq::message_t& frame, bool more) {
+  const zmq::send_flags flags =
+      zmq::send_flags::dontwait | (more ? zmq::send_flags::sndmore : zmq::send_flags::none);
+  try {
+    return Uninterrupted([&] { return sockets_.data.send(frame, flags); }).has_value();
+  } catch (const zmq::error_t& error) {
+    if (error.num() != EHOSTUNREACH) throw;
+    return false;
+  }
+}
+
+bool ZmqSocket::Send(Frames frames) {
+  for (zmq::message_t& frame : frames) {
+    if (!SendFrame(frame, &frame != &frames.back())) return false;
+  }
+  return true;
+}
+
+bool ZmqSocket::SendTo(const std::string& routing_id, Frames frames) {
+  zmq::message_t id(routing_id.data(), routing_id.size());
+  return SendFrame(id, true) && Send(std::move(frames));
+}
+
+std::optional<Frames> ZmqSocket::Receive() { return ReceiveFrom(sockets_.data); }
+
+std::optional<ZmqSocket::Event> ZmqSocket::NextEvent() {
+  const std::optional<Frames> frames = ReceiveFrom(sockets_.monitor);
+  if (!frames) return {};
+  std::uint16_t type = 0;
+  std::int32_t value = 0;
+  const char* bytes = frames->front().data<char>();
+  std::memcpy(&type, bytes, sizeof(type));
+  std::memcpy(&value, bytes + sizeof(type), sizeof(value));
+  return Event{.type = type, .fd = value};
+}
+
+}  // namespace kvstore

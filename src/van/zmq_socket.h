@@ -1,0 +1,73 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+#include <zmq.hpp>
+
+#include "kvstore/van.h"
+#include "van/address.h"
+#include "van/poller.h"
+#include "van/zmq_frames.h"
+
+namespace kvstore {
+
+// The limit for each stage of connecting: name lookup, TCP and ZeroMQ's handshake.
+inline constexpr std::chrono::seconds kConnectTimeout{4};
+
+// How many messages one socket gives before the others have their turn.
+inline constexpr int kMessagesPerTurn = 64;
+
+// What the sockets have for the receiver: a message, or with no frames, a connection's loss.
+struct Arrival {
+  Van::Connection connection = 0;
+  Frames frames;
+  std::string loss;
+};
+using Inbox = std::deque<Arrival>;
+
+// A ZeroMQ socket and its monitor. No call blocks.
+//
+// The poller reports `tag` when either has news, but only once, and a Send can swallow that report.
+// So after a report or a Send, call Receive until it returns nothing.
+class ZmqSocket {
+ public:
+  struct Event {
+    int type;  // A ZMQ_EVENT_* value.
+    int fd;
+  };
+
+  // `tag` is unique in the context, and `events` is a mask of ZMQ_EVENT_* values. Throws Error.
+  ZmqSocket(zmq::context_t& context, zmq::socket_type type, int events, Poller& poller,
+            Poller::Tag tag);
+
+  // These take numeric addresses, and throw Error. Bind returns the port.
+  std::uint16_t Bind(const TcpAddress& address);
+  void Connect(const TcpAddress& address);
+
+  // Returns false if the peer is gone.
+  bool Send(Frames frames);
+  bool SendTo(const std::string& routing_id, Frames frames);
+
+  // A ROUTER's first frame is the routing id.
+  std::optional<Frames> Receive();
+  std::optional<Event> NextEvent();
+
+ private:
+  bool SendFrame(zmq::message_t& frame, bool more);
+
+  // Stops the monitor before it closes: libzmq's thread would wait for ever to tell it more.
+  struct Sockets {
+    ~Sockets();
+    zmq::socket_t monitor;
+    zmq::socket_t data;
+  };
+
+  Sockets sockets_;
+  std::optional<Poller::Watch> monitor_watch_;
+  std::optional<Poller::Watch> data_watch_;
+};
+
+}  // namespace kvstore

@@ -18,7 +18,7 @@ namespace kvstore {
 
 // The message of the Error that `call` throws, if it has this code.
 template <typename Call>
-std::string ErrorOf(Call call, ErrorCode code) {
+std::string ErrorOf(const Call& call, ErrorCode code) {
   try {
     call();
   } catch (const Error& error) {

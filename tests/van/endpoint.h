@@ -1,0 +1,78 @@
+#pragma once
+
+#include <sys/resource.h>
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/unique_fd.h"
+#include "kvstore/van.h"
+
+namespace kvstore {
+
+inline constexpr char kAnyPort[] = "127.0.0.1:0";
+inline constexpr std::size_t kMiB = std::size_t{1} << 20;
+
+// Bytes that depend on `seed` and on their position.
+Buffer Pattern(std::size_t size, std::size_t seed = 0);
+bool HasPattern(const Buffer& body, std::size_t size, std::size_t seed = 0);
+
+// A van and a record of what it reported. Fails the test if it reports a lost connection again.
+class Endpoint final : public Van::Receiver {
+ public:
+  struct Received {
+    Van::Connection from;
+    Message message;
+  };
+
+  explicit Endpoint(std::unique_ptr<Van> van) : van(std::move(van)) {}
+
+  Van* operator->() const { return van.get(); }
+  std::vector<std::string> Headers() const;
+
+  Buffer Place(Van::Connection from, std::string_view header, std::size_t size) override;
+  void OnMessage(Van::Connection from, Message message) override;
+  void OnLost(Van::Connection connection, std::string_view reason) override;
+
+  std::unique_ptr<Van> van;
+  std::vector<Received> received;
+  std::map<Van::Connection, std::string> lost;
+
+  std::function<Buffer(Van::Connection, std::string_view header, std::size_t size)> place;
+  std::function<void(Van::Connection, Message)> on_message;  // Instead of recording it.
+  std::function<void(Van::Connection)> on_lost;
+};
+
+// Polls until `done`, or returns false after a generous time. It sleeps whenever the vans allow,
+// and only they wake it, so every test also checks that no wake-up is lost.
+[[nodiscard]] bool RunUntil(const std::vector<Endpoint*>& endpoints,
+                            const std::function<bool()>& done);
+
+// The same, for a condition that changes with no van's knowledge.
+[[nodiscard]] bool PollUntil(const std::vector<Endpoint*>& endpoints,
+                             const std::function<bool()>& done);
+
+// Gives the vans time to report what they should not.
+void Settle(const std::vector<Endpoint*>& endpoints);
+
+// Sends a message each way and forgets both. Returns the listener's name for the connection.
+Van::Connection Greet(Endpoint& dialer, Van::Connection connection, Endpoint& listener);
+
+std::vector<int> OpenDescriptors();
+
+// While it lives, the process can open only `spare` more descriptors.
+class DescriptorShortage {
+ public:
+  explicit DescriptorShortage(std::size_t spare);
+  ~DescriptorShortage() { setrlimit(RLIMIT_NOFILE, &usual_); }
+
+ private:
+  rlimit usual_ = {};
+  std::vector<UniqueFd> hoard_;
+};
+
+}  // namespace kvstore

@@ -1,0 +1,200 @@
+// The shm van against a peer that writes the shared memory by hand.
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "van/catalog.h"
+#include "van/endpoint.h"
+#include "van/shm_segment.h"
+#include "van/shm_socket.h"
+#include "van/shm_stream.h"
+
+namespace kvstore {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using Connection = Van::Connection;
+
+struct RawPeer {
+  explicit RawPeer(const std::string& name) : socket(ShmSocket::Connect(name)) {
+    socket->SendFile(file.get());
+  }
+
+  void Write(const ShmLayout& layout, std::size_t size) {
+    std::memcpy(writer.Begin(), &layout, sizeof(layout));
+    writer.Commit(size);
+  }
+
+  std::shared_ptr<ShmSocket> socket;
+  UniqueFd file = ShmSegment::CreateFile();
+  ShmSegment segment = ShmSegment::Map(file.get());
+  RingWriter writer{segment.to_listener, [this] { socket->Ring(); }};
+};
+
+class ShmVanTest : public testing::Test {
+ protected:
+  // A peer sends one good message, and then does `harm`.
+  void ExpectDropped(const std::function<void(RawPeer&)>& harm) {
+    server.received.clear();
+    RawPeer peer(name);
+    peer.Write({}, kRingAlignment);
+    ASSERT_TRUE(RunUntil({&server}, [&] { return server.received.size() == 1; }));
+    const Connection connection = server.received[0].from;
+    harm(peer);
+    ASSERT_TRUE(RunUntil({&server}, [&] { return server.lost.contains(connection); }));
+    EXPECT_THAT(server.lost[connection], HasSubstr("malformed"));
+    EXPECT_EQ(server.received.size(), 1);
+    EXPECT_TRUE(PollUntil({&server}, [&] { return !peer.socket->Drain(); }));
+  }
+
+  void ExpectServerStillWorks() { Greet(client, client->Connect(name), server); }
+
+  Endpoint server{MakeShmVan()};
+  Endpoint client{MakeShmVan()};
+  std::string name = server->Listen("");
+};
+
+TEST_F(ShmVanTest, LendsAlignedBodiesStraightFromTheRing) {
+  RawPeer peer(name);
+  peer.Write({.header_size = 3, .body_size = 1}, 2 * kRingAlignment);
+  ASSERT_TRUE(RunUntil({&server}, [&] { return server.received.size() == 1; }));
+  const Buffer& body = server.received[0].message.body;
+  EXPECT_EQ(reinterpret_cast<std::uintptr_t>(body.data) % 64, 0);
+  peer.segment.to_listener.data[kRingAlignment] = std::byte{42};
+  EXPECT_EQ(*body.data, std::byte{42});
+}
+
+TEST_F(ShmVanTest, AnEmptyRingStartsAgainAtTheFront) {
+  const Connection connection = client->Connect(name);
+  std::vector<std::byte*> places;
+  server.on_message = [&](Connection, const Message& message) {
+    places.push_back(message.body.data);
+  };
+  for (std::size_t i = 1; i <= 3; ++i) {
+    client->Send(connection, {.body = Pattern(1000)});
+    ASSERT_TRUE(RunUntil({&server}, [&] { return places.size() == i; }));
+  }
+  EXPECT_THAT(places, testing::Each(places[0]));
+}
+
+TEST_F(ShmVanTest, RingsTheDoorbellOnlyForASleeper) {
+  RawPeer peer(name);
+  peer.Write({}, kRingAlignment);
+  ASSERT_TRUE(RunUntil({&server}, [&] { return server.received.size() == 1; }));
+  const auto rings_for_two_messages = [&] {
+    for (int i = 0; i < 2; ++i) server->Send(server.received[0].from, {});
+    char rings[8];
+    return std::max<ssize_t>(recv(peer.socket->fd(), rings, sizeof(rings), 0), 0);
+  };
+  EXPECT_EQ(rings_for_two_messages(), 0);
+  peer.segment.to_dialer.control->reader_sleeps = 1;
+  EXPECT_EQ(rings_for_two_messages(), 1);
+}
+
+TEST_F(ShmVanTest, DeliversWhatWasWrittenBeforeThePeerWentEvenIfNotYetAccepted) {
+  const Connection connection = client->Connect(name);
+  for (int i = 0; i < 1000; ++i) client->Send(connection, {.header = "last"});
+  client->Send(connection, {.header = "cut short", .body = Pattern(2 * kRingBytes)});
+  client.van.reset();
+  ASSERT_TRUE(RunUntil({&server}, [&] { return !server.lost.empty(); }));
+  EXPECT_EQ(server.Headers(), std::vector<std::string>(1000, "last"));
+}
+
+TEST_F(ShmVanTest, DropsAPeerWhoseSizesAreImpossible) {
+  for (const ShmLayout layout :
+       {ShmLayout{.header_size = Message::kMaxHeaderBytes + 1}, ShmLayout{.header_size = ~0ULL},
+        ShmLayout{.body_size = ~0ULL}, ShmLayout{.header_size = 100}, ShmLayout{.body_size = 1}}) {
+    ExpectDropped([&](RawPeer& peer) { peer.Write(layout, kRingAlignment); });
+  }
+  ExpectServerStillWorks();
+}
+
+TEST_F(ShmVanTest, DropsAPeerWhosePositionsAreImpossible) {
+  for (const std::uint64_t written : {0UL, 65UL, kRingBytes + 128, ~0UL - 63}) {
+    ExpectDropped([&](RawPeer& peer) { peer.segment.to_listener.control->written = written; });
+  }
+  for (const std::uint64_t restart : {65UL, 128UL, kRingBytes}) {
+    ExpectDropped([&](RawPeer& peer) {
+      peer.segment.to_listener.control->restart = restart;
+      peer.segment.to_listener.control->written = 128;
+    });
+  }
+  ExpectServerStillWorks();
+}
+
+// Allocating the claimed size would fail, and cost the connection for another reason.
+TEST_F(ShmVanTest, AllocatesForWhatArrivesNotForWhatIsClaimed) {
+  RawPeer peer(name);
+  peer.Write({.body_size = std::uint64_t{1} << 60}, kRingBytes);
+  ASSERT_TRUE(RunUntil({&server},
+                       [&] { return peer.writer.Room() == kRingBytes || !server.lost.empty(); }));
+  peer.socket->Close();
+  ASSERT_TRUE(RunUntil({&server}, [&] { return !server.lost.empty(); }));
+  EXPECT_THAT(server.lost.begin()->second, HasSubstr("closed the connection"));
+  EXPECT_THAT(server.Headers(), IsEmpty());
+}
+
+TEST_F(ShmVanTest, WritesNothingForAPeerThatReleasesWhatWasNeverSent) {
+  RawPeer peer(name);
+  peer.Write({}, kRingAlignment);
+  ASSERT_TRUE(RunUntil({&server}, [&] { return server.received.size() == 1; }));
+  peer.segment.to_dialer.control->released = 10 * kRingBytes;
+  server->Send(server.received[0].from, {.body = Pattern(3 * kRingBytes)});
+  Settle({&server});
+  EXPECT_EQ(peer.segment.to_dialer.control->written, 0);
+}
+
+TEST_F(ShmVanTest, RefusesMemoryThatCouldFault) {
+  const UniqueFd unsealed(memfd_create("unsealed", 0));
+  ASSERT_EQ(ftruncate(unsealed.get(), ShmSegment::kFileBytes), 0);
+  const UniqueFd empty(memfd_create("empty", MFD_ALLOW_SEALING));
+  ASSERT_EQ(fcntl(empty.get(), F_ADD_SEALS, F_SEAL_SHRINK), 0);
+  for (const int file : {unsealed.get(), empty.get(), -1}) {
+    const std::shared_ptr<ShmSocket> socket = ShmSocket::Connect(name);
+    file >= 0 ? socket->SendFile(file) : socket->Ring();
+    EXPECT_TRUE(PollUntil({&server}, [&] { return !socket->Drain(); }));
+  }
+  ExpectServerStillWorks();
+  EXPECT_THAT(server.lost, IsEmpty());
+}
+
+TEST_F(ShmVanTest, RefusesAnotherUserInBothDirections) {
+  constexpr uid_t kNobody = 65534;
+  if (geteuid() != 0 || seteuid(kNobody) != 0) GTEST_SKIP() << "only root can be another user";
+  const Connection as_nobody = client->Connect(name);
+  ASSERT_EQ(seteuid(0), 0);
+  ASSERT_TRUE(RunUntil({&client}, [&] { return client.lost.contains(as_nobody); }));
+  EXPECT_THAT(client.lost[as_nobody], HasSubstr("another user"));
+
+  const Connection as_root = client->Connect(name);
+  client->Send(as_root, {.header = "from root"});
+  ASSERT_EQ(seteuid(kNobody), 0);
+  EXPECT_TRUE(RunUntil({&server, &client},
+                       [&] { return client.lost.contains(as_root) || !server.received.empty(); }));
+  ASSERT_EQ(seteuid(0), 0);
+  EXPECT_THAT(server.Headers(), IsEmpty());
+}
+
+TEST_F(ShmVanTest, RunningOutOfDescriptorsLosesOnlyNewConnections) {
+  ExpectServerStillWorks();
+  const Connection unaccepted = client->Connect(name);
+  Connection unmade = 0;
+  {
+    const DescriptorShortage shortage(0);
+    unmade = client->Connect(name);
+    EXPECT_TRUE(RunUntil({&server, &client}, [&] { return client.lost.size() == 2; }));
+  }
+  EXPECT_TRUE(client.lost.contains(unaccepted));
+  EXPECT_THAT(client.lost[unmade], HasSubstr("ulimit -n"));
+  ExpectServerStillWorks();
+}
+
+}  // namespace
+}  // namespace kvstore

@@ -18,6 +18,8 @@ thread_local bool blocking_forbidden = false;
 
 void ForbidBlockingOnThisThread() { blocking_forbidden = true; }
 
+bool MayBlock() { return !blocking_forbidden; }
+
 absl::Status CheckMayBlock() {
   if (!blocking_forbidden) return absl::OkStatus();
   return absl::FailedPreconditionError(

@@ -43,6 +43,7 @@ class Completion {
 
 // For threads that finish completions: a callback that blocked there would wait for itself.
 void ForbidBlockingOnThisThread();
+bool MayBlock();
 absl::Status CheckMayBlock();
 
 }  // namespace kvstore

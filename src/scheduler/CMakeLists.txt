@@ -1,0 +1,3 @@
+kvstore_module(scheduler
+  SOURCES coordinator.cc roster.cc scheduler.cc
+  DEPS kv_node)

@@ -1,0 +1,3 @@
+kvstore_module(server
+  SOURCES key_directory.cc server.cc shard_store.cc
+  DEPS kv_node)

@@ -1,0 +1,3 @@
+kvstore_module(service
+  SOURCES service.cc
+  DEPS kv_scheduler kv_server)

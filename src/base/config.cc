@@ -1,0 +1,257 @@
+#include "base/config.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdlib>
+#include <string_view>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "base/option_text.h"
+#include "base/status.h"
+#include "glog/logging.h"
+
+namespace kvstore {
+namespace {
+
+constexpr int kMaxNodesPerRole = 100'000;
+constexpr int kMaxPort = 65535;
+
+constexpr std::array kVariables = {"DMLC_ROLE",
+                                   "DMLC_NUM_WORKER",
+                                   "DMLC_NUM_SERVER",
+                                   "DMLC_PS_ROOT_URI",
+                                   "DMLC_PS_ROOT_PORT",
+                                   "DMLC_WORKER_ID",
+                                   "DMLC_SERVER_ID",
+                                   "DMLC_NODE_HOST",
+                                   "DMLC_INTERFACE",
+                                   "DMLC_USE_KUBERNETES",
+                                   "PORT",
+                                   "KVSTORE_BIND",
+                                   "KVSTORE_ADVERTISE",
+                                   "KVSTORE_VAN",
+                                   "KVSTORE_SHM",
+                                   "KVSTORE_TIMEOUT",
+                                   "KVSTORE_HEARTBEAT_TIMEOUT",
+                                   "KVSTORE_QUEUE_BYTES",
+                                   "KVSTORE_SERVER_MEMORY"};
+
+bool IsVariable(std::string_view name) {
+  return std::find(kVariables.begin(), kVariables.end(), name) != kVariables.end();
+}
+
+// Typed access to variables. Unset and bad ones read as nothing; the first complaint is kept.
+class Variables {
+ public:
+  explicit Variables(const Options& overrides) : overrides_(overrides) {
+    for (const auto& [name, value] : overrides) {
+      if (IsVariable(name)) continue;
+      status_.Update(absl::InvalidArgumentError(
+          absl::StrFormat("'%s' is not a configuration variable. Use one of: %s.", name,
+                          absl::StrJoin(kVariables, ", "))));
+    }
+  }
+
+  const absl::Status& status() const { return status_; }
+
+  std::optional<std::string> Text(const char* name) const {
+    const char* inherited = std::getenv(name);
+    std::string text = inherited != nullptr ? inherited : "";
+    for (const auto& [overridden, value] : overrides_) {
+      if (overridden == name) text = ToText(value);
+    }
+    // An environment file saved on Windows leaves a carriage return on every value.
+    absl::StripAsciiWhitespace(&text);
+    return text.empty() ? std::nullopt : std::optional(text);
+  }
+
+  void Require(const char* name, const char* meaning) {
+    if (Text(name)) return;
+    status_.Update(absl::InvalidArgumentError(absl::StrFormat(
+        "%s is not set. Set it to %s, or start the job with kvlaunch, which sets it.", name,
+        meaning)));
+  }
+
+  std::optional<Role> RoleOf(const char* name) {
+    return Parse(name, "worker, server or scheduler", [](const std::string& text) {
+      std::optional<Role> found;
+      for (const Role role : {Role::kScheduler, Role::kServer, Role::kWorker}) {
+        if (absl::AsciiStrToLower(text) == NameOf(role)) found = role;
+      }
+      return found;
+    });
+  }
+
+  std::optional<int> Integer(const char* name, int low, int high) {
+    const std::string wanted = absl::StrFormat("a whole number from %d to %d", low, high);
+    return Parse(name, wanted, [&](const std::string& text) -> std::optional<int> {
+      int value = 0;
+      if (!absl::SimpleAtoi(text, &value) || value < low || value > high) return std::nullopt;
+      return value;
+    });
+  }
+
+  std::optional<bool> Flag(const char* name) {
+    return Parse(name, "0 or 1", [](const std::string& text) {
+      bool value = false;
+      return absl::SimpleAtob(text, &value) ? std::optional(value) : std::nullopt;
+    });
+  }
+
+  std::optional<Duration> Seconds(const char* name) {
+    const char* wanted = "a number of seconds from 0.1 to 100000000";
+    return Parse(name, wanted, [](const std::string& text) -> std::optional<Duration> {
+      double value = 0;
+      if (!absl::SimpleAtod(text, &value) || std::isnan(value) || value < 0.1 || value > 1e8) {
+        return std::nullopt;
+      }
+      return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(value));
+    });
+  }
+
+  std::optional<std::uint64_t> Bytes(const char* name) {
+    const char* wanted = "a size such as 65536, 512K, 4M or 1.5G";
+    return Parse(name, wanted, [](const std::string& text) -> std::optional<std::uint64_t> {
+      const std::string upper = absl::AsciiStrToUpper(text);
+      absl::string_view number = absl::StripSuffix(absl::StripSuffix(upper, "B"), "I");
+      int shift = 0;
+      for (const auto& [unit, bits] : {std::pair{"K", 10}, {"M", 20}, {"G", 30}, {"T", 40}}) {
+        if (shift == 0 && absl::ConsumeSuffix(&number, unit)) shift = bits;
+      }
+      double value = 0;
+      if (!absl::SimpleAtod(number, &value) || std::isnan(value)) return std::nullopt;
+      value = std::ldexp(value, shift);
+      if (value < 1 || value > 0x1p62) return std::nullopt;
+      return static_cast<std::uint64_t>(value);
+    });
+  }
+
+  std::optional<Endpoint> HostAndPort(const char* name) {
+    return Parse(name, "HOST, HOST:PORT or :PORT", Endpoint::Parse);
+  }
+
+  std::optional<std::string> Host(const char* name) {
+    const char* wanted = "a host name or IP address alone, with no port, scheme or quotes";
+    return Parse(name, wanted, [](const std::string& text) -> std::optional<std::string> {
+      const std::optional<Endpoint> parsed = Endpoint::Parse(text);
+      if (!parsed || parsed->port != 0 || parsed->host.empty()) return std::nullopt;
+      return parsed->host;
+    });
+  }
+
+ private:
+  template <typename Parser>
+  std::invoke_result_t<Parser, std::string> Parse(const char* name, const std::string& wanted,
+                                                  Parser parser) {
+    const std::optional<std::string> text = Text(name);
+    if (!text) return std::nullopt;
+    auto value = parser(*text);
+    if (!value) {
+      status_.Update(absl::InvalidArgumentError(
+          absl::StrFormat("%s is '%s'. Set it to %s.", name, absl::CEscape(*text), wanted)));
+    }
+    return value;
+  }
+
+  const Options& overrides_;
+  absl::Status status_;
+};
+
+// The environment is shared with other programs and versions, so a typo there only gets a warning.
+void WarnOfUnknownVariables() {
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const std::string_view assignment = *entry;
+    const std::string_view name = assignment.substr(0, assignment.find('='));
+    LOG_IF(WARNING, name.starts_with("KVSTORE_") && !IsVariable(name))
+        << name << " is not a variable of this version of kvstore, and is ignored.";
+  }
+}
+
+void ReadSchedulerAddress(Variables& variables, Config& config) {
+  config.bind = variables.HostAndPort("KVSTORE_BIND").value_or(Endpoint{});
+  if (config.bind.host.empty()) {
+    // There the scheduler's name is a service's, which no interface of its own has.
+    const bool kubernetes = variables.Flag("DMLC_USE_KUBERNETES").value_or(false);
+    config.bind.host = kubernetes ? "0.0.0.0" : config.scheduler.host;
+  }
+  if (config.bind.port == 0) config.bind.port = config.scheduler.port;
+}
+
+void ReadServerAddress(Variables& variables, Config& config) {
+  config.bind = variables.HostAndPort("KVSTORE_BIND").value_or(Endpoint{});
+  config.advertise = variables.HostAndPort("KVSTORE_ADVERTISE").value_or(Endpoint{});
+  config.interface = variables.Text("DMLC_INTERFACE").value_or("");
+  const std::string node_host = variables.Host("DMLC_NODE_HOST").value_or("");
+  if (config.bind.host.empty()) config.bind.host = node_host;
+  if (config.advertise.host.empty()) config.advertise.host = node_host;
+  if (config.bind.port == 0) config.bind.port = variables.Integer("PORT", 0, kMaxPort).value_or(0);
+}
+
+}  // namespace
+
+const char* NameOf(Role role) {
+  switch (role) {
+    case Role::kScheduler:
+      return "scheduler";
+    case Role::kServer:
+      return "server";
+    case Role::kWorker:
+      return "worker";
+  }
+  return "node";
+}
+
+absl::StatusOr<std::optional<Role>> ReadRole(const Options& overrides) {
+  Variables variables(overrides);
+  const std::optional<Role> role = variables.RoleOf("DMLC_ROLE");
+  KV_RETURN_IF_ERROR(variables.status());
+  return role;
+}
+
+absl::StatusOr<Config> ReadConfig(const Options& overrides) {
+  WarnOfUnknownVariables();
+  Variables variables(overrides);
+  variables.Require("DMLC_ROLE", "worker, server or scheduler");
+  variables.Require("DMLC_NUM_WORKER", "the job's number of workers");
+  variables.Require("DMLC_NUM_SERVER", "the job's number of servers");
+  variables.Require("DMLC_PS_ROOT_URI", "the scheduler's host");
+  variables.Require("DMLC_PS_ROOT_PORT", "the scheduler's port");
+
+  Config config;
+  config.role = variables.RoleOf("DMLC_ROLE").value_or(config.role);
+  config.num_workers = variables.Integer("DMLC_NUM_WORKER", 1, kMaxNodesPerRole).value_or(1);
+  config.num_servers = variables.Integer("DMLC_NUM_SERVER", 1, kMaxNodesPerRole).value_or(1);
+  config.scheduler.host = variables.Host("DMLC_PS_ROOT_URI").value_or("");
+  config.scheduler.port = variables.Integer("DMLC_PS_ROOT_PORT", 1, kMaxPort).value_or(0);
+  switch (config.role) {
+    case Role::kScheduler:
+      ReadSchedulerAddress(variables, config);
+      break;
+    case Role::kServer:
+      ReadServerAddress(variables, config);
+      config.rank = variables.Integer("DMLC_SERVER_ID", 0, config.num_servers - 1);
+      break;
+    case Role::kWorker:
+      config.rank = variables.Integer("DMLC_WORKER_ID", 0, config.num_workers - 1);
+      break;
+  }
+  config.van = variables.Text("KVSTORE_VAN").value_or(config.van);
+  config.shm = variables.Flag("KVSTORE_SHM").value_or(config.shm);
+  config.timeout = variables.Seconds("KVSTORE_TIMEOUT").value_or(config.timeout);
+  config.heartbeat_timeout =
+      variables.Seconds("KVSTORE_HEARTBEAT_TIMEOUT").value_or(config.heartbeat_timeout);
+  config.queue_bytes = variables.Bytes("KVSTORE_QUEUE_BYTES");
+  config.server_memory = variables.Bytes("KVSTORE_SERVER_MEMORY");
+  KV_RETURN_IF_ERROR(variables.status());
+  return config;
+}
+
+}  // namespace kvstore

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <algorithm>
+
+#include "base/time.h"
+
+namespace kvstore {
+
+// The policy of every long wait: say now and then what it waits for, and give up after the timeout
+// without progress. Reads no clock.
+class Patience {
+ public:
+  enum class Verdict { kKeepWaiting, kWarn, kGiveUp };
+
+  // A step may rightly take long, whereas someone who has just started a job is watching it.
+  static constexpr Duration kQuietInTraining = std::chrono::seconds(30);
+  static constexpr Duration kQuietAtStartUp = std::chrono::seconds(2);
+
+  Patience() = default;
+  explicit Patience(Instant now) : since_(now) {}
+
+  void NoteProgress(Instant now) { *this = Patience(now); }
+  Duration waited(Instant now) const { return now - since_; }
+
+  // Warns after `quiet`, and then whenever the wait has doubled or grown by a minute.
+  Verdict Check(Instant now, Duration timeout, Duration quiet) {
+    const Duration so_far = waited(now);
+    if (so_far >= timeout) return Verdict::kGiveUp;
+    if (so_far < std::max(next_warning_, std::min(quiet, timeout / 2)))
+      return Verdict::kKeepWaiting;
+    next_warning_ = so_far + std::min<Duration>(so_far, std::chrono::minutes(1));
+    return Verdict::kWarn;
+  }
+
+ private:
+  Instant since_;
+  Duration next_warning_{};
+};
+
+}  // namespace kvstore

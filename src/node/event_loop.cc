@@ -1,0 +1,167 @@
+#include "node/event_loop.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <thread>
+#include <utility>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/strings/str_format.h"
+#include "base/status.h"
+#include "glog/logging.h"
+#include "protocol/frame.h"
+
+namespace kvstore {
+
+absl::Status EventLoop::Handler::OnBatch(Peer /*from*/, Batch /*batch*/, Instant /*now*/) {
+  return absl::InvalidArgumentError("this connection carries no tensors");
+}
+
+Buffer EventLoop::Handler::Place(Peer /*from*/, std::string_view /*header*/, std::size_t /*size*/) {
+  return {};
+}
+
+class EventLoop::VanReceiver final : public Van::Receiver {
+ public:
+  VanReceiver(EventLoop& loop, Handler& handler, std::size_t van)
+      : loop_(loop), handler_(handler), van_(van) {}
+
+  Buffer Place(Van::Connection from, std::string_view header, std::size_t size) override {
+    return handler_.Place({van_, from}, header, size);
+  }
+
+  void OnMessage(Van::Connection from, Message message) override {
+    const absl::Status status =
+        loop_.Dispatch(handler_, {van_, from}, std::move(message), Clock::now());
+    if (!status.ok()) loop_.NoteDropped(status);
+  }
+
+  void OnLost(Van::Connection connection, std::string_view reason) override {
+    loop_.ForgetRequests({van_, connection});
+    handler_.OnLost({van_, connection}, absl::UnavailableError(std::string(reason)), Clock::now());
+  }
+
+ private:
+  EventLoop& loop_;
+  Handler& handler_;
+  std::size_t van_;
+};
+
+std::size_t EventLoop::AddVan(std::unique_ptr<Van> van) {
+  vans_.push_back(std::move(van));
+  return vans_.size() - 1;
+}
+
+Peer EventLoop::Connect(std::size_t van, const std::string& address) {
+  return {van, vans_[van]->Connect(address)};
+}
+
+void EventLoop::Disconnect(Peer peer) {
+  ForgetRequests(peer);
+  vans_[peer.van]->Disconnect(peer.connection);
+}
+
+void EventLoop::Send(Peer to, Message message) {
+  vans_[to.van]->Send(to.connection, std::move(message));
+}
+
+void EventLoop::Request(Peer to, proto::Control request, ReplyCallback callback) {
+  request.set_request_id(++last_request_id_);
+  requests_.emplace(std::pair(to, last_request_id_), std::move(callback));
+  Send(to, request);
+}
+
+absl::Status EventLoop::Run(Handler& handler) {
+  const absl::Status status = Catching([&] {
+    while (!stopped_) Turn(handler);
+  });
+  vans_.clear();
+  requests_.clear();
+  mailbox_->Close();
+  return status;
+}
+
+void EventLoop::Turn(Handler& handler) {
+  bool busy = mailbox_->RunTasks();
+  for (std::size_t van = 0; van < vans_.size(); ++van) {
+    VanReceiver receiver(*this, handler, van);
+    busy |= vans_[van]->Poll(receiver);
+  }
+  const Instant now = Clock::now();
+  const Instant next_turn = handler.OnTurn(now);
+  if (busy) {
+    last_busy_ = now;
+  } else if (now - last_busy_ < spin_) {
+    std::this_thread::yield();
+  } else if (!stopped_) {
+    Sleep(next_turn);
+  }
+}
+
+absl::Status EventLoop::Dispatch(Handler& handler, Peer from, Message message, Instant now) {
+  const std::optional<Frame> frame = ParseFrame(message.header);
+  if (!frame) return absl::InvalidArgumentError("it is not a kvstore message");
+  if (frame->version != kWireVersion) {
+    const absl::Status mismatch = absl::FailedPreconditionError(
+        absl::StrFormat("it speaks wire version %d, and this process version %d. Run one release "
+                        "of kvstore on every node.",
+                        frame->version, kWireVersion));
+    if (frame->kind != FrameKind::kVersion) {
+      Send(from, Message{.header = FramePrefix(FrameKind::kVersion)});
+      return mismatch;
+    }
+    Disconnect(from);
+    handler.OnLost(from, mismatch, now);
+    return absl::OkStatus();
+  }
+  if (frame->kind == FrameKind::kBatch) {
+    absl::StatusOr<Batch> batch = Batch::Parse(frame->content, std::move(message.body));
+    KV_RETURN_IF_ERROR(batch.status());
+    return handler.OnBatch(from, *std::move(batch), now);
+  }
+  proto::Control control;
+  if (frame->kind != FrameKind::kControl ||
+      !control.ParseFromArray(frame->content.data(), static_cast<int>(frame->content.size()))) {
+    return absl::InvalidArgumentError("it cannot be parsed");
+  }
+  if (control.reply_to() == 0) return handler.OnControl(from, control, now);
+  const auto request = requests_.extract({from, control.reply_to()});
+  if (!request) return absl::InvalidArgumentError("it answers no request");
+  if (control.has_error()) {
+    request.mapped()(FromProto(control.error()).status);
+  } else {
+    request.mapped()(std::move(control));
+  }
+  return absl::OkStatus();
+}
+
+void EventLoop::ForgetRequests(Peer peer) {
+  requests_.erase(requests_.lower_bound({peer, 0}),
+                  requests_.upper_bound({peer, std::numeric_limits<std::uint64_t>::max()}));
+}
+
+void EventLoop::NoteDropped(const absl::Status& why) {
+  ++dropped_;
+  // Ever more rarely, so that a stream of garbage cannot fill the log.
+  LOG_IF(WARNING, dropped_ <= 8 || std::has_single_bit(dropped_))
+      << "dropped a message (" << dropped_ << " so far): " << why.message();
+}
+
+void EventLoop::Sleep(Instant until) {
+  absl::InlinedVector<pollfd, 4> sources;
+  for (const auto& van : vans_) sources.push_back({.fd = van->PrepareToSleep(), .events = POLLIN});
+  sources.push_back({.fd = mailbox_->PrepareToSleep(), .events = POLLIN});
+  if (std::none_of(sources.begin(), sources.end(), [](pollfd source) { return source.fd < 0; })) {
+    const std::chrono::nanoseconds left = std::max(until - Clock::now(), Duration::zero());
+    const timespec timeout{.tv_sec = left.count() / std::nano::den,
+                           .tv_nsec = left.count() % std::nano::den};
+    // A signal only makes the next turn early.
+    ppoll(sources.data(), sources.size(), &timeout, nullptr);
+  }
+  mailbox_->EndSleep();
+}
+
+}  // namespace kvstore

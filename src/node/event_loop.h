@@ -1,0 +1,96 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/time.h"
+#include "kvstore/van.h"
+#include "node/mailbox.h"
+#include "protocol/batch.h"
+#include "protocol/control.h"
+
+namespace kvstore {
+
+// A connection on one of a loop's vans.
+struct Peer {
+  std::size_t van = 0;
+  Van::Connection connection = 0;
+
+  auto operator<=>(const Peer&) const = default;
+};
+
+// One thread's I/O: polls vans, decodes what arrives, and pairs requests with their replies.
+// Other threads use only mailbox().
+class EventLoop {
+ public:
+  class Handler {
+   public:
+    virtual ~Handler() = default;
+
+    // A request may be answered at any later time, with Send(from, ReplyTo(its id)).
+    // A status that is not OK says why the message was dropped.
+    virtual absl::Status OnControl(Peer from, const proto::Control& message, Instant now) = 0;
+    virtual absl::Status OnBatch(Peer from, Batch batch, Instant now);
+    // See Van::Receiver.
+    virtual Buffer Place(Peer from, std::string_view header, std::size_t size);
+    // kFailedPrecondition if the peer speaks another version, else kUnavailable. The peer's
+    // pending requests are dropped unanswered.
+    virtual void OnLost(Peer peer, const absl::Status& reason, Instant now) = 0;
+    // Ends each turn of the loop. Returns when the next must start, at the latest.
+    virtual Instant OnTurn(Instant now) = 0;
+  };
+
+  // Gets the reply, or the refusal in it.
+  using ReplyCallback = std::function<void(absl::StatusOr<proto::Control>)>;
+
+  // Waking a thread costs some 35 µs, and on the data path the next message is rarely far off.
+  static constexpr Duration kDataPathSpin = std::chrono::microseconds(100);
+
+  // An idle loop yields for `spin` before it sleeps.
+  explicit EventLoop(Duration spin = {}) : spin_(spin) {}
+
+  // Returns the van's index.
+  std::size_t AddVan(std::unique_ptr<Van> van);
+
+  Peer Connect(std::size_t van, const std::string& address);
+  void Disconnect(Peer peer);
+  void Send(Peer to, Message message);
+  void Send(Peer to, const proto::Control& message) { Send(to, Encode(message)); }
+  // The caller keeps the deadline.
+  void Request(Peer to, proto::Control request, ReplyCallback callback);
+
+  // Returns after Stop, or with what a van or the handler threw. By then the vans are gone, and
+  // nothing touches the buffers that they were given.
+  absl::Status Run(Handler& handler);
+  void Stop() { stopped_ = true; }
+
+  // Shared, so that a callback that outlives the loop can still post.
+  const std::shared_ptr<Mailbox>& mailbox() const { return mailbox_; }
+
+ private:
+  class VanReceiver;
+
+  void Turn(Handler& handler);
+  absl::Status Dispatch(Handler& handler, Peer from, Message message, Instant now);
+  void ForgetRequests(Peer peer);
+  void NoteDropped(const absl::Status& why);
+  void Sleep(Instant until);
+
+  Duration spin_;
+  Instant last_busy_;
+  bool stopped_ = false;
+  std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
+  std::vector<std::unique_ptr<Van>> vans_;
+  std::uint64_t last_request_id_ = 0;
+  std::map<std::pair<Peer, std::uint64_t>, ReplyCallback> requests_;
+  std::uint64_t dropped_ = 0;
+};
+
+}  // namespace kvstore

@@ -1,0 +1,85 @@
+#include "node/listen.h"
+
+#include <functional>
+#include <thread>
+
+#include "absl/strings/str_format.h"
+#include "base/patience.h"
+#include "base/status.h"
+#include "glog/logging.h"
+
+namespace kvstore {
+namespace {
+
+constexpr Duration kLookupRetry = std::chrono::milliseconds(250);
+
+absl::StatusOr<std::string> Retry(const Config& config, const char* variables,
+                                  const std::function<absl::StatusOr<std::string>()>& lookup) {
+  for (Patience patience(Clock::now());; std::this_thread::sleep_for(kLookupRetry)) {
+    absl::StatusOr<std::string> host = lookup();
+    if (host.ok()) return host;
+    const std::string message =
+        absl::StrFormat("%s. Check %s.", host.status().message(), variables);
+    const Patience::Verdict verdict =
+        patience.Check(Clock::now(), config.timeout, Patience::kQuietAtStartUp);
+    if (verdict == Patience::Verdict::kGiveUp) return absl::DeadlineExceededError(message);
+    LOG_IF(INFO, verdict == Patience::Verdict::kWarn) << "waiting to start: " << message;
+  }
+}
+
+absl::StatusOr<std::string> FacingScheduler(const Config& config) {
+  return Retry(config, "DMLC_PS_ROOT_URI", [&] { return AddressFacing(config.scheduler); });
+}
+
+// This machine's address when no variable names one.
+absl::StatusOr<std::string> DefaultHost(const Config& config) {
+  if (config.interface.empty()) return FacingScheduler(config);
+  const absl::StatusOr<std::string> host = AddressOfInterface(config.interface);
+  KV_RETURN_IF_ERROR(WithContext(host.status(), "DMLC_INTERFACE"));
+  return host;
+}
+
+}  // namespace
+
+absl::StatusOr<Listening> Listen(Van& van, const Config& config) {
+  const char* variables = config.role == Role::kScheduler
+                              ? "DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT, or KVSTORE_BIND"
+                              : "DMLC_NODE_HOST and PORT, or KVSTORE_BIND";
+  const absl::StatusOr<std::string> host =
+      config.bind.host.empty()
+          ? DefaultHost(config)
+          : Retry(config, variables, [&] { return ResolveHost(config.bind.host); });
+  KV_RETURN_IF_ERROR(host.status());
+
+  Listening listening;
+  const absl::Status status =
+      Catching([&] { listening.bound = van.Listen(Endpoint{*host, config.bind.port}.ToString()); });
+  if (!status.ok()) {
+    return absl::Status(status.code(),
+                        absl::StrFormat("%s The %s's address comes from %s.", status.message(),
+                                        NameOf(config.role), variables));
+  }
+  const std::optional<Endpoint> bound = Endpoint::Parse(listening.bound);
+  if (!bound || bound->port == 0) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("van '%s' listens at '%s'. Make its Listen return HOST:PORT.", config.van,
+                        listening.bound));
+  }
+  if (config.role == Role::kScheduler) {
+    listening.advertised = config.scheduler.ToString();
+    return listening;
+  }
+
+  Endpoint advertised = config.advertise;
+  if (advertised.port == 0) advertised.port = bound->port;
+  if (advertised.host.empty()) advertised.host = *host;
+  if (advertised.host == "0.0.0.0" || advertised.host == "::") {
+    const absl::StatusOr<std::string> reachable = DefaultHost(config);
+    KV_RETURN_IF_ERROR(reachable.status());
+    advertised.host = *reachable;
+  }
+  listening.advertised = advertised.ToString();
+  return listening;
+}
+
+}  // namespace kvstore

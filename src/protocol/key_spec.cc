@@ -1,0 +1,94 @@
+#include "protocol/key_spec.h"
+
+#include <limits>
+
+#include "absl/strings/str_format.h"
+#include "ndarray/access.h"
+
+namespace kvstore {
+
+KeyId KeyIdOf(const std::string& name) {
+  // FNV-1a, then MurmurHash3's finaliser: placement needs even low bits, the same in every build.
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const char c : name) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
+  for (const std::uint64_t factor : {0xff51afd7ed558ccd, 0xc4ceb9fe1a85ec53}) {
+    hash = (hash ^ (hash >> 33)) * factor;
+  }
+  hash ^= hash >> 33;
+  return hash == kCollectiveKey ? hash + 1 : hash;
+}
+
+absl::StatusOr<KeySpec> KeySpec::For(const std::string& name, const NDArray& value, bool unsplit) {
+  proto::Key key;
+  key.set_name(name);
+  key.set_dtype(static_cast<std::uint32_t>(value.dtype()));
+  key.mutable_shape()->Add(value.shape().begin(), value.shape().end());
+  key.set_block_elements(unsplit ? std::max<std::int64_t>(value.size(), 1)
+                                 : static_cast<std::int64_t>(kBlockBytes / SizeOf(value.dtype())));
+  return FromProto(key);
+}
+
+absl::StatusOr<KeySpec> KeySpec::FromProto(const proto::Key& key) {
+  if (key.name().empty() || key.name().size() > kMaxNameBytes) {
+    return absl::InvalidArgumentError(absl::StrFormat("a key's name is %d bytes long. Use 1 to %d.",
+                                                      key.name().size(), kMaxNameBytes));
+  }
+  const auto malformed = [&] {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("key '%s' has an impossible type or size.", key.name()));
+  };
+  if (key.dtype() > static_cast<std::uint32_t>(DType::kInt64) || key.block_elements() < 1) {
+    return malformed();
+  }
+  KeySpec spec;
+  spec.id_ = KeyIdOf(key.name());
+  spec.name_ = key.name();
+  spec.dtype_ = static_cast<DType>(key.dtype());
+  spec.shape_.assign(key.shape().begin(), key.shape().end());
+  spec.element_bytes_ = SizeOf(spec.dtype_);
+  spec.block_elements_ = key.block_elements();
+  spec.size_ = 1;
+  for (const std::int64_t extent : spec.shape_) {
+    if (extent < 0 || __builtin_mul_overflow(spec.size_, extent, &spec.size_)) return malformed();
+  }
+  const std::int64_t blocks = spec.size_ == 0 ? 1 : (spec.size_ - 1) / spec.block_elements_ + 1;
+  if (spec.size_ > std::int64_t{1} << 56 || blocks > std::numeric_limits<std::int32_t>::max()) {
+    return malformed();
+  }
+  spec.num_blocks_ = static_cast<std::uint32_t>(blocks);
+  return spec;
+}
+
+proto::Key KeySpec::ToProto() const {
+  proto::Key key;
+  key.set_name(name_);
+  key.set_dtype(static_cast<std::uint32_t>(dtype_));
+  key.mutable_shape()->Add(shape_.begin(), shape_.end());
+  key.set_block_elements(block_elements_);
+  return key;
+}
+
+KeySpec KeySpec::AsCollective() const {
+  KeySpec scratch = *this;
+  scratch.id_ = kCollectiveKey;
+  return scratch;
+}
+
+std::string KeySpec::Label() const {
+  return id_ == kCollectiveKey ? name_ : absl::StrFormat("key '%s'", name_);
+}
+
+absl::Status KeySpec::CheckSameKey(const KeySpec& other) const {
+  if (other.name_ != name_) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "keys '%s' and '%s' have the same 64-bit hash. Rename one.", name_, other.name_));
+  }
+  if (other.dtype_ != dtype_ || other.shape_ != shape_) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s exists as %s, but Init got %s. Give a key one shape and type, on every worker.",
+        Label(), Describe(dtype_, shape_), Describe(other.dtype_, other.shape_)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace kvstore

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "base/config.h"
+#include "kvstore/registry.h"
+
+namespace kvstore {
+
+// Plays a server until the job ends.
+absl::Status RunServer(const Config& config, const Registry& registry);
+
+}  // namespace kvstore

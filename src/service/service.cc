@@ -1,0 +1,17 @@
+#include "base/config.h"
+#include "base/status.h"
+#include "kvstore/kvstore.h"
+#include "scheduler/scheduler.h"
+#include "server/server.h"
+
+namespace kvstore {
+
+bool RunServiceRole(const Registry& registry, const Options& config) {
+  const Role role = ValueOrThrow(ReadRole(config)).value_or(Role::kWorker);
+  if (role == Role::kWorker) return false;
+  const Config parsed = ValueOrThrow(ReadConfig(config));
+  ThrowIfError(role == Role::kScheduler ? RunScheduler(parsed) : RunServer(parsed, registry));
+  return true;
+}
+
+}  // namespace kvstore

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "node/event_loop.h"
+#include "node/member.h"
+#include "node/ticker.h"
+#include "worker/backend.h"
+#include "worker/ledger.h"
+#include "worker/pipeline.h"
+#include "worker/server_links.h"
+
+namespace kvstore {
+
+// A worker's data thread, which connects a Pipeline to the servers, the clock and the callers. When
+// the job fails, it shuts the vans and only then fails the transfers, so that nothing touches an
+// array whose future has resolved. Thread-safe; each caller's calls take effect in order.
+class Engine final : private EventLoop::Handler {
+ public:
+  // The references outlive the engine.
+  Engine(const Config& config, const proto::Job& job, ShardMap map, Member& member,
+         std::unique_ptr<Van> network);
+  ~Engine() override { Stop(); }
+
+  // Blocks until every server is attached.
+  absl::Status Connect();
+  // Fails what is unfinished, and hangs up.
+  void Stop();
+
+  // Why the job has failed or the engine has stopped, if so.
+  absl::Status health() const { return stopped_.done() ? stopped_.status() : member_.health(); }
+
+  absl::StatusOr<std::shared_ptr<Completion>> Start(const Call& call);
+  absl::Status WaitAll();
+
+  // See Pipeline. SitOut returns once this worker's earlier transfers have ended.
+  absl::Status SitOut(bool for_good);
+  void Resume();
+
+  // Sends to every server. Ask returns their replies by rank, or the first refusal.
+  absl::StatusOr<std::vector<proto::Control>> Ask(const proto::Control& request);
+  void Tell(proto::Control message);
+
+  void NoteStamp(std::uint64_t stamp);
+  std::uint64_t newest_stamp() const { return newest_stamp_.load(std::memory_order_relaxed); }
+
+ private:
+  absl::Status OnControl(Peer from, const proto::Control& message, Instant now) override;
+  absl::Status OnBatch(Peer from, Batch batch, Instant now) override;
+  Buffer Place(Peer from, std::string_view header, std::size_t size) override;
+  void OnLost(Peer peer, const absl::Status& reason, Instant now) override;
+  Instant OnTurn(Instant now) override;
+
+  void Run();
+  void StopWith(const absl::Status& status);
+  void Enqueue(const std::shared_ptr<Transfer>& transfer, const Ledger::Completions& after);
+  void CheckStalls(Instant now);
+  void CarryOutEffects();
+  Failure NoAnswer(int server, const std::string& subject, Duration waited) const;
+  // A little longer than the servers wait, so that their more exact message comes first.
+  Duration Timeout() const {
+    return config_.timeout + config_.timeout / 10 + std::chrono::seconds(1);
+  }
+
+  const Config& config_;
+  const NodeId self_;
+  Member& member_;
+  Completion connected_;
+  Completion stopped_;
+  std::atomic<std::uint64_t> newest_stamp_ = 0;
+
+  // Held while a transfer is entered with its arrays, the ledger and the loop, so that all three
+  // see one order.
+  std::mutex mutex_;
+  Ledger ledger_;
+  // Why no more transfers are taken.
+  absl::Status refusal_;
+
+  // The thread's own.
+  ShardMap map_;
+  EventLoop loop_{EventLoop::kDataPathSpin};
+  Ticker ticker_;
+  ServerLinks links_;
+  std::optional<Pipeline> pipeline_;
+  bool reported_ = false;
+  absl::Status outcome_;
+
+  std::thread thread_;
+};
+
+}  // namespace kvstore

@@ -1,0 +1,262 @@
+#include "kvstore/kvstore.h"
+
+#include <atomic>
+#include <exception>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <thread>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/strings/str_format.h"
+#include "base/status.h"
+#include "glog/logging.h"
+#include "protocol/control.h"
+#include "worker/backend.h"
+#include "worker/key_table.h"
+
+namespace kvstore {
+namespace {
+
+// Far more than hyperparameters need; they travel with every push.
+constexpr std::size_t kMaxSettingsBytes = std::size_t{64} << 10;
+
+template <typename T>
+std::span<const T> One(const T& item) {
+  return {&item, 1};
+}
+
+void CheckOnePerKey(std::span<const Key> keys, std::span<const NDArray> arrays) {
+  if (arrays.size() == keys.size()) return;
+  throw Error(ErrorCode::kInvalidArgument,
+              absl::StrFormat("got %d keys and %d arrays. Pass one array for each key.",
+                              keys.size(), arrays.size()));
+}
+
+}  // namespace
+
+class KVStore::Impl {
+ public:
+  Impl(std::string type, std::unique_ptr<Backend> backend)
+      : type_(std::move(type)), backend_(std::move(backend)), keys_(type_ != "dist_async") {}
+
+  const std::string& type() const { return type_; }
+  const Backend& backend() const { return *backend_; }
+
+  // The backend, if the store still works.
+  Backend& Open() {
+    ThrowIfError(backend_->health());
+    if (closed_) ThrowIfError(StoreIsClosed());
+    return *backend_;
+  }
+  Backend& OpenToBlock() {
+    ThrowIfError(CheckMayBlock());
+    return Open();
+  }
+
+  void SetOptimizer(const std::optional<std::string>& key, const std::string& name,
+                    const Options& options) {
+    const proto::Settings settings = ToProto(name, options);
+    if (settings.ByteSizeLong() > kMaxSettingsBytes) {
+      throw Error(ErrorCode::kInvalidArgument,
+                  absl::StrFormat("the options of '%s' take %d bytes. Keep them under %d.", name,
+                                  settings.ByteSizeLong(), kMaxSettingsBytes));
+    }
+    const RuleTraits traits = ValueOrThrow(OpenToBlock().CheckSettings(settings));
+    const std::lock_guard lock(mutex_);
+    keys_.optimizers().Set(key, name, options, traits, backend_->newest_stamp());
+  }
+
+  void SetLearningRate(const std::optional<std::string>& key, double lr) {
+    const std::uint64_t stamp = Open().newest_stamp();
+    const std::lock_guard lock(mutex_);
+    ThrowIfError(keys_.optimizers().SetLearningRate(key, lr, stamp));
+  }
+
+  void Init(std::span<const Key> keys, std::span<const NDArray> values, const KeyOptions& options) {
+    Backend& backend = OpenToBlock();
+    CheckOnePerKey(keys, values);
+    std::vector<KeySpec> specs;
+    for (std::size_t i = 0; i < keys.size(); ++i) {
+      const auto [known, traits] = Lookup(keys[i].name());
+      const bool unsplit = options.unsplit || traits.whole_tensor;
+      specs.push_back(ValueOrThrow(KeySpec::For(keys[i].name(), values[i], unsplit)));
+      if (known) ThrowIfError(known->CheckSameKey(specs.back()));
+    }
+    for (std::size_t i = 0; i < keys.size(); ++i) {
+      auto [stored, traits] = Lookup(keys[i].name());
+      if (!stored) stored = ValueOrThrow(backend.Init(specs[i], values[i], traits));
+      ThrowIfError(stored->CheckSameKey(specs[i]));
+      if (options.unsplit && stored->num_blocks() > 1) {
+        throw Error(ErrorCode::kFailedPrecondition,
+                    stored->Label() +
+                        " exists split into blocks. Pass {.unsplit = true} to its "
+                        "first Init on worker 0.");
+      }
+      const std::lock_guard lock(mutex_);
+      keys_.Add(stored);
+    }
+  }
+
+  Future Transfer(Op op, std::span<const Key> keys, std::span<const NDArray> sources,
+                  std::span<const NDArray> targets, int priority) {
+    Backend& backend = Open();
+    if (Pushes(op)) CheckOnePerKey(keys, sources);
+    if (Pulls(op)) CheckOnePerKey(keys, targets);
+    absl::InlinedVector<Call, 1> calls;
+    {
+      const std::lock_guard lock(mutex_);
+      for (std::size_t i = 0; i < keys.size(); ++i) {
+        calls.push_back(
+            ValueOrThrow(keys_.MakeCall(keys[i].name(), op, Pushes(op) ? &sources[i] : nullptr,
+                                        Pulls(op) ? &targets[i] : nullptr, priority)));
+      }
+    }
+    if (calls.size() == 1) return Future(ValueOrThrow(backend.Start(calls.front())));
+    std::vector<std::shared_ptr<Completion>> parts;
+    parts.reserve(calls.size());
+    for (const Call& call : calls) parts.push_back(ValueOrThrow(backend.Start(call)));
+    return Future(Completion::All(parts));
+  }
+
+  absl::Status Close() { return closed_.exchange(true) ? absl::OkStatus() : backend_->Close(); }
+
+  bool ExceptionIsUnwinding() const { return std::uncaught_exceptions() > exceptions_at_start_; }
+
+  // For the destructor.
+  void Finish(bool unwinding) {
+    if (!unwinding) {
+      const absl::Status status = Close();
+      LOG_IF(ERROR, !status.ok()) << "the store was not closed cleanly: " << status.message();
+    } else if (!closed_) {
+      backend_->Abandon("dropped its store because of an exception. Its own log should show it.");
+    }
+  }
+
+ private:
+  std::pair<std::shared_ptr<const KeySpec>, RuleTraits> Lookup(const std::string& key) {
+    const std::lock_guard lock(mutex_);
+    return {keys_.Find(key), keys_.TraitsFor(key)};
+  }
+
+  const std::string type_;
+  const std::unique_ptr<Backend> backend_;
+  const int exceptions_at_start_ = std::uncaught_exceptions();
+  std::atomic<bool> closed_ = false;
+  std::mutex mutex_;
+  KeyTable keys_;
+};
+
+std::unique_ptr<KVStore> KVStore::Create(std::string_view type, const Registry& registry,
+                                         const Options& config) {
+  std::string name(type);
+  std::unique_ptr<Backend> backend;
+  if (name == "local") {
+    backend = MakeLocalBackend(registry);
+  } else if (name == "dist_sync" || name == "dist_async") {
+    ThrowIfError(CheckMayBlock());
+    backend = ValueOrThrow(MakeDistBackend(name, registry, config));
+  } else {
+    throw Error(ErrorCode::kInvalidArgument,
+                "'" + name + "' is not a store type. Use local, dist_sync or dist_async.");
+  }
+  return std::unique_ptr<KVStore>(
+      new KVStore(std::make_unique<Impl>(std::move(name), std::move(backend))));
+}
+
+KVStore::KVStore(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+KVStore::~KVStore() {
+  const bool unwinding = impl_->ExceptionIsUnwinding();
+  if (MayBlock()) {
+    impl_->Finish(unwinding);
+  } else {
+    // A completion callback held the last reference, and its thread cannot wait for itself.
+    std::thread([impl = std::move(impl_), unwinding] { impl->Finish(unwinding); }).detach();
+  }
+}
+
+const std::string& KVStore::type() const { return impl_->type(); }
+int KVStore::rank() const { return impl_->backend().rank(); }
+int KVStore::num_workers() const { return impl_->backend().num_workers(); }
+int KVStore::num_servers() const { return impl_->backend().num_servers(); }
+
+void KVStore::SetOptimizer(const std::string& name, const Options& options) {
+  impl_->SetOptimizer(std::nullopt, name, options);
+}
+
+void KVStore::SetOptimizer(const Key& key, const std::string& name, const Options& options) {
+  impl_->SetOptimizer(key.name(), name, options);
+}
+
+void KVStore::SetLearningRate(double lr) { impl_->SetLearningRate(std::nullopt, lr); }
+
+void KVStore::SetLearningRate(const Key& key, double lr) { impl_->SetLearningRate(key.name(), lr); }
+
+void KVStore::Init(const Key& key, const NDArray& value, const KeyOptions& options) {
+  impl_->Init(One(key), One(value), options);
+}
+
+void KVStore::Init(const std::vector<Key>& keys, const std::vector<NDArray>& values,
+                   const KeyOptions& options) {
+  impl_->Init(keys, values, options);
+}
+
+Future KVStore::Push(const Key& key, const NDArray& gradient, int priority) {
+  return impl_->Transfer(Op::kPush, One(key), One(gradient), {}, priority);
+}
+
+Future KVStore::Push(const std::vector<Key>& keys, const std::vector<NDArray>& gradients,
+                     int priority) {
+  return impl_->Transfer(Op::kPush, keys, gradients, {}, priority);
+}
+
+Future KVStore::Pull(const Key& key, const NDArray& out, int priority) {
+  return impl_->Transfer(Op::kPull, One(key), {}, One(out), priority);
+}
+
+Future KVStore::Pull(const std::vector<Key>& keys, const std::vector<NDArray>& outs, int priority) {
+  return impl_->Transfer(Op::kPull, keys, {}, outs, priority);
+}
+
+Future KVStore::PushPull(const Key& key, const NDArray& gradient, const NDArray& out,
+                         int priority) {
+  return impl_->Transfer(Op::kPushPull, One(key), One(gradient), One(out), priority);
+}
+
+Future KVStore::PushPull(const std::vector<Key>& keys, const std::vector<NDArray>& gradients,
+                         const std::vector<NDArray>& outs, int priority) {
+  return impl_->Transfer(Op::kPushPull, keys, gradients, outs, priority);
+}
+
+Future KVStore::Skip(const Key& key) { return impl_->Transfer(Op::kSkip, One(key), {}, {}, 0); }
+
+Future KVStore::Skip(const std::vector<Key>& keys) {
+  return impl_->Transfer(Op::kSkip, keys, {}, {}, 0);
+}
+
+void KVStore::WaitAll() { ThrowIfError(impl_->OpenToBlock().WaitAll()); }
+
+void KVStore::Join() { ThrowIfError(impl_->OpenToBlock().Join()); }
+
+void KVStore::Barrier() { ThrowIfError(impl_->OpenToBlock().Barrier()); }
+
+void KVStore::Broadcast(const NDArray& array, int root) {
+  if (root < 0 || root >= num_workers()) {
+    throw Error(ErrorCode::kInvalidArgument,
+                absl::StrFormat("Broadcast's root is %d. Give a rank from 0 to %d.", root,
+                                num_workers() - 1));
+  }
+  ThrowIfError(impl_->OpenToBlock().Broadcast(array, root));
+}
+
+void KVStore::Allreduce(const NDArray& array, ReduceOp op) {
+  ThrowIfError(impl_->OpenToBlock().Allreduce(array, op));
+}
+
+void KVStore::Close() {
+  ThrowIfError(CheckMayBlock());
+  ThrowIfError(impl_->Close());
+}
+
+}  // namespace kvstore

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "kvstore/options.h"
+#include "protocol/batch.h"
+#include "updater/rule.h"
+
+namespace kvstore {
+
+// An optimizer as a worker has set it. Never changed: a queued push keeps the one it was made with.
+struct Optimizer : WireSettings {
+  Optimizer(std::string optimizer_name, Options hyperparameters, RuleTraits rule_traits,
+            std::uint64_t lamport_time);
+
+  std::string name;
+  Options options;
+  RuleTraits traits;
+};
+
+// Which optimizer a worker's pushes of each key carry. Every change takes `newest_stamp`, the
+// newest that the worker has heard of, and is stamped later.
+class OptimizerTable {
+ public:
+  // Null if none has been set.
+  const std::shared_ptr<const Optimizer>& For(const std::string& key) const;
+
+  // Without a key, these are for the whole store.
+  void Set(const std::optional<std::string>& key, const std::string& name, const Options& options,
+           RuleTraits traits, std::uint64_t newest_stamp);
+  absl::Status SetLearningRate(const std::optional<std::string>& key, double lr,
+                               std::uint64_t newest_stamp);
+
+ private:
+  std::shared_ptr<const Optimizer> default_;
+  absl::flat_hash_map<std::string, std::shared_ptr<const Optimizer>> by_key_;
+  std::uint64_t stamp_ = 0;
+};
+
+}  // namespace kvstore

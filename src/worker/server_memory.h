@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "protocol/placement.h"
+#include "updater/rule.h"
+
+namespace kvstore {
+
+// The most memory that each server can need for the job's keys. Every worker keeps the same sums,
+// so all refuse a key that does not fit, before any server has heard of it.
+class ServerMemory {
+ public:
+  using Needs = std::vector<std::uint64_t>;
+
+  // A block can have `parked_pushes` waiting in its one open round. `job` outlives this.
+  ServerMemory(const proto::Job& job, ShardMap map, int parked_pushes);
+
+  // The needs with `key` added, if they fit.
+  absl::StatusOr<Needs> With(const KeySpec& key, const RuleTraits& optimizer) const;
+  void Accept(Needs needs) { needs_ = std::move(needs); }
+
+ private:
+  const proto::Job& job_;
+  ShardMap map_;
+  int parked_pushes_;
+  Needs needs_;
+};
+
+}  // namespace kvstore

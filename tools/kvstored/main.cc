@@ -1,0 +1,55 @@
+// kvstored: a job's scheduler or one of its servers, as DMLC_ROLE says.
+
+#include <exception>
+#include <iostream>
+#include <sstream>
+#include <string>
+
+#include "gflags/gflags.h"
+#include "glog/logging.h"
+#include "kvstore/kvstore.h"
+
+DEFINE_string(plugin, "", "Shared libraries with updaters (kvstore/plugin.h), separated by commas");
+
+namespace {
+
+constexpr const char* kUsage =
+    "Runs the scheduler or a server of a kvstore job.\n"
+    "Usage: kvstored [--plugin=LIBRARY[,LIBRARY...]]\n"
+    "Set DMLC_ROLE (scheduler or server), DMLC_NUM_WORKER, DMLC_NUM_SERVER, DMLC_PS_ROOT_URI and\n"
+    "DMLC_PS_ROOT_PORT, or let kvlaunch start it.";
+
+int Fail(const std::string& message) {
+  std::cerr << "kvstored: " + message + "\n";
+  return 1;
+}
+
+}  // namespace
+
+DECLARE_bool(help);
+
+int main(int argc, char** argv) {
+  FLAGS_logtostderr = true;
+  gflags::SetUsageMessage(kUsage);
+  gflags::SetVersionString(KVSTORE_VERSION);
+  gflags::ParseCommandLineNonHelpFlags(&argc, &argv, true);
+  if (FLAGS_help) {
+    std::cout << kUsage << '\n';
+    return 0;
+  }
+  gflags::HandleCommandLineHelpFlags();
+  if (argc > 1) return Fail(std::string("unexpected argument '") + argv[1] + "'. See --help.");
+  google::InitGoogleLogging(argv[0]);
+
+  try {
+    kvstore::Registry registry;
+    std::istringstream plugins(FLAGS_plugin);
+    for (std::string path; std::getline(plugins, path, ',');) registry.LoadPlugin(path);
+    if (kvstore::RunServiceRole(registry)) return 0;
+    return Fail(
+        "DMLC_ROLE must be scheduler or server; a worker is your own program. Set it, or start the "
+        "job with kvlaunch.");
+  } catch (const std::exception& error) {
+    return Fail(error.what());
+  }
+}

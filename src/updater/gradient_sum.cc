@@ -89,12 +89,13 @@ PendingSum<T> GradientSum<T>::Tile(std::int64_t begin, std::int64_t size) {
     if constexpr (std::is_floating_point_v<T>) {
       if (divides_) ForEach(size, Divide<T>{partial_.data(), static_cast<T>(num_terms)});
     }
-    return {partial_.data(), partial_.data(), false, scale_};
+    return {partial_.data(), nullptr, scale_};
   }
   const T* last = At<T>(gradients_.back(), begin);
-  if (num_terms <= 2) return {At<T>(gradients_.front(), begin), last, num_terms == 2, scale_};
+  if (num_terms == 1) return {last, nullptr, scale_};
+  if (num_terms == 2) return {At<T>(gradients_.front(), begin), last, scale_};
   Accumulate(num_terms - 1, begin, size);
-  return {partial_.data(), last, true, scale_};
+  return {partial_.data(), last, scale_};
 }
 
 template <typename T>

@@ -27,22 +27,10 @@ struct SumOptions {
 template <typename T>
 struct PendingSum {
   const T* first;
-  // Equal to `first` unless `has_second`, so that the loop may load it either way.
+  // Null if `first` is the whole sum.
   const T* second;
-  bool has_second;
   // A power of two, so that multiplying rounds as dividing would.
   T scale;
-
-  KV_HOST_DEVICE T operator()(std::int64_t i) const {
-    const T a = first[i];
-    const T b = second[i];
-    const T sum = has_second ? a + b : a;
-    if constexpr (std::is_integral_v<T>) {
-      return sum;
-    } else {
-      return sum * scale;
-    }
-  }
 };
 
 // Sums a round's pushes in rank order, a tile at a time, so that partial sums stay in the L1 cache.
@@ -74,12 +62,18 @@ extern template class GradientSum<double>;
 extern template class GradientSum<std::uint32_t>;
 extern template class GradientSum<std::uint64_t>;
 
-template <typename T, typename Step>
+template <typename T, typename Step, bool kHasSecond>
 struct FusedStep {
-  PendingSum<T> gradient;
+  PendingSum<T> sum;
   Step step;
   std::int64_t begin;
-  KV_HOST_DEVICE void operator()(std::int64_t i) const { step(begin + i, gradient(i)); }
+
+  KV_HOST_DEVICE void operator()(std::int64_t i) const {
+    T gradient = sum.first[i];
+    if constexpr (kHasSecond) gradient += sum.second[i];
+    if constexpr (std::is_floating_point_v<T>) gradient *= sum.scale;
+    step(begin + i, gradient);
+  }
 };
 
 // Calls step(i, gradient) for each element of the block, in one pass over memory.
@@ -88,7 +82,11 @@ void ForEachGradient(const BlockUpdate& update, SumOptions options, const Step& 
   GradientSum<T> sum(update, options);
   for (std::int64_t begin = 0; begin < update.count; begin += sum.tile_size()) {
     const std::int64_t size = std::min(sum.tile_size(), update.count - begin);
-    ForEach(size, FusedStep<T, Step>{sum.Tile(begin, size), step, begin});
+    if (const PendingSum<T> tile = sum.Tile(begin, size); tile.second != nullptr) {
+      ForEach(size, FusedStep<T, Step, true>{tile, step, begin});
+    } else {
+      ForEach(size, FusedStep<T, Step, false>{tile, step, begin});
+    }
   }
 }
 

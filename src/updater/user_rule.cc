@@ -39,7 +39,7 @@ class UserRule final : public Rule {
     StoreGradient(update, mean_, dtype, gradient.data);
 
     const Shape shape = traits().whole_tensor ? update.block.key_shape : Shape{update.count};
-    const absl::Status status = Catching([&] {
+    absl::Status status = Catching([&] {
       UpdateArgs args = {.key = update.block.key,
                          .offset = update.block.offset,
                          .step = update.step,

@@ -14,3 +14,7 @@ target_compile_definitions(updater_test PRIVATE
   C_PLUGIN="$<TARGET_FILE:c_plugin>"
   NOT_A_PLUGIN="$<TARGET_FILE:not_a_plugin>"
   NOT_A_LIBRARY="${CMAKE_CURRENT_LIST_FILE}")
+
+kvstore_test(lamb_test SOURCES lamb_test.cc DEPS lamb_updater)
+add_dependencies(lamb_test lamb_plugin)
+target_compile_definitions(lamb_test PRIVATE LAMB_PLUGIN="$<TARGET_FILE:lamb_plugin>")

@@ -84,6 +84,7 @@ TEST(UserUpdater, AnyFailureAbortsAndNamesUpdaterAndKey) {
                   StatusCode::kAborted, {"updater 'mine'", "key 'w'", cause});
   };
   expect_abort([](UpdateArgs&) { throw std::runtime_error("diverged"); }, "diverged");
+  // NOLINTNEXTLINE(bugprone-std-exception-baseclass)
   expect_abort([](UpdateArgs&) { throw 7; }, "not a std::exception");
   expect_abort([](UpdateArgs& args) { args.hyperparameters.Number("lr"); }, "no option 'lr'");
   expect_abort([](UpdateArgs& args) { args.weight = args.weight.Slice(0, 1); },

@@ -1,0 +1,23 @@
+# Installed files find each other by relative paths, so a prefix can be chosen late, or moved.
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+file(RELATIVE_PATH lib_to_include ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+
+install(TARGETS kvstore EXPORT kvstore)
+install(DIRECTORY include/kvstore TYPE INCLUDE)
+
+# Each tool installs itself.
+get_directory_property(tools DIRECTORY tools SUBDIRECTORIES)
+foreach(tool IN LISTS tools)
+  get_directory_property(targets DIRECTORY ${tool} BUILDSYSTEM_TARGETS)
+  set_property(TARGET ${targets} APPEND PROPERTY INSTALL_RPATH $ORIGIN/${bin_to_lib})
+endforeach()
+
+# Our dependencies are private, so the exported target is the whole package.
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/kvstore)
+install(EXPORT kvstore NAMESPACE kvstore:: FILE kvstoreConfig.cmake DESTINATION ${package_folder})
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(kvstoreConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/kvstoreConfigVersion.cmake DESTINATION ${package_folder})
+
+configure_file(cmake/kvstore.pc.in kvstore.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/kvstore.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

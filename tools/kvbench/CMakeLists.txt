@@ -1,0 +1,16 @@
+add_library(kvbench_common STATIC benchmark.cc values.cc workloads.cc)
+target_include_directories(kvbench_common PUBLIC .)
+target_link_libraries(kvbench_common PRIVATE PkgConfig::gflags)
+
+add_executable(kvbench kvbench.cc)
+target_link_libraries(kvbench PRIVATE kvbench_common kvstore::kvstore)
+install(TARGETS kvbench)
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_CXX_FOUND)
+  add_executable(kvbench_mpi kvbench_mpi.cc)
+  target_include_directories(kvbench_mpi PRIVATE ${PROJECT_SOURCE_DIR}/include
+                                                 ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(kvbench_mpi PRIVATE kvbench_common MPI::MPI_CXX)
+endif()

@@ -1,0 +1,99 @@
+#include "benchmark.h"
+
+#include <gflags/gflags.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cinttypes>
+#include <cstdio>
+#include <stdexcept>
+#include <string>
+
+#include "values.h"
+
+DEFINE_string(workload, "all", "scalar, large, resnet50, small-keys or all");
+DEFINE_int32(steps, 0, "How many steps to time; 0 for the workload's own number");
+DEFINE_bool(json, false, "Print one JSON object for each workload");
+
+namespace kvbench {
+namespace {
+
+constexpr int kMinWarmUpSteps = 3;
+
+// From this size, filling and checking take so long that ranks drift apart, and one rank's wait
+// for another would be timed. Below it, a barrier would disturb more than it helps.
+constexpr std::int64_t kMinFloatsForBarrier = 1 << 20;
+
+// Returns milliseconds.
+double RunStep(const Workload& workload, int step, Trainer& trainer) {
+  for (std::size_t key = 0; key < workload.shapes.size(); ++key) {
+    FillGradient(key, trainer.rank(), step, trainer.Gradient(key));
+  }
+  const bool fenced = workload.Floats() >= kMinFloatsForBarrier;
+  if (fenced) trainer.Barrier();
+  const auto start = std::chrono::steady_clock::now();
+  trainer.Step();
+  const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
+  if (fenced) trainer.Barrier();  // A check would take the core from a rank that is still timed.
+  for (std::size_t key = 0; key < workload.shapes.size(); ++key) {
+    CheckWeights(key, trainer.ranks(), step + 1, trainer.Weights(key));
+  }
+  return took.count();
+}
+
+void Report(const Workload& workload, int ranks, std::vector<double> times) {
+  std::ranges::sort(times);
+  const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
+  if (FLAGS_json) {
+    std::printf(R"({"workload": "%s", "tensors": %zu, "floats": %)" PRId64
+                R"(, "ranks": %d, "steps": %zu, "median_ms": %g, "min_ms": %g, "max_ms": %g})"
+                "\n",
+                workload.name.c_str(), workload.shapes.size(), workload.Floats(), ranks,
+                times.size(), median, times.front(), times.back());
+  } else {
+    std::printf("%-10s %9.4g ms a step (%.4g to %.4g over %zu steps), all values correct\n",
+                workload.name.c_str(), median, times.front(), times.back(), times.size());
+  }
+  std::fflush(stdout);
+}
+
+}  // namespace
+
+std::vector<Workload> ParseCommandLine(int argc, char** argv, const char* usage) {
+  gflags::SetUsageMessage(usage);
+  gflags::ParseCommandLineFlags(&argc, &argv, /*remove_flags=*/true);
+  if (argc > 1) {
+    throw std::invalid_argument(std::string("unexpected argument '") + argv[1] + "'. See --help.");
+  }
+  if (FLAGS_steps < 0) throw std::invalid_argument("--steps is negative. Give 1 or more.");
+  std::vector<Workload> chosen;
+  std::string names;
+  for (const Workload& workload : AllWorkloads()) {
+    if (FLAGS_workload == "all" || FLAGS_workload == workload.name) chosen.push_back(workload);
+    names += workload.name + ", ";
+  }
+  if (chosen.empty()) {
+    throw std::invalid_argument("unknown workload '" + FLAGS_workload + "'. Choose from: " + names +
+                                "all.");
+  }
+  return chosen;
+}
+
+void RunBenchmark(const Workload& workload, Trainer& trainer) {
+  if (trainer.ranks() > kMaxRanks) {
+    throw std::invalid_argument("sums over so many workers are not exact. Use at most " +
+                                std::to_string(kMaxRanks) + ".");
+  }
+  const int steps = FLAGS_steps > 0 ? FLAGS_steps : workload.default_steps;
+  const int warm_up = std::max(kMinWarmUpSteps, steps / 10);
+  trainer.Load(workload);
+  std::vector<double> times;
+  for (int step = 0; step < warm_up + steps; ++step) {
+    const double took = RunStep(workload, step, trainer);
+    if (step >= warm_up) times.push_back(took);
+  }
+  times = trainer.MaxOverRanks(std::move(times));  // A step is over when the slowest rank's is.
+  if (trainer.rank() == 0) Report(workload, trainer.ranks(), std::move(times));
+}
+
+}  // namespace kvbench

@@ -12,16 +12,16 @@ namespace {
 constexpr int kEvents =
     ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_CONNECT_RETRIED;
 
-std::string Closed(const TcpAddress& address) {
+std::string Closed(const Endpoint& address) {
   return absl::StrCat(address.ToString(), " closed the connection or died");
 }
 
-std::string NobodyListens(const TcpAddress& address) {
+std::string NobodyListens(const Endpoint& address) {
   return absl::StrCat("nothing accepts connections at ", address.ToString(),
                       ". Check the address, the firewall, and that the node has started.");
 }
 
-std::string NotOurs(const TcpAddress& address) {
+std::string NotOurs(const Endpoint& address) {
   return absl::StrCat(address.ToString(), " does not answer as a kvstore node. Check the address, ",
                       "and that no other program has that port.");
 }
@@ -38,18 +38,18 @@ ZmqDialer::Resolving::Resolving(const std::string& name, Poller& poller, Poller:
 ZmqDialer::ZmqDialer(zmq::context_t& context, Poller& poller, Van::Connection connection,
                      const std::string& address)
     : connection_(connection),
-      address_(TcpAddress::Parse(address)),
+      address_(ParseAddress(address)),
       socket_(context, zmq::socket_type::dealer, kEvents, poller, connection) {
-  if (address_.IsNumeric()) {
+  if (IsNumeric(address_)) {
     Dial(address_);
   } else {
     resolving_ = std::make_unique<Resolving>(address_.host, poller, connection);
   }
 }
 
-void ZmqDialer::Dial(const TcpAddress& numeric) {
+void ZmqDialer::Dial(const Endpoint& numeric) {
   socket_.Connect(numeric);
-  socket_.Send(SignalFrames(FrameKind::kHello));
+  socket_.Send(SignalFrames(ZmqKind::kHello));
 }
 
 void ZmqDialer::Send(Frames frames) {
@@ -66,15 +66,15 @@ ZmqDialer::State ZmqDialer::Collect(Inbox& inbox) {
   for (int count = 0; loss || count < kMessagesPerTurn; ++count) {
     std::optional<Frames> frames = socket_.Receive();
     if (!frames) return loss ? Lose(*std::move(loss), inbox) : State::kDrained;
-    switch (KindOf(*frames)) {
-      case FrameKind::kMessage:
+    switch (ZmqKindOf(*frames)) {
+      case ZmqKind::kMessage:
         inbox.push_back({.connection = connection_, .frames = *std::move(frames)});
         break;
-      case FrameKind::kProbe:
+      case ZmqKind::kProbe:
         break;
-      case FrameKind::kGoodbye:
+      case ZmqKind::kGoodbye:
         return Lose(Closed(address_), inbox);
-      case FrameKind::kHello:  // Our own: TCP can connect a socket to itself if the port is free.
+      case ZmqKind::kHello:  // Our own: TCP can connect a socket to itself if the port is free.
         return Lose(NobodyListens(address_), inbox);
       default:
         return Lose(NotOurs(address_), inbox);
@@ -92,9 +92,12 @@ std::optional<std::string> ZmqDialer::CheckLookup() {
                         FormatSeconds(kConnectTimeout),
                         ". Check the name server, or give the host's numeric address.");
   }
+  if (!host->ok()) {
+    return absl::StrCat(host->status().message(), ". Check the name, or give a numeric address.");
+  }
   std::vector<Frames> unsent = std::move(resolving_->unsent);
   resolving_.reset();
-  const absl::Status dialled = Catching([&] { Dial({ValueOrThrow(*host), address_.port}); });
+  const absl::Status dialled = Catching([&] { Dial({host->value(), address_.port}); });
   if (!dialled.ok()) return std::string(dialled.message());
   for (Frames& frames : unsent) Send(std::move(frames));
   return {};

@@ -35,14 +35,14 @@ class ZmqDialer {
     std::vector<Frames> unsent;
   };
 
-  void Dial(const TcpAddress& numeric);
+  void Dial(const Endpoint& numeric);
   // Each returns the reason if the connection is lost.
   std::optional<std::string> CheckLookup();
   std::optional<std::string> CheckEvents();
   State Lose(std::string reason, Inbox& inbox) const;
 
   Van::Connection connection_;
-  TcpAddress address_;
+  Endpoint address_;
   ZmqSocket socket_;
   std::unique_ptr<Resolving> resolving_;
   bool shook_hands_ = false;

@@ -35,16 +35,16 @@ zmq::message_t BodyFrame(const Buffer& body, std::size_t offset, std::size_t siz
   return frame;
 }
 
-zmq::message_t FirstFrame(FrameKind kind, const std::string& header) {
+zmq::message_t FirstFrame(ZmqKind kind, const std::string& header) {
   zmq::message_t frame(1 + header.size());
-  *frame.data<FrameKind>() = kind;
+  *frame.data<ZmqKind>() = kind;
   std::ranges::copy(header, frame.data<char>() + 1);
   return frame;
 }
 
 }  // namespace
 
-Frames SignalFrames(FrameKind kind) {
+Frames SignalFrames(ZmqKind kind) {
   Frames frames;
   frames.push_back(FirstFrame(kind, ""));
   return frames;
@@ -52,7 +52,7 @@ Frames SignalFrames(FrameKind kind) {
 
 Frames MessageFrames(const Message& message) {
   Frames frames;
-  frames.push_back(FirstFrame(FrameKind::kMessage, message.header));
+  frames.push_back(FirstFrame(ZmqKind::kMessage, message.header));
   const Buffer& body = message.body;
   for (std::size_t offset = 0; offset < body.size; offset += kMaxFrameBytes) {
     frames.push_back(BodyFrame(body, offset, std::min(kMaxFrameBytes, body.size - offset)));
@@ -60,9 +60,9 @@ Frames MessageFrames(const Message& message) {
   return frames;
 }
 
-FrameKind KindOf(const Frames& frames) {
-  if (frames.empty() || frames.front().empty()) return FrameKind::kMalformed;
-  return *frames.front().data<FrameKind>();
+ZmqKind ZmqKindOf(const Frames& frames) {
+  if (frames.empty() || frames.front().empty()) return ZmqKind::kMalformed;
+  return *frames.front().data<ZmqKind>();
 }
 
 std::string HeaderOf(const Frames& frames) {

@@ -9,13 +9,13 @@
 
 namespace kvstore {
 
-// One ZeroMQ message. The first frame holds a FrameKind and the header; any others hold the body.
+// One ZeroMQ message. The first frame holds a ZmqKind and the header; any others hold the body.
 using Frames = absl::InlinedVector<zmq::message_t, 2>;
 
 // libzmq allocates whatever length a frame claims, so frames are capped and long bodies are cut.
 inline constexpr std::size_t kMaxFrameBytes = Message::kMaxHeaderBytes + 1;
 
-enum class FrameKind : char {
+enum class ZmqKind : char {
   kMalformed = 0,
   kHello = 'H',  // A dialer's first word.
   kMessage = 'M',
@@ -23,11 +23,11 @@ enum class FrameKind : char {
   kGoodbye = 'G',  // From the listener, because a ROUTER cannot close one connection.
 };
 
-Frames SignalFrames(FrameKind kind);
+Frames SignalFrames(ZmqKind kind);
 // Shares a large body with libzmq until it has been sent.
 Frames MessageFrames(const Message& message);
 
-FrameKind KindOf(const Frames& frames);
+ZmqKind ZmqKindOf(const Frames& frames);
 
 // These take the frames of a kMessage.
 std::string HeaderOf(const Frames& frames);

@@ -20,8 +20,8 @@ ZmqListener::ZmqListener(zmq::context_t& context, Poller& poller, Poller::Tag ta
     : new_connection_(std::move(new_connection)),
       socket_(context, zmq::socket_type::router, ZMQ_EVENT_DISCONNECTED, poller, tag),
       probe_watch_(poller, probe_alarm_.fd(), tag) {
-  TcpAddress bound = TcpAddress::Parse(address);
-  if (!bound.IsNumeric()) {
+  Endpoint bound = ParseAddress(address);
+  if (!IsNumeric(bound)) {
     throw Error(ErrorCode::kInvalidArgument,
                 absl::StrCat("cannot listen at ", address, ": the host is a name. Give a numeric ",
                              "address, such as 127.0.0.1 or 0.0.0.0."));
@@ -37,7 +37,7 @@ void ZmqListener::Send(Van::Connection to, Frames frames) {
 }
 
 void ZmqListener::Disconnect(Van::Connection connection) {
-  Send(connection, SignalFrames(FrameKind::kGoodbye));
+  Send(connection, SignalFrames(ZmqKind::kGoodbye));
   routing_ids_.erase(connection);
 }
 
@@ -75,7 +75,7 @@ void ZmqListener::Accept(Frames frames, Inbox& inbox) {
   if (!IsOpen(peer)) return;
 
   frames.erase(frames.begin());
-  if (KindOf(frames) != (is_new ? FrameKind::kHello : FrameKind::kMessage)) {
+  if (ZmqKindOf(frames) != (is_new ? ZmqKind::kHello : ZmqKind::kMessage)) {
     Disconnect(peer.connection);
     if (!peer.shown) return;
     inbox.push_back({.connection = peer.connection,
@@ -91,7 +91,7 @@ std::vector<std::string> ZmqListener::Probe() {
   bool suspects_remain = false;
   for (const auto& [routing_id, peer] : peers_) {
     if (!IsSuspect(peer)) continue;
-    if (socket_.SendTo(routing_id, SignalFrames(FrameKind::kProbe))) {
+    if (socket_.SendTo(routing_id, SignalFrames(ZmqKind::kProbe))) {
       suspects_remain = true;
     } else {
       dead.push_back(routing_id);

@@ -74,10 +74,10 @@ ZmqSocket::ZmqSocket(zmq::context_t& context, zmq::socket_type type, int events,
   data_watch_.emplace(poller, data.get(zmq::sockopt::fd), tag);
 }
 
-std::uint16_t ZmqSocket::Bind(const TcpAddress& address) {
+int ZmqSocket::Bind(const Endpoint& address) {
   zmq::socket_t& socket = sockets_.data;
   try {
-    socket.set(zmq::sockopt::ipv6, address.IsIpv6());
+    socket.set(zmq::sockopt::ipv6, IsIpv6(address));
     socket.set(zmq::sockopt::backlog, kBacklog);
     socket.set(zmq::sockopt::router_mandatory, true);
     Uninterrupted([&] { socket.bind("tcp://" + address.ToString()); });
@@ -89,16 +89,16 @@ std::uint16_t ZmqSocket::Bind(const TcpAddress& address) {
                                  : "Choose an address of this machine and a port above 1023."));
   }
   const std::string bound = socket.get(zmq::sockopt::last_endpoint);
-  return static_cast<std::uint16_t>(std::stoi(bound.substr(bound.rfind(':') + 1)));
+  return std::stoi(bound.substr(bound.rfind(':') + 1));
 }
 
-void ZmqSocket::Connect(const TcpAddress& address) {
+void ZmqSocket::Connect(const Endpoint& address) {
   zmq::socket_t& socket = sockets_.data;
   // Naming a source makes libzmq set SO_REUSEADDR. Otherwise a socket that happens to get the port
   // which it is trying to reach keeps the real listener out for a minute.
-  const char* source = address.IsIpv6() ? "[::]:0" : "0.0.0.0:0";
+  const char* source = IsIpv6(address) ? "[::]:0" : "0.0.0.0:0";
   try {
-    socket.set(zmq::sockopt::ipv6, address.IsIpv6());
+    socket.set(zmq::sockopt::ipv6, IsIpv6(address));
     socket.set(zmq::sockopt::reconnect_ivl, kNeverMs);
     socket.set(zmq::sockopt::connect_timeout, kConnectTimeoutMs);
     socket.set(zmq::sockopt::handshake_ivl, kConnectTimeoutMs);

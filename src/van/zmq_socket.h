@@ -44,8 +44,8 @@ class ZmqSocket {
             Poller::Tag tag);
 
   // These take numeric addresses, and throw Error. Bind returns the port.
-  std::uint16_t Bind(const TcpAddress& address);
-  void Connect(const TcpAddress& address);
+  int Bind(const Endpoint& address);
+  void Connect(const Endpoint& address);
 
   // Returns false if the peer is gone.
   bool Send(Frames frames);

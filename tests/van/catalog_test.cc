@@ -2,8 +2,8 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "van/endpoint.h"
 #include "van/memory_van.h"
+#include "van/station.h"
 
 namespace kvstore {
 namespace {
@@ -18,8 +18,8 @@ TEST(VanCatalog, MakesBuiltInAndRegisteredVans) {
   Registry registry;
   registry.AddVan("memory", MakeMemoryNetwork());
   for (const std::string name : {"zmq", "memory"}) {
-    Endpoint server(VanCatalog::MakeNetworkVan(registry, name).value());
-    Endpoint client(VanCatalog::MakeNetworkVan(registry, name).value());
+    Station server(VanCatalog::MakeNetworkVan(registry, name).value());
+    Station client(VanCatalog::MakeNetworkVan(registry, name).value());
     EXPECT_EQ(dynamic_cast<MemoryVan*>(server.van.get()) != nullptr, name == "memory");
     Greet(client, client->Connect(server->Listen(kAnyPort)), server);
   }

@@ -18,9 +18,9 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "van/catalog.h"
-#include "van/endpoint.h"
 #include "van/memory_van.h"
 #include "van/shm_stream.h"
+#include "van/station.h"
 
 namespace kvstore {
 namespace {
@@ -41,7 +41,7 @@ class VanContract : public testing::TestWithParam<std::string> {
   Connection GreetServer() { return Greet(client, to_server, server); }
 
   // Checks and drops each message that SendNumbered sends, counting them in `arrived`.
-  void ExpectNumbered(Endpoint& receiver, const std::vector<std::size_t>& sizes) {
+  void ExpectNumbered(Station& receiver, const std::vector<std::size_t>& sizes) {
     receiver.on_message = [this, &sizes](Connection, const Message& message) {
       ASSERT_EQ(message.header, std::to_string(arrived));
       EXPECT_TRUE(HasPattern(message.body, sizes.at(arrived), arrived)) << sizes[arrived];
@@ -50,7 +50,7 @@ class VanContract : public testing::TestWithParam<std::string> {
     };
   }
 
-  static void SendNumbered(Endpoint& sender, Connection to, const std::vector<std::size_t>& sizes) {
+  static void SendNumbered(Station& sender, Connection to, const std::vector<std::size_t>& sizes) {
     for (std::size_t i = 0; i < sizes.size(); ++i) {
       sender->Send(to, {.header = std::to_string(i), .body = Pattern(sizes[i], i)});
     }
@@ -63,9 +63,9 @@ class VanContract : public testing::TestWithParam<std::string> {
   }
 
   VanFactory make = FactoryOf(GetParam());
-  Endpoint server{make()};
-  Endpoint client{make()};
-  std::vector<Endpoint*> both = {&server, &client};
+  Station server{make()};
+  Station client{make()};
+  std::vector<Station*> both = {&server, &client};
   std::string address = server->Listen(kAnyPort);
   Connection to_server = client->Connect(address);
   std::size_t arrived = 0;
@@ -247,7 +247,7 @@ TEST_P(VanContract, ADestroyedDialerIsLostOnceAndSendsToItAreDropped) {
 TEST_P(VanContract, AVanNeverReconnects) {
   GreetServer();
   server.van.reset();
-  Endpoint successor(make());
+  Station successor(make());
   successor->Listen(address);
   ASSERT_TRUE(RunUntil({&client}, [&] { return client.lost.contains(to_server); }));
   client->Send(to_server, {.header = "again"});
@@ -379,7 +379,7 @@ TEST_P(VanContract, AVanThatNeverSleepsStillNoticesNewAndLostPeers) {
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
     while (!done() && std::chrono::steady_clock::now() < deadline) {
       client->Send(to_server, {.header = "busy"});
-      for (Endpoint* endpoint : both) endpoint->van->Poll(*endpoint);
+      for (Station* station : both) station->van->Poll(*station);
     }
     return done();
   };
@@ -402,10 +402,10 @@ TEST_P(VanContract, PollReturnsEvenIfTheReceiverKeepsMakingWork) {
 
 TEST_P(VanContract, AnIdleVanDoesNothingAndLetsItsThreadSleep) {
   GreetServer();
-  for (Endpoint* endpoint : both) {
+  for (Station* station : both) {
     EXPECT_TRUE(PollUntil(both, [&] {
-      if (endpoint->van->Poll(*endpoint)) return false;
-      pollfd wake = {.fd = endpoint->van->PrepareToSleep(), .events = POLLIN};
+      if (station->van->Poll(*station)) return false;
+      pollfd wake = {.fd = station->van->PrepareToSleep(), .events = POLLIN};
       return wake.fd >= 0 && poll(&wake, 1, 20) == 0;
     }));
   }
@@ -438,7 +438,7 @@ TEST_P(VanContract, DescriptorsAreCloseOnExecAndDoNotLeak) {
   client.van.reset();
   server.van.reset();
   const std::vector<int> before = OpenDescriptors();
-  for (Endpoint* endpoint : both) endpoint->van = make();
+  for (Station* station : both) station->van = make();
   address = server->Listen(kAnyPort);
   Greet(client, client->Connect(address), server);
   const std::vector<int> connected = OpenDescriptors();
@@ -455,7 +455,7 @@ TEST_P(VanContract, DescriptorsAreCloseOnExecAndDoNotLeak) {
     ASSERT_TRUE(RunUntil(both, [&] { return client.lost.size() == 2 * i; }));
   }
   EXPECT_TRUE(PollUntil(both, [&] { return OpenDescriptors().size() == connected.size(); }));
-  for (Endpoint* endpoint : both) endpoint->van.reset();
+  for (Station* station : both) station->van.reset();
   EXPECT_EQ(OpenDescriptors(), before);
 }
 

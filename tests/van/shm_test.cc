@@ -10,10 +10,10 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "van/catalog.h"
-#include "van/endpoint.h"
 #include "van/shm_segment.h"
 #include "van/shm_socket.h"
 #include "van/shm_stream.h"
+#include "van/station.h"
 
 namespace kvstore {
 namespace {
@@ -56,8 +56,8 @@ class ShmVanTest : public testing::Test {
 
   void ExpectServerStillWorks() { Greet(client, client->Connect(name), server); }
 
-  Endpoint server{MakeShmVan()};
-  Endpoint client{MakeShmVan()};
+  Station server{MakeShmVan()};
+  Station client{MakeShmVan()};
   std::string name = server->Listen("");
 };
 

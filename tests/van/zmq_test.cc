@@ -13,7 +13,7 @@
 #include "gtest/gtest.h"
 #include "kvstore/error.h"
 #include "van/catalog.h"
-#include "van/endpoint.h"
+#include "van/station.h"
 
 namespace kvstore {
 namespace {
@@ -134,8 +134,8 @@ class ZmqVanTest : public testing::Test {
 
   void ExpectServerStillWorks() { Greet(client, client->Connect(address), server); }
 
-  Endpoint server{MakeZmqVan()};
-  Endpoint client{MakeZmqVan()};
+  Station server{MakeZmqVan()};
+  Station client{MakeZmqVan()};
   std::string address = server->Listen(kAnyPort);
 };
 
@@ -150,7 +150,7 @@ TEST_F(ZmqVanTest, ListensOnAReservedPort) {
   const TcpSocket reservation = TcpSocket::Reserve();
   EXPECT_THAT(AwaitLoss(client->Connect(reservation.Address())),
               HasSubstr("nothing accepts connections at " + reservation.Address()));
-  Endpoint late(MakeZmqVan());
+  Station late(MakeZmqVan());
   EXPECT_EQ(late->Listen(reservation.Address()), reservation.Address());
   Greet(client, client->Connect(reservation.Address()), late);
 }
@@ -161,7 +161,7 @@ TEST_F(ZmqVanTest, SpeaksIpv6) {
   if (bind(probe.get(), reinterpret_cast<const sockaddr*>(&loopback), sizeof(loopback)) != 0) {
     GTEST_SKIP() << "this machine has no IPv6 loopback";
   }
-  Endpoint listener(MakeZmqVan());
+  Station listener(MakeZmqVan());
   const std::string bound = listener->Listen("[::1]:0");
   EXPECT_THAT(bound, testing::StartsWith("[::1]:"));
   Greet(client, client->Connect(bound), listener);

@@ -22,14 +22,14 @@ Buffer Pattern(std::size_t size, std::size_t seed = 0);
 bool HasPattern(const Buffer& body, std::size_t size, std::size_t seed = 0);
 
 // A van and a record of what it reported. Fails the test if it reports a lost connection again.
-class Endpoint final : public Van::Receiver {
+class Station final : public Van::Receiver {
  public:
   struct Received {
     Van::Connection from;
     Message message;
   };
 
-  explicit Endpoint(std::unique_ptr<Van> van) : van(std::move(van)) {}
+  explicit Station(std::unique_ptr<Van> van) : van(std::move(van)) {}
 
   Van* operator->() const { return van.get(); }
   std::vector<std::string> Headers() const;
@@ -49,18 +49,18 @@ class Endpoint final : public Van::Receiver {
 
 // Polls until `done`, or returns false after a generous time. It sleeps whenever the vans allow,
 // and only they wake it, so every test also checks that no wake-up is lost.
-[[nodiscard]] bool RunUntil(const std::vector<Endpoint*>& endpoints,
+[[nodiscard]] bool RunUntil(const std::vector<Station*>& stations,
                             const std::function<bool()>& done);
 
 // The same, for a condition that changes with no van's knowledge.
-[[nodiscard]] bool PollUntil(const std::vector<Endpoint*>& endpoints,
+[[nodiscard]] bool PollUntil(const std::vector<Station*>& stations,
                              const std::function<bool()>& done);
 
 // Gives the vans time to report what they should not.
-void Settle(const std::vector<Endpoint*>& endpoints);
+void Settle(const std::vector<Station*>& stations);
 
 // Sends a message each way and forgets both. Returns the listener's name for the connection.
-Van::Connection Greet(Endpoint& dialer, Van::Connection connection, Endpoint& listener);
+Van::Connection Greet(Station& dialer, Van::Connection connection, Station& listener);
 
 std::vector<int> OpenDescriptors();
 

@@ -1,4 +1,4 @@
-#include "van/endpoint.h"
+#include "van/station.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -35,24 +35,24 @@ const std::byte* Noise(std::size_t seed) {
   return &noise[seed % kPeriod];
 }
 
-void Step(const std::vector<Endpoint*>& endpoints, milliseconds longest_sleep) {
+void Step(const std::vector<Station*>& stations, milliseconds longest_sleep) {
   bool worked = false;
-  for (Endpoint* endpoint : endpoints) worked |= endpoint->van->Poll(*endpoint);
+  for (Station* station : stations) worked |= station->van->Poll(*station);
   if (worked) return;
   std::vector<pollfd> fds;
-  for (Endpoint* endpoint : endpoints) {
-    fds.push_back({.fd = endpoint->van->PrepareToSleep(), .events = POLLIN});
+  for (Station* station : stations) {
+    fds.push_back({.fd = station->van->PrepareToSleep(), .events = POLLIN});
     if (fds.back().fd < 0) return;
   }
   poll(fds.data(), fds.size(), static_cast<int>(longest_sleep.count()));
 }
 
-bool StepUntil(const std::vector<Endpoint*>& endpoints, const std::function<bool()>& done,
+bool StepUntil(const std::vector<Station*>& stations, const std::function<bool()>& done,
                milliseconds longest_sleep) {
   const Clock::time_point deadline = Clock::now() + kPatience;
   while (!done()) {
     if (Clock::now() >= deadline) return false;
-    Step(endpoints, longest_sleep);
+    Step(stations, longest_sleep);
   }
   return true;
 }
@@ -76,20 +76,20 @@ bool HasPattern(const Buffer& body, std::size_t size, std::size_t seed) {
   return true;
 }
 
-std::vector<std::string> Endpoint::Headers() const {
+std::vector<std::string> Station::Headers() const {
   std::vector<std::string> headers;
   headers.reserve(received.size());
   for (const Received& one : received) headers.push_back(one.message.header);
   return headers;
 }
 
-Buffer Endpoint::Place(Van::Connection from, std::string_view header, std::size_t size) {
+Buffer Station::Place(Van::Connection from, std::string_view header, std::size_t size) {
   EXPECT_FALSE(lost.contains(from));
   EXPECT_GT(size, 0);
   return place ? place(from, header, size) : Buffer();
 }
 
-void Endpoint::OnMessage(Van::Connection from, Message message) {
+void Station::OnMessage(Van::Connection from, Message message) {
   EXPECT_FALSE(lost.contains(from));
   if (on_message) {
     on_message(from, std::move(message));
@@ -98,27 +98,27 @@ void Endpoint::OnMessage(Van::Connection from, Message message) {
   }
 }
 
-void Endpoint::OnLost(Van::Connection connection, std::string_view reason) {
+void Station::OnLost(Van::Connection connection, std::string_view reason) {
   EXPECT_FALSE(reason.empty());
   EXPECT_TRUE(lost.emplace(connection, reason).second) << "lost twice: " << reason;
   if (on_lost) on_lost(connection);
 }
 
-bool RunUntil(const std::vector<Endpoint*>& endpoints, const std::function<bool()>& done) {
-  return StepUntil(endpoints, done, kPatience);
+bool RunUntil(const std::vector<Station*>& stations, const std::function<bool()>& done) {
+  return StepUntil(stations, done, kPatience);
 }
 
-bool PollUntil(const std::vector<Endpoint*>& endpoints, const std::function<bool()>& done) {
-  return StepUntil(endpoints, done, milliseconds(1));
+bool PollUntil(const std::vector<Station*>& stations, const std::function<bool()>& done) {
+  return StepUntil(stations, done, milliseconds(1));
 }
 
-void Settle(const std::vector<Endpoint*>& endpoints) {
+void Settle(const std::vector<Station*>& stations) {
   const Clock::time_point end = Clock::now() + milliseconds(30);
-  while (Clock::now() < end) Step(endpoints, milliseconds(5));
+  while (Clock::now() < end) Step(stations, milliseconds(5));
 }
 
-Van::Connection Greet(Endpoint& dialer, Van::Connection connection, Endpoint& listener) {
-  const auto pass = [&](Endpoint& sender, Van::Connection to, Endpoint& receiver) {
+Van::Connection Greet(Station& dialer, Van::Connection connection, Station& listener) {
+  const auto pass = [&](Station& sender, Van::Connection to, Station& receiver) {
     const std::size_t before = receiver.received.size();
     sender->Send(to, {.header = "greeting"});
     if (!RunUntil({&sender, &receiver}, [&] { return receiver.received.size() > before; })) {

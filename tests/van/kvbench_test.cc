@@ -1,0 +1,67 @@
+// The benchmark's figures are worth only as much as its workloads and its check.
+
+#include <numeric>
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+#include "gtest/gtest.h"
+#include "values.h"
+#include "workloads.h"
+
+namespace kvbench {
+namespace {
+
+constexpr std::size_t kKey = 7;
+constexpr std::size_t kSize = 64;
+
+// One step of SGD in plain float32, on the gradients of `contributors`.
+void Step(const std::vector<int>& contributors, int step, std::vector<float>& weights) {
+  std::vector<float> sum(kSize);
+  std::vector<float> gradient(kSize);
+  for (const int rank : contributors) {
+    FillGradient(kKey, rank, step, gradient);
+    for (std::size_t i = 0; i < kSize; ++i) sum[i] += gradient[i];
+  }
+  for (std::size_t i = 0; i < kSize; ++i) weights[i] -= kLearningRate * sum[i];
+}
+
+std::vector<float> AfterOneStep(const std::vector<int>& contributors) {
+  std::vector<float> weights(kSize);
+  FillInitialWeights(kKey, weights);
+  Step(contributors, 0, weights);
+  return weights;
+}
+
+TEST(Kvbench, WorkloadsHaveTheirStatedSizes) {
+  std::vector<std::pair<std::size_t, std::int64_t>> sizes;
+  for (const Workload& workload : AllWorkloads()) {
+    sizes.emplace_back(workload.shapes.size(), workload.Floats());
+  }
+  EXPECT_EQ(sizes, (decltype(sizes){{1, 1}, {1, 16'777'216}, {161, 25'557'032}, {1000, 256'000}}));
+}
+
+TEST(Kvbench, TheCheckAcceptsCorrectTrainingUpToTheMostRanks) {
+  for (const int ranks : {1, 2, kMaxRanks}) {
+    std::vector<int> everyone(ranks);
+    std::iota(everyone.begin(), everyone.end(), 0);
+    std::vector<float> weights = AfterOneStep(everyone);
+    for (int step = 1; step < 100; ++step) {
+      ASSERT_NO_THROW(CheckWeights(kKey, ranks, step, weights));
+      Step(everyone, step, weights);
+    }
+  }
+}
+
+TEST(Kvbench, TheCheckCatchesWhatAStoreCouldGetWrong) {
+  EXPECT_THROW(CheckWeights(kKey, 2, 1, AfterOneStep({0})), std::runtime_error);
+  EXPECT_THROW(CheckWeights(kKey, 2, 1, AfterOneStep({1, 1})), std::runtime_error);
+  std::vector<float> weights = AfterOneStep({0, 1});
+  EXPECT_THROW(CheckWeights(kKey, 2, 2, weights), std::runtime_error);
+  EXPECT_THROW(CheckWeights(kKey + 1, 2, 1, weights), std::runtime_error);
+  std::swap(weights[kSize - 1], weights[kSize - 2]);
+  EXPECT_THROW(CheckWeights(kKey, 2, 1, weights), std::runtime_error);
+}
+
+}  // namespace
+}  // namespace kvbench

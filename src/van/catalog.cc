@@ -12,10 +12,11 @@ Registry& Registry::AddVan(const std::string& name, VanFactory factory) {
     throw Error(ErrorCode::kInvalidArgument,
                 absl::StrCat("van '", name, "' lacks a name or a factory. Give AddVan both."));
   }
-  if (name == "zmq" || name == "shm" || !vans_.try_emplace(name, std::move(factory)).second) {
+  if (name == "zmq" || name == "shm" || vans_.contains(name)) {
     throw Error(ErrorCode::kInvalidArgument,
                 absl::StrCat("there is already a van named '", name, "'. Choose another name."));
   }
+  vans_[name] = std::move(factory);
   return *this;
 }
 

@@ -91,7 +91,7 @@ class ShmVan final : public Van {
       CheckSockets();
     }
     bool worked = false;
-    // By index, because the receiver may add links.
+    // NOLINTNEXTLINE(modernize-loop-convert): the receiver may add links.
     for (std::size_t i = 0, count = links_.size(); i < count; ++i) {
       worked |= Serve(*links_[i], receiver);
     }

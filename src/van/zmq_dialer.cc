@@ -1,5 +1,8 @@
 #include "van/zmq_dialer.h"
 
+#include <sys/socket.h>
+
+#include <cstring>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -24,6 +27,20 @@ std::string NobodyListens(const Endpoint& address) {
 std::string NotOurs(const Endpoint& address) {
   return absl::StrCat(address.ToString(), " does not answer as a kvstore node. Check the address, ",
                       "and that no other program has that port.");
+}
+
+// Closed in the usual way, a socket that is connected to itself would linger for a minute on the
+// very port that the real listener is about to need.
+void FreePortAtClose(int fd) {
+  sockaddr_storage local = {};
+  sockaddr_storage remote = {};
+  socklen_t size = sizeof(local);
+  if (getsockname(fd, reinterpret_cast<sockaddr*>(&local), &size) == 0 &&
+      getpeername(fd, reinterpret_cast<sockaddr*>(&remote), &size) == 0 &&
+      std::memcmp(&local, &remote, sizeof(local)) == 0) {
+    const linger reset = {.l_onoff = 1, .l_linger = 0};
+    setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
+  }
 }
 
 }  // namespace
@@ -75,6 +92,7 @@ ZmqDialer::State ZmqDialer::Collect(Inbox& inbox) {
       case ZmqKind::kGoodbye:
         return Lose(Closed(address_), inbox);
       case ZmqKind::kHello:  // Our own: TCP can connect a socket to itself if the port is free.
+        FreePortAtClose(zmq_msg_get(frames->front().handle(), ZMQ_SRCFD));
         return Lose(NobodyListens(address_), inbox);
       default:
         return Lose(NotOurs(address_), inbox);

@@ -94,15 +94,12 @@ int ZmqSocket::Bind(const Endpoint& address) {
 
 void ZmqSocket::Connect(const Endpoint& address) {
   zmq::socket_t& socket = sockets_.data;
-  // Naming a source makes libzmq set SO_REUSEADDR. Otherwise a socket that happens to get the port
-  // which it is trying to reach keeps the real listener out for a minute.
-  const char* source = IsIpv6(address) ? "[::]:0" : "0.0.0.0:0";
   try {
     socket.set(zmq::sockopt::ipv6, IsIpv6(address));
     socket.set(zmq::sockopt::reconnect_ivl, kNeverMs);
     socket.set(zmq::sockopt::connect_timeout, kConnectTimeoutMs);
     socket.set(zmq::sockopt::handshake_ivl, kConnectTimeoutMs);
-    Uninterrupted([&] { socket.connect(absl::StrCat("tcp://", source, ";", address.ToString())); });
+    Uninterrupted([&] { socket.connect("tcp://" + address.ToString()); });
   } catch (const zmq::error_t& error) {
     throw Error(ErrorCode::kInvalidArgument,
                 absl::StrCat("cannot connect to ", address.ToString(), ": ", error.what(),

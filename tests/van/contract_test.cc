@@ -202,7 +202,7 @@ TEST_P(VanContract, ADestroyedVanHoldsAndTouchesNoBuffer) {
   GreetServer();
   constexpr std::size_t kSize = 12 * kMiB;
   const Buffer sent = Pattern(kSize, 1);
-  const Buffer placed = Pattern(kSize, 2);
+  Buffer placed = Pattern(kSize, 2);
   bool asked = false;
   server.place = [&](Connection, std::string_view, std::size_t) {
     asked = true;
@@ -362,7 +362,8 @@ TEST_P(VanContract, AThousandPeersAreKeptApart) {
     server->Poll(server);  // Older kernels queue only 128 connections.
   }
   ASSERT_TRUE(
-      RunUntil(both, [&] { return client.received.size() + client.lost.size() == kPeers; }));
+      RunUntil(both, [&] { return client.received.size() == kPeers || !client.lost.empty(); }))
+      << client.received.size() << " were answered";
   ASSERT_THAT(client.lost, IsEmpty());
   for (const auto& [from, message] : client.received) {
     EXPECT_EQ(message.header, std::to_string(from));

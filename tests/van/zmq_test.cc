@@ -1,11 +1,13 @@
 // The zmq van against peers that are not vans, and on TCP's rough edges.
 
+#include <net/if.h>
 #include <netinet/in.h>
-#include <poll.h>
+#include <sched.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <array>
-#include <string_view>
+#include <fstream>
 #include <thread>
 
 #include "base/unique_fd.h"
@@ -202,6 +204,28 @@ TEST_F(ZmqVanTest, LosesAConnectionToItself) {
   EXPECT_THAT(AwaitLoss(connection), HasSubstr("nothing accepts connections"));
   EXPECT_THAT(client.Headers(), IsEmpty());
   client.van.reset();
+}
+
+// Moves the calling thread to a loopback network of its own, where dialers can only get `port`.
+bool EnterNetworkWithOnePort(int port) {
+  if (unshare(CLONE_NEWNET) != 0) return false;
+  const UniqueFd control(socket(AF_INET, SOCK_DGRAM, 0));
+  ifreq loopback = {.ifr_ifrn = {"lo"}};
+  loopback.ifr_flags = IFF_UP;
+  std::ofstream range("/proc/sys/net/ipv4/ip_local_port_range");
+  range << port << ' ' << port << std::flush;
+  return range.good() && ioctl(control.get(), SIOCSIFFLAGS, &loopback) == 0;
+}
+
+TEST(ZmqVan, ARealConnectionToItselfLeavesThePortFree) {
+  const std::jthread isolated([] {
+    if (!EnterNetworkWithOnePort(40000)) GTEST_SKIP() << "needs the right to make a network";
+    Station dialer(MakeZmqVan());
+    dialer->Connect("127.0.0.1:40000");
+    ASSERT_TRUE(RunUntil({&dialer}, [&] { return !dialer.lost.empty(); }));
+    dialer.van.reset();
+    EXPECT_NO_THROW(MakeZmqVan()->Listen("127.0.0.1:40000"));
+  });
 }
 
 TEST_F(ZmqVanTest, DeliversAListenersLastMessagesBeforeItsLoss) {

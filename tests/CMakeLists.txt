@@ -1,5 +1,5 @@
 find_package(GTest REQUIRED)
 
-foreach(folder base ndarray van updater core mlp programs)
+foreach(folder support base ndarray van updater protocol core mlp jobs)
   add_subdirectory(${folder})
 endforeach()

@@ -52,11 +52,14 @@ class Server final : private EventLoop::Handler {
   Member member_;
   proto::Job job_;
   EventLoop loop_{EventLoop::kDataPathSpin};
+  std::optional<std::size_t> shm_van_;
   Ticker ticker_;
   std::optional<ShardStore> store_;
   // Workers that have attached and not said goodbye.
   std::map<Peer, int> rank_of_;
   std::vector<std::optional<Peer>> peer_of_;
+  int attached_ = 0;
+  int attached_by_shm_ = 0;
   bool failed_ = false;
 };
 
@@ -74,7 +77,7 @@ absl::Status Server::Join(const Registry& registry) {
   if (config_.shm) {
     std::unique_ptr<Van> shm = MakeShmVan();
     node.set_shm_address(shm->Listen(""));
-    loop_.AddVan(std::move(shm));
+    shm_van_ = loop_.AddVan(std::move(shm));
   }
   LOG(INFO) << "server listens at " << listening->bound << " and advertises "
             << listening->advertised << " (van " << config_.van << ")";
@@ -130,6 +133,10 @@ absl::Status Server::Attach(Peer from, const proto::Attach& attach) {
   }
   rank_of_[from] = rank;
   peer_of_[rank] = from;
+  if (from.van == shm_van_) ++attached_by_shm_;
+  LOG_IF(INFO, ++attached_ == config_.num_workers)
+      << Describe(self()) << " serves " << attached_ << " worker(s), " << attached_by_shm_
+      << " through shared memory";
   return absl::OkStatus();
 }
 

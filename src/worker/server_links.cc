@@ -65,11 +65,6 @@ void ServerLinks::Connect(int server) {
     links_[server].attached = true;
     ++attached_;
     patience_.NoteProgress(Clock::now());
-    LOG_IF(INFO, ready()) << "worker " << job_.rank() << " of " << config_.num_workers
-                          << " reaches "
-                          << std::count_if(links_.begin(), links_.end(),
-                                           [](const Link& each) { return each.shm; })
-                          << " of " << links_.size() << " server(s) through shared memory";
   });
 }
 

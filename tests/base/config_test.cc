@@ -1,0 +1,108 @@
+#include "base/config.h"
+
+#include <cstdlib>
+
+#include "base/patience.h"
+#include "gmock/gmock.h"
+
+namespace kvstore {
+namespace {
+
+using std::chrono::seconds;
+using testing::HasSubstr;
+
+Options Core(const char* role = "server") {
+  return {{"DMLC_ROLE", role},          {"DMLC_NUM_WORKER", 100000}, {"DMLC_NUM_SERVER", "2"},
+          {"DMLC_PS_ROOT_URI", "head"}, {"DMLC_PS_ROOT_PORT", 9091}, {"PORT", ""}};
+}
+
+std::string Complaint(const Options& variables) {
+  return std::string(ReadConfig(variables).status().message());
+}
+
+TEST(Config, TheCoreFiveAreEnough) {
+  const Config config = ReadConfig(Core("scheduler")).value();
+  EXPECT_EQ(config.role, Role::kScheduler);
+  EXPECT_EQ(config.num_workers, 100000);
+  EXPECT_EQ(config.num_servers, 2);
+  EXPECT_EQ(config.bind.ToString(), "head:9091");
+  EXPECT_EQ(config.timeout, seconds(600));
+  EXPECT_FALSE(config.rank);
+}
+
+TEST(Config, EachMissingVariableIsNamed) {
+  for (const std::string name : {"DMLC_ROLE", "DMLC_NUM_WORKER", "DMLC_NUM_SERVER",
+                                 "DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT"}) {
+    EXPECT_THAT(Complaint(Core().Set(name, "")), HasSubstr(name + " is not set. Set it to"));
+  }
+}
+
+TEST(Config, MalformedValuesAreShownWithWhatIsWanted) {
+  for (const auto& [name, value, wanted] : std::vector<std::array<std::string, 3>>{
+           {"DMLC_ROLE", "master", "worker, server or scheduler"},
+           {"DMLC_NUM_WORKER", "two", "a whole number from 1"},
+           {"DMLC_NUM_SERVER", "0", "a whole number from 1"},
+           {"DMLC_NUM_SERVER", "2.5", "a whole number from 1"},
+           {"DMLC_PS_ROOT_PORT", "70000", "a whole number from 1 to 65535"},
+           {"DMLC_PS_ROOT_URI", "head:9091", "a host name or IP address alone"},
+           {"DMLC_PS_ROOT_URI", "tcp://head", "a host name or IP address alone"},
+           {"DMLC_SERVER_ID", "2", "a whole number from 0 to 1"},
+           {"KVSTORE_BIND", "host:http", "HOST, HOST:PORT or :PORT"},
+           {"KVSTORE_SHM", "maybe", "0 or 1"},
+           {"KVSTORE_TIMEOUT", "10m", "a number of seconds"},
+           {"KVSTORE_TIMEOUT", "nan", "a number of seconds"},
+           {"KVSTORE_TIMEOUT", "0", "a number of seconds"},
+           {"KVSTORE_QUEUE_BYTES", "-4M", "a size such as"},
+           {"KVSTORE_QUEUE_BYTES", "4MK", "a size such as"}}) {
+    EXPECT_THAT(Complaint(Core().Set(name, value)),
+                HasSubstr(absl::StrFormat("%s is '%s'. Set it to %s", name, value, wanted)));
+  }
+  EXPECT_THAT(Complaint(Core().Set("KVSTORE_TIMOUT", 1)), HasSubstr("'KVSTORE_TIMOUT' is not a"));
+}
+
+TEST(Config, ValuesAreReadAsPeopleTypeThem) {
+  const Config config = ReadConfig(Core(" Server\r")
+                                       .Set("DMLC_PS_ROOT_URI", "[::1]")
+                                       .Set("KVSTORE_SHM", "False")
+                                       .Set("KVSTORE_QUEUE_BYTES", "1.5 MiB")
+                                       .Set("KVSTORE_SERVER_MEMORY", "2g"))
+                            .value();
+  EXPECT_EQ(config.role, Role::kServer);
+  EXPECT_EQ(config.scheduler.ToString(), "[::1]:9091");
+  EXPECT_FALSE(config.shm);
+  EXPECT_EQ(config.queue_bytes, 1572864);
+  EXPECT_EQ(config.server_memory, 2147483648);
+}
+
+TEST(Config, CodeOverridesTheEnvironment) {
+  setenv("KVSTORE_TIMEOUT", "7", 1);
+  EXPECT_EQ(ReadConfig(Core())->timeout, seconds(7));
+  EXPECT_EQ(ReadConfig(Core().Set("KVSTORE_TIMEOUT", 9))->timeout, seconds(9));
+  unsetenv("KVSTORE_TIMEOUT");
+}
+
+TEST(Config, BindAndAdvertiseAreSeparate) {
+  Options variables = Core().Set("DMLC_NODE_HOST", "node3").Set("PORT", 7000);
+  EXPECT_EQ(ReadConfig(variables)->bind.ToString(), "node3:7000");
+  variables.Set("KVSTORE_BIND", "0.0.0.0").Set("KVSTORE_ADVERTISE", ":8000");
+  EXPECT_EQ(ReadConfig(variables)->bind.ToString(), "0.0.0.0:7000");
+  EXPECT_EQ(ReadConfig(variables)->advertise.ToString(), "node3:8000");
+  EXPECT_EQ(ReadConfig(Core("scheduler").Set("DMLC_USE_KUBERNETES", 1))->bind.ToString(),
+            "0.0.0.0:9091");
+}
+
+TEST(Patience, WarnsEverMoreRarelyAndThenGivesUp) {
+  Patience patience{Instant()};
+  std::vector<int> warned_at;
+  int second = 0;
+  for (;; ++second) {
+    const auto verdict = patience.Check(Instant(seconds(second)), seconds(200), seconds(10));
+    if (verdict == Patience::Verdict::kGiveUp) break;
+    if (verdict == Patience::Verdict::kWarn) warned_at.push_back(second);
+  }
+  EXPECT_THAT(warned_at, testing::ElementsAre(10, 20, 40, 80, 140));
+  EXPECT_EQ(second, 200);
+}
+
+}  // namespace
+}  // namespace kvstore

@@ -1,0 +1,63 @@
+"""The example, trained by real processes."""
+
+import gzip
+import random
+import re
+import struct
+import subprocess
+
+import pytest
+
+
+def train(kvlaunch, *arguments, **options):
+    result = kvlaunch("bin/mlp", *arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
+
+
+@pytest.fixture(scope="module")
+def small_data(tmp_path_factory):
+    """Three classes of noisy 24x24 images, so that the first layer takes two blocks."""
+    folder = tmp_path_factory.mktemp("idx")
+    noise = random.Random(1)
+    for part, count in (("train", 101), ("t10k", 30)):
+        labels = [i % 3 for i in range(count)]
+        pixels = [noise.randrange(200) + 55 * (i % 3 == n) for n in labels for i in range(24 * 24)]
+        images = struct.pack(">4I", 0x803, count, 24, 24) + bytes(pixels)
+        (folder / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
+        (folder / f"{part}-labels-idx1-ubyte").write_bytes(
+            struct.pack(">2I", 0x801, count) + bytes(labels)
+        )
+    return ["--data", folder, "--epochs", "3", "--lr", "0.01"]
+
+
+@pytest.mark.release_only
+@pytest.mark.parametrize(("store", "target"), [("dist_sync", 0.875), ("dist_async", 0.86)])
+def test_reaches_its_accuracy_on_fashion_mnist(kvlaunch, store, target):
+    last_line = train(kvlaunch, "--store", store, seconds=280).splitlines()[-1]
+    assert float(re.fullmatch(r"\[worker 0\] test accuracy: (0\.\d{4})", last_line)[1]) >= target
+
+
+def test_same_bits_on_any_number_of_servers_and_either_van(kvlaunch, small_data):
+    def checksum(*arguments, **options):
+        output = train(kvlaunch, *small_data, "--batch", "16", *arguments, workers=3, **options)
+        return re.search(r"weight checksum: (\w+)", output)[1]
+
+    checksums = {checksum(servers=n, KVSTORE_SHM=shm) for n in (1, 2, 3) for shm in "01"}
+    assert len(checksums) == 1
+    assert checksum("--seed", "2") not in checksums
+
+
+# With a batch of 2, one of the three workers skips every step.
+@pytest.mark.parametrize("batch", ["16", "2"])
+def test_sync_matches_one_process_on_the_joined_batch(kvlaunch, build_dir, small_data, batch):
+    arguments = [*small_data, "--batch", batch]
+    local = [build_dir / "bin" / "mlp", "--store", "local", *arguments]
+    alone = losses(subprocess.check_output(local, text=True, timeout=120))
+    assert len(alone) == 3
+    assert alone[-1] < alone[0]
+    assert losses(train(kvlaunch, *arguments, workers=3)) == pytest.approx(alone, abs=1e-4)

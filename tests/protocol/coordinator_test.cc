@@ -1,0 +1,96 @@
+#include "scheduler/coordinator.h"
+
+#include "protocol/helpers.h"
+
+namespace kvstore {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+class CoordinatorTest : public testing::Test {
+ protected:
+  // Returns the refusal, if any. The connection's number is also the pid.
+  std::string Hello(Van::Connection connection, Role role, int rank,
+                    const char* type = "dist_sync") {
+    proto::Control request;
+    request.set_request_id(1);
+    proto::Hello& hello = *request.mutable_hello();
+    hello.set_role(static_cast<std::uint32_t>(role));
+    hello.set_rank(rank);
+    hello.set_num_workers(config_.num_workers);
+    hello.set_num_servers(config_.num_servers);
+    hello.set_van(config_.van);
+    hello.set_store_type(type);
+    hello.mutable_node()->set_host("h");
+    hello.mutable_node()->set_pid(static_cast<std::int64_t>(connection));
+    EXPECT_TRUE(coordinator_.OnMessage({0, connection}, request, At(0s)).ok());
+    return coordinator_.TakeEffects().messages.at(0).second.error().message();
+  }
+
+  void StartJob() {
+    EXPECT_EQ(Hello(1, Role::kWorker, 0) + Hello(2, Role::kWorker, 1) + Hello(3, Role::kServer, 0),
+              "");
+  }
+
+  void Heartbeat(Van::Connection connection, Duration when) {
+    proto::Control heartbeat;
+    heartbeat.mutable_heartbeat();
+    EXPECT_TRUE(coordinator_.OnMessage({0, connection}, heartbeat, At(when)).ok());
+  }
+
+  std::string Verdict() const {
+    return coordinator_.outcome() ? std::string(coordinator_.outcome()->status.message()) : "none";
+  }
+
+  const Config config_{.num_workers = 2, .num_servers = 1};
+  Coordinator coordinator_{config_, 42, At(0s)};
+};
+
+TEST_F(CoordinatorTest, TakenRankAndAnotherStoreTypeAreRefused) {
+  EXPECT_EQ(Hello(1, Role::kWorker, 1), "");
+  EXPECT_THAT(Hello(2, Role::kWorker, 1), HasSubstr("taken by worker 1 (host h, pid 1)"));
+  EXPECT_THAT(Hello(3, Role::kWorker, 0, "dist_async"),
+              HasSubstr("'dist_async' store, but an earlier worker created 'dist_sync'"));
+  coordinator_.OnLost({0, 2}, "closed", At(0s));
+  EXPECT_EQ(Verdict(), "none");
+}
+
+TEST_F(CoordinatorTest, SaysWhoIsMissingByRankWhereItCan) {
+  Hello(1, Role::kServer, -1);
+  Hello(2, Role::kWorker, -1);
+  coordinator_.OnTick(At(2s), 0s);
+  EXPECT_THAT(coordinator_.TakeEffects().warnings,
+              ElementsAre("waiting to start: missing 1 worker; joined: a server (host h, pid 1), a "
+                          "worker (host h, pid 2)"));
+}
+
+TEST_F(CoordinatorTest, SilentNodeIsBlamed) {
+  StartJob();
+  Heartbeat(1, 3s);
+  Heartbeat(3, 3s);
+  coordinator_.OnTick(At(4s), 0s);
+  EXPECT_EQ(Verdict(), "none");
+  coordinator_.OnTick(At(4100ms), 0s);
+  EXPECT_THAT(Verdict(), HasSubstr("worker 1 (host h, pid 2) has sent no heartbeat for 4.1 s"));
+}
+
+TEST_F(CoordinatorTest, ItsOwnSuspensionIsNotHeldAgainstTheNodes) {
+  StartJob();
+  coordinator_.OnTick(At(60s), /*suspended=*/59s);
+  EXPECT_EQ(Verdict(), "none");
+}
+
+TEST_F(CoordinatorTest, FirstFailureIsTheVerdictForAll) {
+  StartJob();
+  coordinator_.OnLost({0, 3}, "closed", At(1s));
+  coordinator_.OnLost({0, 1}, "closed", At(1s));
+  EXPECT_THAT(Verdict(), HasSubstr("server 0 (host h, pid 3) is gone"));
+  EXPECT_FALSE(coordinator_.MayExit(At(1s)));
+  coordinator_.OnLost({0, 2}, "closed", At(1s));
+  EXPECT_TRUE(coordinator_.MayExit(At(1s)));
+}
+
+}  // namespace
+}  // namespace kvstore

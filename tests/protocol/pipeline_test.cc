@@ -1,0 +1,94 @@
+#include "worker/pipeline.h"
+
+#include "protocol/helpers.h"
+
+namespace kvstore {
+namespace {
+
+using testing::ElementsAre;
+using testing::IsEmpty;
+
+constexpr std::int64_t kBlockFloats = KeySpec::kBlockBytes / sizeof(float);
+const std::uint64_t kBlockCredit = CreditFor(Op::kPush, KeySpec::kBlockBytes);
+
+// One server, with credit for two blocks.
+class PipelineTest : public testing::Test {
+ protected:
+  Buffer Add(const std::string& key, int blocks, Op op, int priority = 0) {
+    const Buffer array = ArrayAccess::Bytes(NDArray::Zeros({blocks * kBlockFloats}));
+    names_[KeyIdOf(key)] = key;
+    pipeline_.Add(std::make_shared<Transfer>(
+        Transfer{.key = std::make_shared<KeySpec>(SpecOf(key, blocks * kBlockFloats)),
+                 .op = op,
+                 .source = array,
+                 .target = array,
+                 .settings = Pushes(op) ? SettingsOf("add") : nullptr,
+                 .priority = priority,
+                 .done = std::make_shared<Completion>()}));
+    return array;
+  }
+
+  // What goes out now, such as "push a0".
+  std::vector<std::string> Sent() {
+    pipeline_.Flush(Instant());
+    std::vector<std::string> sent;
+    for (const Outgoing& outgoing : pipeline_.effects().messages) {
+      const Batch batch = ParseBatch(outgoing.message).value();
+      for (const Record& record : batch.records) {
+        unanswered_.push_back(record);
+        sent.push_back(absl::StrFormat("%s %s%d", Pushes(record.op) ? "push" : "pull",
+                                       names_.at(record.key), record.block));
+      }
+    }
+    pipeline_.effects().messages.clear();
+    return sent;
+  }
+
+  void AnswerOldestPush() {
+    const Message reply = Pack(unanswered_.front(), {}, {}, kBlockCredit);
+    unanswered_.pop_front();
+    ASSERT_TRUE(pipeline_.OnBatch(0, ParseBatch(reply).value(), Instant()).ok());
+  }
+
+  Pipeline pipeline_{ShardMap::Even(1), {2 * kBlockCredit}};
+  std::map<KeyId, std::string> names_;
+  std::deque<Record> unanswered_;
+};
+
+TEST_F(PipelineTest, CreditBoundsWhatIsOutAndHigherPriorityOvertakes) {
+  Add("a", 4, Op::kPush);
+  EXPECT_THAT(Sent(), ElementsAre("push a0", "push a1"));
+  Add("b", 1, Op::kPush);
+  Add("c", 1, Op::kPush, 1);
+  EXPECT_THAT(Sent(), IsEmpty());
+  for (const char* next : {"push c0", "push a2", "push a3", "push b0"}) {
+    AnswerOldestPush();
+    EXPECT_THAT(Sent(), ElementsAre(next));
+  }
+  EXPECT_EQ(pipeline_.effects().finished.size(), 1);
+}
+
+TEST_F(PipelineTest, BlockIsPulledAsSoonAsItsOwnPushIsAnswered) {
+  Add("a", 2, Op::kPush);
+  Add("a", 2, Op::kPull, 9);
+  EXPECT_THAT(Sent(), ElementsAre("push a0", "push a1"));
+  AnswerOldestPush();
+  EXPECT_THAT(Sent(), ElementsAre("pull a0"));
+}
+
+TEST_F(PipelineTest, OnlyAnAwaitedReplyIsPlacedInTheUsersArray) {
+  const Buffer array = Add("a", 2, Op::kPull);
+  Sent();
+  const auto place = [&](const Record& record, std::size_t size) {
+    return pipeline_.Place(0, Pack(record, AllocateBuffer(size)).header, size).data;
+  };
+  Record reply = unanswered_.back();
+  EXPECT_EQ(place(reply, KeySpec::kBlockBytes), array.data + KeySpec::kBlockBytes);
+  EXPECT_EQ(place(reply, KeySpec::kBlockBytes + 4), nullptr);
+  reply.block = 2;
+  EXPECT_EQ(place(reply, KeySpec::kBlockBytes), nullptr);
+  EXPECT_FALSE(pipeline_.OnBatch(0, ParseBatch(Pack(reply)).value(), Instant()).ok());
+}
+
+}  // namespace
+}  // namespace kvstore

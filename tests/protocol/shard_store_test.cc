@@ -1,0 +1,132 @@
+#include "server/shard_store.h"
+
+#include <cstring>
+
+#include "protocol/helpers.h"
+
+namespace kvstore {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+class ShardStoreTest : public testing::Test {
+ protected:
+  // What the store has sent since the last call.
+  struct Sent {
+    std::vector<int> answered;
+    std::vector<float> values;
+    std::array<std::uint64_t, 3> credit{};
+  };
+
+  ShardStoreTest() {
+    proto::Control declare;
+    *declare.mutable_declare()->mutable_key() = key_.ToProto();
+    EXPECT_TRUE(store_.OnControl(0, declare, At(0s)).ok());
+    EXPECT_TRUE(Deliver(0, Pack({.key = key_.id(), .op = Op::kInit}, Floats({0}))).ok());
+    Drain();
+  }
+
+  absl::Status Deliver(int rank, const Message& message, Duration when = 0s) {
+    return store_.OnBatch(rank, ParseBatch(message).value(), At(when));
+  }
+
+  absl::Status Push(int rank, Buffer gradient, std::uint64_t round = 0, Duration when = 0s,
+                    const Options& options = {}) {
+    const Record record{.key = key_.id(), .round = round, .op = Op::kPushPull};
+    return Deliver(rank, Pack(record, std::move(gradient), SettingsOf("add", options)), when);
+  }
+
+  Sent Drain() {
+    store_.Flush();
+    Sent sent;
+    for (const auto& [rank, message] : store_.effects().messages) {
+      const absl::StatusOr<Batch> batch = ParseBatch(message);
+      if (!batch.ok()) continue;
+      sent.credit.at(rank) += batch->credit;
+      if (!batch->records.empty()) sent.answered.push_back(rank);
+      if (batch->body.size > 0) std::memcpy(&sent.values.emplace_back(), batch->body.data, 4);
+    }
+    store_.effects().messages.clear();
+    return sent;
+  }
+
+  const KeySpec key_ = SpecOf("w", 1);
+  ShardStore store_{{.num_workers = 3, .map = ShardMap::Even(1), .timeout = 600s}, Registry()};
+};
+
+TEST_F(ShardStoreTest, SumGoesInRankOrderWhateverTheArrival) {
+  // In float32, (1e8 + 1) - 1e8 is 0, and (-1e8 + 1e8) + 1 is 1.
+  ASSERT_TRUE(Push(2, Floats({-1e8})).ok());
+  ASSERT_TRUE(Push(0, Floats({1e8})).ok());
+  ASSERT_TRUE(Push(1, Floats({1})).ok());
+  EXPECT_THAT(Drain().values, ElementsAre(0, 0, 0));
+}
+
+TEST_F(ShardStoreTest, DuplicateCannotStandInForAWorker) {
+  for (const int rank : {0, 0, 1}) ASSERT_TRUE(Push(rank, Floats({1})).ok());
+  EXPECT_THAT(Drain().answered, IsEmpty());
+  ASSERT_TRUE(Push(2, Floats({1})).ok());
+  EXPECT_THAT(Drain().values, ElementsAre(3, 3, 3));
+}
+
+TEST_F(ShardStoreTest, CreditAndBorrowedMemoryReturnAtParkingAndNotAtTheRoundsEnd) {
+  const std::uint64_t cost = CreditFor(Op::kPushPull, 4);
+  const Buffer borrowed = Floats({5});
+  ASSERT_TRUE(Push(0, borrowed).ok());
+  EXPECT_EQ(store_.Park(At(0s)), At(ShardStore::kGraceBeforeParking));
+  EXPECT_THAT(Drain().credit, ElementsAre(0, 0, 0));
+  EXPECT_GT(borrowed.owner.use_count(), 1);
+
+  EXPECT_EQ(store_.Park(At(ShardStore::kGraceBeforeParking)), std::nullopt);
+  EXPECT_THAT(Drain().credit, ElementsAre(cost, 0, 0));
+  EXPECT_EQ(borrowed.owner.use_count(), 1);
+
+  std::memset(borrowed.data, 0, borrowed.size);
+  for (const int rank : {1, 2}) ASSERT_TRUE(Push(rank, Floats({1})).ok());
+  const Sent sent = Drain();
+  EXPECT_THAT(sent.credit, ElementsAre(0, cost, cost));
+  EXPECT_THAT(sent.values, ElementsAre(7, 7, 7));
+}
+
+TEST_F(ShardStoreTest, BadRecordsAreRefusedWithNoEffect) {
+  EXPECT_FALSE(Push(0, Floats({1, 2})).ok());
+  EXPECT_FALSE(Push(0, Floats({1}), /*round=*/1).ok());
+  EXPECT_FALSE(Deliver(0, Pack({.key = key_.id(), .op = Op::kPush}, Floats({1}))).ok());
+  EXPECT_FALSE(Deliver(0, Pack({.key = key_.id(), .block = 1})).ok());
+  EXPECT_FALSE(Deliver(0, Pack({.key = key_.id() + 1})).ok());
+  EXPECT_FALSE(Deliver(1, Pack({.key = key_.id(), .op = Op::kInit}, Floats({9}))).ok());
+  for (const int rank : {0, 1, 2}) ASSERT_TRUE(Push(rank, Floats({2})).ok());
+  EXPECT_THAT(Drain().values, ElementsAre(6, 6, 6));
+  EXPECT_FALSE(store_.effects().failure);
+}
+
+TEST_F(ShardStoreTest, StallWarnsAndThenFailsCountingFromTheLastPush) {
+  ASSERT_TRUE(Push(1, Floats({1})).ok());
+  store_.CheckStalls(At(29s));
+  EXPECT_THAT(store_.effects().warnings, IsEmpty());
+  store_.CheckStalls(At(30s));
+  EXPECT_THAT(store_.effects().warnings,
+              ElementsAre(HasSubstr("key 'w', round 1: no push from workers 0, 2 for 30 s")));
+  ASSERT_TRUE(Push(0, Floats({1}), 0, 100s).ok());
+  store_.CheckStalls(At(699s));
+  EXPECT_FALSE(store_.effects().failure);
+  store_.CheckStalls(At(700s));
+  ASSERT_TRUE(store_.effects().failure);
+  EXPECT_EQ(store_.effects().failure->culprit, (NodeId{Role::kWorker, 2}));
+}
+
+TEST_F(ShardStoreTest, DisagreementOnSettingsWarnsOnce) {
+  for (const int round : {0, 1}) {
+    for (const int rank : {0, 1, 2}) {
+      ASSERT_TRUE(Push(rank, Floats({1}), round, 0s, {{"mean", rank > 0}}).ok());
+    }
+  }
+  EXPECT_THAT(store_.effects().warnings,
+              ElementsAre(HasSubstr("worker 0 pushed with add(mean=false), but worker 1")));
+}
+
+}  // namespace
+}  // namespace kvstore

@@ -1,0 +1,104 @@
+// Messages that no correct peer sends, on real vans.
+
+#include <deque>
+#include <random>
+#include <thread>
+
+#include "ndarray/helpers.h"
+#include "protocol/helpers.h"
+#include "support/cluster.h"
+#include "van/catalog.h"
+
+namespace kvstore {
+namespace {
+
+using testing::HasSubstr;
+
+class Stranger final : public Van::Receiver {
+ public:
+  Van& van() { return *van_; }
+
+  // Returns the next message's sender and header.
+  std::pair<Van::Connection, std::string> Await() {
+    for (int i = 0; i < 30'000 && inbox_.empty(); ++i) {
+      if (!van_->Poll(*this)) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    auto first = inbox_.at(0);
+    inbox_.pop_front();
+    return first;
+  }
+
+  Buffer Place(Van::Connection, std::string_view, std::size_t) override { return {}; }
+  void OnMessage(Van::Connection from, Message message) override {
+    inbox_.emplace_back(from, message.header);
+  }
+  void OnLost(Van::Connection, std::string_view) override {}
+
+ private:
+  std::unique_ptr<Van> van_ = MakeZmqVan();
+  std::deque<std::pair<Van::Connection, std::string>> inbox_;
+};
+
+std::string Loopback(int port) { return "127.0.0.1:" + std::to_string(port); }
+
+std::vector<Message> Garbage() {
+  proto::Control failure;
+  *failure.mutable_failure() = ToProto(Failure{absl::AbortedError("stop")});
+  const Message push =
+      Pack({.key = KeyIdOf("w"), .op = Op::kPush}, Floats({100}), SettingsOf("add"));
+  std::vector<Message> garbage = {
+      {}, {"GET / HTTP/1.1"}, Encode(failure), Encode(ReplyTo(7)), push};
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the test must repeat.
+  for (int i = 0; i < 300; ++i) {
+    Message mutant = i % 2 == 0 ? push : Encode(failure);
+    const std::size_t prefix = FramePrefix(FrameKind::kBatch).size();
+    mutant.header[prefix + random() % (mutant.header.size() - prefix)] =
+        static_cast<char>(random());
+    garbage.push_back(mutant);
+  }
+  return garbage;
+}
+
+TEST(Stranger, MalformedAndUninvitedMessagesAreDroppedAndTrainingGoesOn) {
+  const ReservedPort server_port;
+  const Cluster cluster(
+      {.workers = 1, .servers = 1, .variables = {{"PORT", server_port.number()}}});
+  cluster.Run([&](KVStore& kv) {
+    kv.SetOptimizer("add");
+    kv.Init("w", Make({1}, {1}));
+    for (const int port : {server_port.number(), cluster.scheduler_port()}) {
+      Stranger stranger;
+      const Van::Connection node = stranger.van().Connect(Loopback(port));
+      for (const Message& message : Garbage()) stranger.van().Send(node, message);
+      // The answer to another version shows that the node has read all that came before.
+      stranger.van().Send(node, {FramePrefix(FrameKind::kControl, kWireVersion + 1)});
+      while (stranger.Await().second != FramePrefix(FrameKind::kVersion)) {
+      }
+    }
+    kv.Push("w", Make({1}, {2}));
+    EXPECT_EQ(Pulled(kv, "w", {1}).Item(), 3);
+  });
+}
+
+TEST(Stranger, WorkerOfAnotherJobCannotAttach) {
+  const ReservedPort port;
+  Cluster({.workers = 1, .servers = 1, .variables = {{"PORT", port.number()}}}).Run([&](KVStore&) {
+    Stranger stranger;
+    proto::Control message;
+    message.mutable_attach()->set_job_id(1);
+    stranger.van().Send(stranger.van().Connect(Loopback(port.number())), Encode(message));
+    EXPECT_THAT(stranger.Await().second, HasSubstr("a server of another job"));
+  });
+}
+
+TEST(Stranger, SchedulerOfAnotherVersionIsRefusedByName) {
+  const Cluster cluster;
+  Stranger scheduler;
+  scheduler.van().Listen(Loopback(cluster.scheduler_port()));
+  Outcome worker = cluster.StartWorker(cluster.Variables("worker"), [](KVStore&) {});
+  scheduler.van().Send(scheduler.Await().first, {FramePrefix(FrameKind::kVersion, 99)});
+  EXPECT_THAT(worker.get(), HasSubstr("it speaks wire version 99, and this process version 1"));
+}
+
+}  // namespace
+}  // namespace kvstore

@@ -1,0 +1,112 @@
+#include "support/cluster.h"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <utility>
+
+#include "gmock/gmock.h"
+#include "van/memory_van.h"
+
+namespace kvstore {
+
+ReservedPort::ReservedPort() : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
+  const int on = 1;
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof(address);
+  EXPECT_EQ(setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)), 0);
+  EXPECT_EQ(bind(socket_, reinterpret_cast<sockaddr*>(&address), size), 0);
+  EXPECT_EQ(getsockname(socket_, reinterpret_cast<sockaddr*>(&address), &size), 0);
+  number_ = ntohs(address.sin_port);
+}
+
+ReservedPort::~ReservedPort() { close(socket_); }
+
+Outcome StartNode(std::function<void()> node) {
+  return std::async(std::launch::async, [node = std::move(node)]() -> std::string {
+    try {
+      node();
+      return "";
+    } catch (const std::exception& error) {
+      return error.what();
+    }
+  });
+}
+
+Cluster::Cluster(ClusterOptions options) : options_(std::move(options)) {
+  options_.registry.AddVan("memory", MakeMemoryNetwork());
+}
+
+Options Cluster::Variables(const std::string& role, int rank) const {
+  Options variables = {{"DMLC_ROLE", role},
+                       {"DMLC_NUM_WORKER", options_.workers},
+                       {"DMLC_NUM_SERVER", options_.servers},
+                       {"DMLC_PS_ROOT_URI", "127.0.0.1"},
+                       {"DMLC_PS_ROOT_PORT", port_.number()},
+                       {"PORT", 0},
+                       {"KVSTORE_SHM", options_.van == "shm"},
+                       {"KVSTORE_VAN", options_.van == "shm" ? "zmq" : options_.van},
+                       {"KVSTORE_TIMEOUT", 60}};
+  if (rank >= 0) variables.Set(role == "worker" ? "DMLC_WORKER_ID" : "DMLC_SERVER_ID", rank);
+  for (const auto& [name, value] : options_.variables) variables.Set(name, value);
+  return variables;
+}
+
+Outcome Cluster::StartService(const Options& variables) const {
+  return StartNode([this, variables] { EXPECT_TRUE(RunServiceRole(registry(), variables)); });
+}
+
+std::vector<Outcome> Cluster::StartServices() const {
+  std::vector<Outcome> nodes;
+  nodes.push_back(StartService(Variables("scheduler")));
+  for (int rank = 0; rank < options_.servers; ++rank) {
+    nodes.push_back(StartService(Variables("server", rank)));
+  }
+  return nodes;
+}
+
+Outcome Cluster::StartWorker(const Options& variables, const Work& work) const {
+  return StartNode([this, variables, work] {
+    const std::unique_ptr<KVStore> kv = KVStore::Create(options_.type, registry(), variables);
+    work(*kv);
+    kv->Close();
+  });
+}
+
+std::vector<std::string> Cluster::Try(const Work& work) const {
+  if (options_.type == "local") return {StartWorker({}, work).get()};
+  std::vector<Outcome> nodes = StartServices();
+  for (int rank = 0; rank < options_.workers; ++rank) {
+    nodes.insert(nodes.begin() + rank, StartWorker(Variables("worker", rank), work));
+  }
+  std::vector<std::string> outcomes;
+  outcomes.reserve(nodes.size());
+  for (Outcome& node : nodes) outcomes.push_back(node.get());
+  return outcomes;
+}
+
+void Cluster::Run(const Work& work) const { EXPECT_THAT(Try(work), testing::Each("")); }
+
+NDArray Noise(Shape shape, int seed, DType dtype) {
+  return RandomUniform(std::move(shape), -1, 1, seed, dtype);
+}
+
+bool SameBits(const NDArray& a, const NDArray& b) {
+  // Widening loses nothing, and keeps the sign of a zero.
+  const NDArray wide_a = a.AsType(DType::kFloat64);
+  const NDArray wide_b = b.AsType(DType::kFloat64);
+  return a.dtype() == b.dtype() && a.shape() == b.shape() &&
+         (a.size() == 0 ||
+          std::memcmp(std::as_bytes(wide_a.Read<double>()).data(),
+                      std::as_bytes(wide_b.Read<double>()).data(), wide_a.nbytes()) == 0);
+}
+
+NDArray Pulled(KVStore& kv, const Key& key, Shape shape, DType dtype) {
+  NDArray out = NDArray::Empty(std::move(shape), dtype);
+  kv.Pull(key, out).Wait();
+  return out;
+}
+
+}  // namespace kvstore

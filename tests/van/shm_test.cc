@@ -183,6 +183,7 @@ TEST_F(ShmVanTest, RefusesAnotherUserInBothDirections) {
 }
 
 TEST_F(ShmVanTest, RunningOutOfDescriptorsLosesOnlyNewConnections) {
+  if (!DescriptorShortage::kPossible) GTEST_SKIP() << "the sanitizer needs descriptors";
   ExpectServerStillWorks();
   const Connection unaccepted = client->Connect(name);
   Connection unmade = 0;

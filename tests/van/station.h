@@ -67,6 +67,13 @@ std::vector<int> OpenDescriptors();
 // While it lives, the process can open only `spare` more descriptors.
 class DescriptorShortage {
  public:
+  // UBSan, which comes with ASan here, needs a pipe to check an object, or calls it invalid.
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr bool kPossible = false;
+#else
+  static constexpr bool kPossible = true;
+#endif
+
   explicit DescriptorShortage(std::size_t spare);
   ~DescriptorShortage() { setrlimit(RLIMIT_NOFILE, &usual_); }
 

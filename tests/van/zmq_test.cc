@@ -283,6 +283,7 @@ TEST_F(ZmqVanTest, DropsAPeerThatSendsAMalformedFrame) {
 }
 
 TEST_F(ZmqVanTest, RunningOutOfDescriptorsLosesOnlyNewConnections) {
+  if (!DescriptorShortage::kPossible) GTEST_SKIP() << "the sanitizer needs descriptors";
   ExpectServerStillWorks();
   for (const std::size_t spare : {0, 1, 2}) {
     const std::size_t open = OpenDescriptors().size();

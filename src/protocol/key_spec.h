@@ -22,8 +22,9 @@ KeyId KeyIdOf(const std::string& name);
 // A key, and how it is cut into blocks: the units of placement, transfer and update.
 class KeySpec {
  public:
-  // Small enough that a block from each worker, its weights and its reply stay in the cache.
-  static constexpr std::size_t kBlockBytes = std::size_t{256} << 10;
+  // Half this size is a tenth slower over ZeroMQ, and twice it slower through shared memory, where
+  // a block from each worker, the weights and the replies should stay in the cache.
+  static constexpr std::size_t kBlockBytes = std::size_t{512} << 10;
   static constexpr std::size_t kMaxNameBytes = 4096;
 
   // Checks the name.

@@ -13,8 +13,8 @@ namespace {
 
 // Little enough to stay in the cache between one process and the next.
 constexpr std::uint64_t kShmWindow = std::uint64_t{1} << 20;
-// Covers 1 ms of round trip at 25 Gbit/s.
-constexpr std::uint64_t kNetworkWindow = std::uint64_t{4} << 20;
+// Covers 1 ms of round trip at 16 Gbit/s, for each server.
+constexpr std::uint64_t kNetworkWindow = std::uint64_t{2} << 20;
 
 constexpr Duration kRetryPause = std::chrono::milliseconds(100);
 // The servers are known to be listening: only name services and forwarders can still be on their
@@ -64,7 +64,7 @@ void ServerLinks::Connect(int server) {
     }
     links_[server].attached = true;
     ++attached_;
-    patience_.NoteProgress(Clock::now());
+    patience_.NoteProgress(loop_.Now());
   });
 }
 

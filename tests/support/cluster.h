@@ -77,6 +77,6 @@ bool SameBits(const NDArray& a, const NDArray& b);
 NDArray Pulled(KVStore& kv, const Key& key, Shape shape, DType dtype = DType::kFloat32);
 
 // Float32 elements that make several blocks, the last of them short.
-inline constexpr std::int64_t kManyBlocks = 300'001;
+inline constexpr std::int64_t kManyBlocks = 400'001;
 
 }  // namespace kvstore

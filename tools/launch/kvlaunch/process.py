@@ -76,6 +76,9 @@ def _spawn(task: Task) -> subprocess.Popen[bytes]:
     supervisor = os.getpid()
 
     def prepare() -> None:
+        # A script's `kill 0` then reaches neither the launcher nor the other nodes. Not a session:
+        # Linux schedules each as a group, and a node that yields would not yield to another.
+        os.setpgid(0, 0)
         # The last resort, for when both halves of the launcher are killed at once.
         process_tree.signal_when_orphaned(signal.SIGKILL, supervisor)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -87,8 +90,6 @@ def _spawn(task: Task) -> subprocess.Popen[bytes]:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            # A script's `kill 0` then reaches neither the launcher nor the other nodes.
-            start_new_session=True,
             preexec_fn=prepare,
         )
     except OSError as error:

@@ -49,9 +49,9 @@ enum class ReduceOp { kSum, kMin, kMax };
 // A worker's handle to the store. Thread-safe; calls on one key take effect in the order made.
 //
 // There are two kinds of failure. A bad call (an unknown key, a wrong shape or type, a refused
-// option) throws at once and changes nothing, for any of its keys. When the job fails (a node dies,
-// a round stalls, an updater throws), every pending future fails, and every later call, Close
-// included, throws the same Error.
+// option) throws at once and changes nothing; only an Init of several keys may have created those
+// before the bad one. When the job fails (a node dies, a round stalls, an updater throws), every
+// pending future fails, and every later call, Close included, throws the same Error.
 class KVSTORE_API KVStore {
  public:
   // "local": in this process, with one worker.
@@ -61,7 +61,7 @@ class KVSTORE_API KVStore {
   static std::unique_ptr<KVStore> Create(std::string_view type, const Registry& registry = {},
                                          const Options& config = {});
 
-  // Closes, and logs what Close would throw. During an exception it fails the job instead.
+  // Closes, and logs what Close would throw.
   ~KVStore();
   KVStore(const KVStore&) = delete;
   KVStore& operator=(const KVStore&) = delete;
@@ -80,7 +80,8 @@ class KVSTORE_API KVStore {
   void SetOptimizer(const Key& key, const std::string& name, const Options& options);
 
   // Changes "lr" for later pushes, in every optimizer that has one, or for one key, which from
-  // then on has an optimizer of its own. Does not wait for the network.
+  // then on has an optimizer of its own. Does not ask the servers: if a user's Updater::check
+  // refuses the rate there, the job fails.
   void SetLearningRate(double lr);
   void SetLearningRate(const Key& key, double lr);
 
@@ -113,11 +114,12 @@ class KVSTORE_API KVStore {
   Future Skip(const Key& key);
   Future Skip(const std::vector<Key>& keys);
 
-  // Waits for all of this worker's transfers.
+  // Waits for all of this worker's transfers, their callbacks, and the transfers that those start.
   void WaitAll();
 
   // Sits out all rounds, after this worker's pending pushes, until every other worker has joined,
-  // entered a collective call or closed. By then all their pushes have been applied.
+  // entered a collective call or closed. By then all their pushes have been applied. Transfers that
+  // callbacks or other threads start meanwhile are held until then.
   void Join();
 
   // Collective calls. Each implies Join, and blocks until every worker that has not closed has made
@@ -129,7 +131,8 @@ class KVSTORE_API KVStore {
   void Allreduce(const NDArray& array, ReduceOp op = ReduceOp::kSum);
 
   // Finishes this worker's transfers and leaves the job for good; the others go on without it.
-  // The job ends when all have left. A second call does nothing.
+  // The job ends when all have left. A second call does nothing. While an exception unwinds, this
+  // fails the job instead, and does not throw.
   void Close();
 
  private:

@@ -38,8 +38,9 @@ class KVSTORE_API NDArray {
     return FromElements(values.data(), values.size(), DTypeOf<T>());
   }
   // Uses the caller's memory, which must be aligned for `dtype` and stay valid while the array or
-  // a transfer of it lives; `owner` is kept that long. Access that bypasses this array and its
-  // views is not guarded: call Wait first.
+  // a transfer of it lives; `owner` is kept that long, and may be dropped on one of the library's
+  // threads, where its deleter must not block. Access that bypasses this array and its views is not
+  // guarded: call Wait first.
   static NDArray Wrap(void* data, Shape shape, DType dtype, std::shared_ptr<void> owner = nullptr);
 
   const Shape& shape() const { return shape_; }

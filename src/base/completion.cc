@@ -57,20 +57,26 @@ void Completion::Finish(absl::Status status) {
     const std::lock_guard lock(mutex_);
     CHECK(!done()) << "finished twice";
     status_ = std::move(status);
-    done_.store(true, std::memory_order_release);
+    stage_.store(callbacks_.empty() ? Stage::kSettled : Stage::kDone, std::memory_order_release);
     callbacks.swap(callbacks_);
   }
   finished_.notify_all();
+  if (callbacks.empty()) return;
   for (const Callback& callback : callbacks) callback(status_);
+  {
+    const std::lock_guard lock(mutex_);
+    stage_.store(Stage::kSettled, std::memory_order_release);
+  }
+  finished_.notify_all();
 }
 
-absl::Status Completion::Wait() {
-  if (done()) return status_;
+absl::Status Completion::Wait(Stage until) {
+  if (Reached(until)) return status_;
   if (blocking_forbidden) return CheckMayBlock();
   const Instant sleep_at = Clock::now() + kSpinBeforeSleep;
-  while (!done() && Clock::now() < sleep_at) std::this_thread::yield();
+  while (!Reached(until) && Clock::now() < sleep_at) std::this_thread::yield();
   std::unique_lock lock(mutex_);
-  finished_.wait(lock, [this] { return done(); });
+  finished_.wait(lock, [&] { return Reached(until); });
   return status_;
 }
 

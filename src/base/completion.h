@@ -15,6 +15,8 @@ namespace kvstore {
 // Thread-safe.
 class Completion {
  public:
+  // Settled: its callbacks have run too.
+  enum class Stage { kPending, kDone, kSettled };
   using Callback = std::function<void(const absl::Status&)>;
 
   // Finishes when all of `parts` have, with the first failure among them.
@@ -23,18 +25,21 @@ class Completion {
   // Wakes the waiters, then runs the callbacks. The caller keeps the object alive meanwhile.
   void Finish(absl::Status status);
 
-  bool done() const { return done_.load(std::memory_order_acquire); }
+  bool done() const { return Reached(Stage::kDone); }
+  bool settled() const { return Reached(Stage::kSettled); }
   // Only once done.
   const absl::Status& status() const { return status_; }
 
   // Returns the outcome. On a thread that must not block, fails instead and leaves done() false.
-  absl::Status Wait();
+  absl::Status Wait(Stage until = Stage::kDone);
 
   // Runs `callback` on the finishing thread, or now if done.
   void OnDone(Callback callback);
 
  private:
-  std::atomic<bool> done_ = false;
+  bool Reached(Stage stage) const { return stage_.load(std::memory_order_acquire) >= stage; }
+
+  std::atomic<Stage> stage_ = Stage::kPending;
   absl::Status status_;
   std::mutex mutex_;
   std::condition_variable finished_;

@@ -29,6 +29,11 @@ std::byte* ArrayAccess::Acquire(const NDArray& array, Access access) {
   return array.data_;
 }
 
+absl::Status ArrayAccess::TakeFailedWrite(const NDArray& array) {
+  if (array.size_ == 0) return absl::OkStatus();
+  return StorageOf(array.storage_).TakeFailedWrite(ByteRange::Of(array.data_, array.nbytes()));
+}
+
 void ArrayAccess::BeginTransfer(const NDArray& array, Access access, const void* lane,
                                 const std::shared_ptr<Completion>& done,
                                 std::vector<std::shared_ptr<Completion>>& after) {

@@ -22,6 +22,9 @@ class ArrayAccess {
   // The elements, once the transfers that conflict with `access` have ended. Throws like NDArray.
   static std::byte* Acquire(const NDArray& array, Access access);
 
+  // The failure of a pull that has left the elements torn, once. Does not wait.
+  static absl::Status TakeFailedWrite(const NDArray& array);
+
   // Records that a transfer uses `array` until `done`. Adds to `after` the unfinished transfers
   // that it must follow: those that overlap it, unless both only read.
   //

@@ -9,6 +9,17 @@ namespace kvstore {
 using Transfer = TransferIndex::Transfer;
 using Verdict = TransferIndex::Verdict;
 
+absl::Status Storage::TakeFailedWrite(ByteRange bytes) {
+  absl::Status outcome;
+  const std::lock_guard lock(mutex_);
+  writes_.VisitOverlapping(bytes, [&](const Transfer& write) {
+    if (!write.done->done() || write.done->status().ok()) return Verdict::kKeep;
+    outcome.Update(write.done->status());
+    return Verdict::kDrop;
+  });
+  return WithContext(outcome, "a pull into this array failed, and may have left it half written");
+}
+
 void Storage::BeginTransfer(ByteRange bytes, Access access, const void* lane,
                             const std::shared_ptr<Completion>& done,
                             std::vector<std::shared_ptr<Completion>>& after) {

@@ -18,7 +18,8 @@ class Storage {
  public:
   explicit Storage(std::shared_ptr<void> owner) : owner_(std::move(owner)) {}
 
-  // See ArrayAccess::BeginTransfer.
+  // For these two, see ArrayAccess.
+  absl::Status TakeFailedWrite(ByteRange bytes);
   void BeginTransfer(ByteRange bytes, Access access, const void* lane,
                      const std::shared_ptr<Completion>& done,
                      std::vector<std::shared_ptr<Completion>>& after);

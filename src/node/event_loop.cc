@@ -12,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "glog/logging.h"
+#include "node/ticker.h"
 #include "protocol/frame.h"
 
 namespace kvstore {
@@ -35,13 +36,13 @@ class EventLoop::VanReceiver final : public Van::Receiver {
 
   void OnMessage(Van::Connection from, Message message) override {
     const absl::Status status =
-        loop_.Dispatch(handler_, {van_, from}, std::move(message), Clock::now());
+        loop_.Dispatch(handler_, {van_, from}, std::move(message), loop_.Now());
     if (!status.ok()) loop_.NoteDropped(status);
   }
 
   void OnLost(Van::Connection connection, std::string_view reason) override {
     loop_.ForgetRequests({van_, connection});
-    handler_.OnLost({van_, connection}, absl::UnavailableError(std::string(reason)), Clock::now());
+    handler_.OnLost({van_, connection}, absl::UnavailableError(std::string(reason)), loop_.Now());
   }
 
  private:
@@ -49,6 +50,13 @@ class EventLoop::VanReceiver final : public Van::Receiver {
   Handler& handler_;
   std::size_t van_;
 };
+
+Instant EventLoop::Now() {
+  constexpr Duration kLongestGap = 3 * Ticker::kPeriod;
+  const Instant reading = Clock::now();
+  suspended_ += std::max(reading - std::exchange(last_reading_, reading) - kLongestGap, Duration{});
+  return reading - suspended_;
+}
 
 std::size_t EventLoop::AddVan(std::unique_ptr<Van> van) {
   vans_.push_back(std::move(van));
@@ -74,6 +82,11 @@ void EventLoop::Request(Peer to, proto::Control request, ReplyCallback callback)
   Send(to, request);
 }
 
+bool EventLoop::AwaitsReply(Peer from) const {
+  const auto first = requests_.lower_bound({from, 0});
+  return first != requests_.end() && first->first.first == from;
+}
+
 absl::Status EventLoop::Run(Handler& handler) {
   const absl::Status status = Catching([&] {
     while (!stopped_) Turn(handler);
@@ -90,7 +103,7 @@ void EventLoop::Turn(Handler& handler) {
     VanReceiver receiver(*this, handler, van);
     busy |= vans_[van]->Poll(receiver);
   }
-  const Instant now = Clock::now();
+  const Instant now = Now();
   const Instant next_turn = handler.OnTurn(now);
   if (busy) {
     last_busy_ = now;
@@ -155,7 +168,7 @@ void EventLoop::Sleep(Instant until) {
   for (const auto& van : vans_) sources.push_back({.fd = van->PrepareToSleep(), .events = POLLIN});
   sources.push_back({.fd = mailbox_->PrepareToSleep(), .events = POLLIN});
   if (std::none_of(sources.begin(), sources.end(), [](pollfd source) { return source.fd < 0; })) {
-    const std::chrono::nanoseconds left = std::max(until - Clock::now(), Duration::zero());
+    const std::chrono::nanoseconds left = std::max(until - Now(), Duration::zero());
     const timespec timeout{.tv_sec = left.count() / std::nano::den,
                            .tv_nsec = left.count() % std::nano::den};
     // A signal only makes the next turn early.

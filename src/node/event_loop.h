@@ -43,7 +43,7 @@ class EventLoop {
     // kFailedPrecondition if the peer speaks another version, else kUnavailable. The peer's
     // pending requests are dropped unanswered.
     virtual void OnLost(Peer peer, const absl::Status& reason, Instant now) = 0;
-    // Ends each turn of the loop. Returns when the next must start, at the latest.
+    // Ends each turn of the loop. Returns when the next must start: within a Ticker's period.
     virtual Instant OnTurn(Instant now) = 0;
   };
 
@@ -56,6 +56,10 @@ class EventLoop {
   // An idle loop yields for `spin` before it sleeps.
   explicit EventLoop(Duration spin = {}) : spin_(spin) {}
 
+  // The time that handlers get. It leaves out spells in which the loop did not run, so that a job
+  // that was suspended does not find all its deadlines passed.
+  Instant Now();
+
   // Returns the van's index.
   std::size_t AddVan(std::unique_ptr<Van> van);
 
@@ -65,6 +69,7 @@ class EventLoop {
   void Send(Peer to, const proto::Control& message) { Send(to, Encode(message)); }
   // The caller keeps the deadline.
   void Request(Peer to, proto::Control request, ReplyCallback callback);
+  bool AwaitsReply(Peer from) const;
 
   // Returns after Stop, or with what a van or the handler threw. By then the vans are gone, and
   // nothing touches the buffers that they were given.
@@ -84,6 +89,8 @@ class EventLoop {
   void Sleep(Instant until);
 
   Duration spin_;
+  Instant last_reading_ = Clock::now();
+  Duration suspended_{};
   Instant last_busy_;
   bool stopped_ = false;
   std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();

@@ -44,7 +44,7 @@ absl::StatusOr<proto::Job> Member::Join(proto::Hello hello) {
   hello.set_heartbeat_timeout_ms(
       std::chrono::duration_cast<milliseconds>(config_.heartbeat_timeout).count());
   *hello_.mutable_hello() = std::move(hello);
-  connecting_.NoteProgress(Clock::now());
+  connecting_.NoteProgress(loop_.Now());
 
   thread_ = std::thread([this] {
     outcome_.Update(loop_.Run(*this));
@@ -93,13 +93,13 @@ void Member::Report(Failure failure) {
 void Member::ReportLostPeer(Failure failure) {
   reported_ = true;
   loop_.mailbox()->Post([this, failure = std::move(failure)] {
-    if (!lost_peer_) lost_peer_.emplace(Clock::now() + kLostPeerPause, failure);
+    if (!lost_peer_) lost_peer_.emplace(loop_.Now() + kLostPeerPause, failure);
   });
 }
 
 void Member::SendReport(const Failure& failure) {
   if (own_verdict_ || !scheduler_) return;
-  own_verdict_.emplace(Clock::now() + kVerdictWait, failure.status);
+  own_verdict_.emplace(loop_.Now() + kVerdictWait, failure.status);
   proto::Control report;
   *report.mutable_failure() = ToProto(failure);
   loop_.Send(*scheduler_, report);
@@ -113,7 +113,7 @@ void Member::Connect() {
                                                              NameOf(config_.role))));
     }
     admitted_ = true;
-    last_heard_ = Clock::now();
+    last_heard_ = loop_.Now();
     job_ = reply->job();
     joined_.Finish(absl::OkStatus());
   });
@@ -157,9 +157,9 @@ void Member::OnLost(Peer /*peer*/, const absl::Status& reason, Instant now) {
 Instant Member::OnTurn(Instant now) {
   if (over_) return now;
   if (!scheduler_ && now >= connect_at_) Connect();
-  if (const std::optional<Duration> suspended = ticker_.Due(now)) {
+  if (ticker_.Due(now)) {
     if (admitted_) {
-      KeepHeartbeat(now, *suspended);
+      KeepHeartbeat(now);
     } else {
       KeepConnecting(now);
     }
@@ -182,8 +182,7 @@ void Member::KeepConnecting(Instant now) {
   if (verdict == Patience::Verdict::kGiveUp) End(absl::DeadlineExceededError(message()));
 }
 
-void Member::KeepHeartbeat(Instant now, Duration suspended) {
-  last_heard_ = std::min(now, last_heard_ + suspended);
+void Member::KeepHeartbeat(Instant now) {
   if (now - last_heard_ > config_.heartbeat_timeout) {
     return End(absl::UnavailableError(absl::StrFormat(
         "%s has been silent for %s: it is frozen or cut off. Look at its host, or raise "

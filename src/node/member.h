@@ -57,7 +57,7 @@ class Member final : private EventLoop::Handler {
 
   void Connect();
   void KeepConnecting(Instant now);
-  void KeepHeartbeat(Instant now, Duration suspended);
+  void KeepHeartbeat(Instant now);
   void SendReport(const Failure& failure);
   void End(absl::Status status);
   std::string SchedulerName() const;

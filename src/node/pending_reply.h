@@ -5,12 +5,12 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "base/time.h"
 #include "node/event_loop.h"
 
 namespace kvstore {
 
-// Lets another thread wait for the reply to a request that an event loop makes for it.
+// Lets another thread wait for the reply to a request that an event loop makes for it. The loop
+// keeps the deadline.
 class PendingReply {
  public:
   // Call this once, and pass the result on to EventLoop::Request.
@@ -19,10 +19,6 @@ class PendingReply {
     future_ = promise->get_future();
     return
         [promise](absl::StatusOr<proto::Control> reply) { promise->set_value(std::move(reply)); };
-  }
-
-  bool ArrivesBy(Instant deadline) const {
-    return future_.wait_until(deadline) == std::future_status::ready;
   }
 
   // kCancelled if the request was dropped, because the peer was lost or the loop has ended.

@@ -152,9 +152,9 @@ void Coordinator::OnLost(Peer peer, const std::string& reason, Instant now) {
         now);
 }
 
-void Coordinator::OnTick(Instant now, Duration suspended) {
+void Coordinator::OnTick(Instant now) {
   if (outcome_) return;
-  CheckHeartbeats(now, suspended);
+  CheckHeartbeats(now);
   if (!started_) CheckStartUp(now);
   CheckBarriers(now);
 }
@@ -176,9 +176,8 @@ void Coordinator::CheckStartUp(Instant now) {
   }
 }
 
-void Coordinator::CheckHeartbeats(Instant now, Duration suspended) {
-  for (Roster::Entry& node : roster_.entries()) {
-    node.last_heard = std::min(now, node.last_heard + suspended);
+void Coordinator::CheckHeartbeats(Instant now) {
+  for (const Roster::Entry& node : roster_.entries()) {
     if (node.departed || now - node.last_heard <= node.heartbeat_timeout) continue;
     Blame(node,
           absl::StrFormat("has sent no heartbeat for %s: it is frozen or cut off. Look at its "

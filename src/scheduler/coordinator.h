@@ -29,8 +29,7 @@ class Coordinator {
   // A status that is not OK says why the message was dropped.
   absl::Status OnMessage(Peer from, const proto::Control& message, Instant now);
   void OnLost(Peer peer, const std::string& reason, Instant now);
-  // `suspended` is how long the scheduler itself has just been kept from running.
-  void OnTick(Instant now, Duration suspended);
+  void OnTick(Instant now);
 
   Effects TakeEffects() { return std::exchange(effects_, {}); }
 
@@ -58,7 +57,7 @@ class Coordinator {
   void Start();
   void ReleaseCompleteBarriers();
   void CheckStartUp(Instant now);
-  void CheckHeartbeats(Instant now, Duration suspended);
+  void CheckHeartbeats(Instant now);
   void CheckBarriers(Instant now);
   void Blame(const Roster::Entry& node, const std::string& what_happened, Instant now);
   void End(Failure outcome, Instant now);

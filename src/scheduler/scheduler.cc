@@ -42,9 +42,7 @@ class Scheduler final : private EventLoop::Handler {
   }
 
   Instant OnTurn(Instant now) override {
-    if (const std::optional<Duration> suspended = ticker_.Due(now)) {
-      coordinator_.OnTick(now, *suspended);
-    }
+    if (ticker_.Due(now)) coordinator_.OnTick(now);
     // Before the nodes hear of it, so that kvlaunch has this line when they exit. It reads it to
     // tell the first failure from those that followed.
     const std::optional<Failure>& outcome = coordinator_.outcome();

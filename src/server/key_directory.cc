@@ -17,6 +17,8 @@ void KeyDirectory::Declare(int rank, const proto::Control& request, Instant now)
   std::unique_ptr<StoredKey>& key = keys_[spec->id()];
   if (!key) key = std::make_unique<StoredKey>(*spec, context_.options.map, context_.options.server);
   Answer(rank, request.request_id(), *key, *spec);
+  // Every server hears of each key, also one that gets none of its blocks.
+  for (Waiter& waiter : waiters_) waiter.patience.NoteProgress(now);
   AnswerWaiters();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <list>
 #include <memory>
@@ -29,6 +30,10 @@ class KeyDirectory {
   // Answers the declarations whose keys are now filled, or that rank 0 can no longer satisfy.
   void AnswerWaiters();
   void CheckStalls(Instant now);
+  bool Waits(int rank) const {
+    return std::any_of(waiters_.begin(), waiters_.end(),
+                       [&](const Waiter& waiter) { return waiter.rank == rank; });
+  }
 
   StoredKey* Find(KeyId id) {
     const auto found = keys_.find(id);

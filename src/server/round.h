@@ -21,6 +21,7 @@ struct Contribution {
   std::shared_ptr<const BoundSettings> settings;
   // Not yet given back: the gradient still lies where the van put it.
   std::uint64_t credit = 0;
+  bool in_grace = false;
 };
 
 // A block's open synchronous round. It counts distinct workers, not messages.

@@ -10,6 +10,8 @@
 namespace kvstore {
 namespace {
 
+constexpr Duration kSlowestKeepAlive = std::chrono::seconds(1);
+
 // Larger gradients were placed in the server's own memory.
 bool MayBeBorrowed(std::size_t bytes) { return bytes > 0 && bytes <= KeySpec::kBlockBytes; }
 
@@ -19,7 +21,7 @@ ShardStore::ShardStore(ShardOptions options, const Registry& registry)
     : context_(std::move(options)),
       directory_(context_),
       rules_(registry),
-      ahead_(context_.options.num_workers) {
+      paces_(context_.options.num_workers) {
   for (int rank = 0; rank < context_.options.num_workers; ++rank) {
     writers_.emplace_back(rank, context_.pool, context_.effects.messages);
   }
@@ -131,11 +133,15 @@ void ShardStore::Contribute(Target target, Contribution contribution, Instant no
   }
   key->patience.NoteProgress(now);
   const std::size_t index = block->open->Add(std::move(contribution));
+  Pace& pace = paces_[rank];
+  ++pace.waiting;
   CloseIfComplete(target);
   if (!block->open) return;
-  if (ahead_[rank] || !MayBeBorrowed(record.payload_bytes)) {
+  if (pace.ahead || !MayBeBorrowed(record.payload_bytes)) {
     Park(block->open->at(index));
   } else {
+    block->open->at(index).in_grace = true;
+    if (pace.unparked++ == 0) ++workers_unparked_;
     unparked_.push_back(
         {now + kGraceBeforeParking, record.key, record.block, record.epoch, record.round, index});
   }
@@ -148,7 +154,7 @@ void ShardStore::CloseIfComplete(Target target) {
     return context_.attendance.Absent(rank, key.spec.id(), block.epoch);
   };
   if (!block.open || !block.open->Complete(absent)) return;
-  const Round::Contributions round = std::move(*block.open).Close();
+  Round::Contributions round = std::move(*block.open).Close();
   block.open.reset();
   --key.open_rounds;
   ++block.round;
@@ -156,17 +162,17 @@ void ShardStore::CloseIfComplete(Target target) {
 
   absl::InlinedVector<const std::byte*, 16> gradients;
   const Contribution* first = nullptr;
-  for (const Contribution& contribution : round) {
+  for (Contribution& contribution : round) {
+    EndGrace(contribution);
+    --paces_[contribution.rank].waiting;
+    paces_[contribution.rank].ahead = false;
     if (!contribution.settings) continue;
     if (first == nullptr) first = &contribution;
     WarnIfSettingsDiffer(key, *first, contribution);
     gradients.push_back(contribution.gradient.data);
   }
   if (first != nullptr && !Update(target, *first->settings->rule, gradients)) return;
-  for (const Contribution& contribution : round) {
-    ahead_[contribution.rank] = false;
-    Reply(block, contribution);
-  }
+  for (const Contribution& contribution : round) Reply(block, contribution);
 }
 
 void ShardStore::CloseCompleteRounds(StoredKey& key) {
@@ -217,8 +223,10 @@ std::optional<Instant> ShardStore::Park(Instant now) {
       continue;
     }
     Contribution& contribution = block->open->at(oldest.index);
-    if (now < oldest.until && !ahead_[contribution.rank]) return oldest.until;
-    ahead_[contribution.rank] = true;
+    Pace& pace = paces_[contribution.rank];
+    pace.ahead |= now >= oldest.until || workers_unparked_ == context_.options.num_workers;
+    if (!pace.ahead) return oldest.until;
+    EndGrace(contribution);
     Park(contribution);
   }
   return std::nullopt;
@@ -229,6 +237,12 @@ void ShardStore::Park(Contribution& contribution) {
   if (gradient.size == 0) gradient = {};
   if (MayBeBorrowed(gradient.size)) gradient = context_.pool.CopyOf(gradient);
   WriterTo(contribution.rank).GiveCredit(std::exchange(contribution.credit, 0));
+}
+
+void ShardStore::EndGrace(Contribution& contribution) {
+  if (std::exchange(contribution.in_grace, false) && --paces_[contribution.rank].unparked == 0) {
+    --workers_unparked_;
+  }
 }
 
 void ShardStore::Reply(const Block& block, const Contribution& request) {
@@ -291,7 +305,22 @@ void ShardStore::OnCheckSettings(int rank, const proto::Control& request) {
 }
 
 void ShardStore::CheckStalls(Instant now) {
+  const std::vector<std::string>& warnings = context_.effects.warnings;
+  const std::size_t earlier_warnings = warnings.size();
   directory_.CheckStalls(now);
+  CheckRoundStalls(now);
+
+  const bool warned = warnings.size() > earlier_warnings;
+  if (!warned && now < next_keep_alive_) return;
+  next_keep_alive_ = now + std::min(context_.options.timeout / 8, kSlowestKeepAlive);
+  proto::Control notice;
+  notice.mutable_waiting()->set_missing(warned ? warnings.back() : "");
+  for (int rank = 0; rank < context_.options.num_workers; ++rank) {
+    if (paces_[rank].waiting > 0 || directory_.Waits(rank)) context_.Send(rank, notice);
+  }
+}
+
+void ShardStore::CheckRoundStalls(Instant now) {
   // A late worker stalls all its keys at once; one of them tells the story.
   const std::size_t earlier_warnings = context_.effects.warnings.size();
   for (const auto& entry : directory_.keys()) {

@@ -23,7 +23,7 @@ namespace kvstore {
 // deadlock workers that push keys in different orders.
 class ShardStore {
  public:
-  static constexpr Duration kGraceBeforeParking = std::chrono::milliseconds(2);
+  static constexpr Duration kGraceBeforeParking = std::chrono::milliseconds(10);
 
   ShardStore(ShardOptions options, const Registry& registry);
 
@@ -36,6 +36,7 @@ class ShardStore {
 
   // Parks the gradients whose grace has passed. Returns when the next one's will.
   std::optional<Instant> Park(Instant now);
+  // Also tells the workers that wait here that this server is not the one that is stuck.
   void CheckStalls(Instant now);
 
   // Moves replies that were waiting for company into the effects.
@@ -57,6 +58,14 @@ class ShardStore {
     std::uint64_t round;
     std::size_t index;
   };
+  // How one worker stands to the others.
+  struct Pace {
+    // Its contributions to open rounds, and how many of those are within their grace.
+    std::size_t waiting = 0;
+    std::size_t unparked = 0;
+    // It has outstayed a grace, and gets no other until one of its rounds has closed.
+    bool ahead = false;
+  };
   using Settings = std::vector<std::shared_ptr<const BoundSettings>>;
 
   absl::StatusOr<Target> Check(int rank, const Record& record, const Settings& settings);
@@ -70,10 +79,12 @@ class ShardStore {
   void ApplyAtOnce(Target target, const Contribution& push, std::uint64_t stamp);
   bool Update(Target target, const Rule& rule, Gradients gradients);
   void Park(Contribution& contribution);
+  void EndGrace(Contribution& contribution);
   void Reply(const Block& block, const Contribution& request);
   BatchWriter& WriterTo(int rank);
 
   void OnCheckSettings(int rank, const proto::Control& request);
+  void CheckRoundStalls(Instant now);
 
   ShardContext context_;
   KeyDirectory directory_;
@@ -81,9 +92,10 @@ class ShardStore {
   std::vector<BatchWriter> writers_;
   std::vector<int> unflushed_;
   std::deque<Unparked> unparked_;
-  // A worker whose gradient outstayed its grace is ahead of the others, and is not kept waiting
-  // again until one of its rounds has closed.
-  std::vector<bool> ahead_;
+  std::vector<Pace> paces_;
+  // How many workers have unparked gradients. If all do, they are waiting for each other.
+  int workers_unparked_ = 0;
+  Instant next_keep_alive_;
   std::uint64_t newest_stamp_ = 0;
   bool warned_of_settings_ = false;
 };

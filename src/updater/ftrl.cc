@@ -37,6 +37,8 @@ class Ftrl final : public Rule {
       : Rule(name, OptimizerTraits(2)), options_(options) {}
 
   absl::Status Apply(const BlockUpdate& update) const override {
+    // The formula divides by the rate, and a schedule may start or end at 0.
+    if (options_.lr == 0) return absl::OkStatus();
     VisitWeight(update, [&]<typename T>(T* weight) {
       const FtrlStep<T> step = {
           .weight = weight,
@@ -60,7 +62,7 @@ class Ftrl final : public Rule {
 
 std::shared_ptr<const Rule> MakeFtrl(OptionReader& options) {
   const FtrlOptions ftrl = {
-      .lr = options.Number("lr", 0.1, OptionReader::Range::kPositive),
+      .lr = options.Number("lr", 0.1),
       .l1 = options.Number("l1", 0.01),
       .beta = options.Number("beta", 1),
       .weight_decay = options.Number("weight_decay", 0),

@@ -40,7 +40,6 @@ double OptionReader::Number(std::string_view name, double fallback, Range range)
   };
   if (!std::isfinite(number)) refuse("a finite number");
   if (range == Range::kNonNegative && number < 0) refuse("a number that is 0 or more");
-  if (range == Range::kPositive && number <= 0) refuse("a number above 0");
   return number;
 }
 

@@ -20,7 +20,7 @@ bool HasNan(const OptionValue& value);
 // default and range are written once. A read never fails: Finish reports the first problem.
 class OptionReader {
  public:
-  enum class Range { kFinite, kNonNegative, kPositive };
+  enum class Range { kFinite, kNonNegative };
 
   // Both arguments, and the names given to the reads, outlive the reader.
   OptionReader(const std::string& rule_name, const Options& given);

@@ -135,7 +135,7 @@ absl::StatusOr<proto::Meeting> DistBackend::Meet(const std::string& tag) {
     KV_RETURN_IF_ERROR(engine_->SitOut(/*for_good=*/false));
     absl::StatusOr<proto::Meeting> meeting =
         member_.Barrier(static_cast<std::uint32_t>(Role::kWorker), tag);
-    KV_RETURN_IF_ERROR(meeting.status());
+    if (!meeting.ok()) return engine_->AwaitStop();
     engine_->Resume();
     ++epoch_;
     // Settings made from here on are newer than any that a worker made before the meeting.

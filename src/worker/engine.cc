@@ -14,7 +14,9 @@ namespace {
 absl::Status WaitFor(const Ledger::Completions& completions) {
   absl::Status status;
   // Later ones first: then the caller sleeps about once, not once for each.
-  for (auto it = completions.rbegin(); it != completions.rend(); ++it) status.Update((*it)->Wait());
+  for (auto it = completions.rbegin(); it != completions.rend(); ++it) {
+    status.Update((*it)->Wait(Completion::Stage::kSettled));
+  }
   return status;
 }
 
@@ -64,11 +66,13 @@ void Engine::Run() {
   {
     const std::lock_guard lock(mutex_);
     refusal_ = outcome_;
-    unfinished = ledger_.Unfinished();
+    unfinished = ledger_.Unsettled();
   }
   stopped_.Finish(outcome_);
   if (!connected_.done()) connected_.Finish(outcome_);
-  for (const auto& completion : unfinished) completion->Finish(outcome_);
+  for (const auto& completion : unfinished) {
+    if (!completion->done()) completion->Finish(outcome_);
+  }
 }
 
 absl::StatusOr<std::shared_ptr<Completion>> Engine::Start(const Call& call) {
@@ -78,26 +82,28 @@ absl::StatusOr<std::shared_ptr<Completion>> Engine::Start(const Call& call) {
                                                             .settings = call.settings,
                                                             .priority = call.priority,
                                                             .done = done});
+  if (call.source != nullptr) transfer->source = ArrayAccess::Bytes(*call.source);
+  if (call.target != nullptr) transfer->target = ArrayAccess::Bytes(*call.target);
   std::unique_lock lock(mutex_);
   Ledger::Account& account = ledger_.For(call.key->id());
   while (const std::shared_ptr<Completion> oldest = account.Backlog(*call.key)) {
     if (!MayBlock()) break;
     lock.unlock();
-    KV_RETURN_IF_ERROR(oldest->Wait());
+    KV_RETURN_IF_ERROR(oldest->Wait(Completion::Stage::kSettled));
     lock.lock();
   }
   KV_RETURN_IF_ERROR(refusal_);
+  if (call.source != nullptr) KV_RETURN_IF_ERROR(ArrayAccess::TakeFailedWrite(*call.source));
 
   Ledger::Completions after;
   if (call.source != nullptr) {
-    transfer->source = ArrayAccess::Bytes(*call.source);
     ArrayAccess::BeginTransfer(*call.source, Access::kRead, &account, done, after);
   }
   if (call.target != nullptr) {
-    transfer->target = ArrayAccess::Bytes(*call.target);
     ArrayAccess::BeginTransfer(*call.target, Access::kWrite, &account, done, after);
   }
   account.Add(done);
+  if (!MayBlock()) ++started_by_callbacks_;
   Enqueue(transfer, after);
   return done;
 }
@@ -122,9 +128,14 @@ void Engine::Enqueue(const std::shared_ptr<Transfer>& transfer, const Ledger::Co
 
 absl::Status Engine::WaitAll() {
   std::unique_lock lock(mutex_);
-  const Ledger::Completions unfinished = ledger_.Unfinished();
-  lock.unlock();
-  KV_RETURN_IF_ERROR(WaitFor(unfinished));
+  std::uint64_t seen = 0;
+  do {
+    seen = started_by_callbacks_;
+    const Ledger::Completions unsettled = ledger_.Unsettled();
+    lock.unlock();
+    KV_RETURN_IF_ERROR(WaitFor(unsettled));
+    lock.lock();
+  } while (seen != started_by_callbacks_);
   return health();
 }
 
@@ -132,7 +143,7 @@ absl::Status Engine::SitOut(bool for_good) {
   std::unique_lock lock(mutex_);
   KV_RETURN_IF_ERROR(refusal_);
   if (for_good) refusal_ = StoreIsClosed();
-  const Ledger::Completions unfinished = ledger_.Unfinished();
+  const Ledger::Completions unfinished = ledger_.Unsettled();
   loop_.mailbox()->Post([this, for_good] {
     pipeline_->SitOut(for_good);
     CarryOutEffects();
@@ -146,22 +157,20 @@ void Engine::Resume() {
 }
 
 absl::StatusOr<std::vector<proto::Control>> Engine::Ask(const proto::Control& request) {
-  const Instant asked_at = Clock::now();
   std::vector<PendingReply> pending(config_.num_servers);
   for (int server = 0; server < config_.num_servers; ++server) {
     loop_.mailbox()->Post([this, server, request, callback = pending[server].MakeCallback()] {
-      loop_.Request(links_.PeerOf(server), request, callback);
+      loop_.Request(links_.PeerOf(server), request, [this, server, callback](auto reply) {
+        silences_[server].NoteProgress(loop_.Now());
+        callback(std::move(reply));
+      });
     });
   }
   std::vector<proto::Control> replies;
   absl::Status refusal;
   for (int server = 0; server < config_.num_servers; ++server) {
-    if (!pending[server].ArrivesBy(asked_at + Timeout())) {
-      member_.Report(NoAnswer(server, "a request", Timeout()));
-      return stopped_.Wait();
-    }
     absl::StatusOr<proto::Control> reply = pending[server].Take();
-    if (absl::IsCancelled(reply.status())) return stopped_.Wait();
+    if (absl::IsCancelled(reply.status())) return AwaitStop();
     refusal.Update(reply.status());
     if (reply.ok()) replies.push_back(*std::move(reply));
   }
@@ -184,14 +193,21 @@ void Engine::NoteStamp(std::uint64_t stamp) {
   }
 }
 
-absl::Status Engine::OnControl(Peer /*from*/, const proto::Control& /*message*/, Instant /*now*/) {
-  return absl::InvalidArgumentError("a worker expects only replies");
+absl::Status Engine::OnControl(Peer from, const proto::Control& message, Instant now) {
+  const std::optional<int> server = links_.ServerAt(from);
+  if (!server || !pipeline_ || !message.has_waiting()) {
+    return absl::InvalidArgumentError("a worker does not expect it");
+  }
+  silences_[*server].NoteProgress(now);
+  LOG_IF(WARNING, !message.waiting().missing().empty()) << message.waiting().missing();
+  return absl::OkStatus();
 }
 
 absl::Status Engine::OnBatch(Peer from, Batch batch, Instant now) {
   const std::optional<int> server = links_.ServerAt(from);
   if (!server || !pipeline_) return absl::InvalidArgumentError("it answers no request");
-  KV_RETURN_IF_ERROR(pipeline_->OnBatch(*server, batch, now));
+  KV_RETURN_IF_ERROR(pipeline_->OnBatch(*server, batch));
+  silences_[*server].NoteProgress(now);
   NoteStamp(batch.newest_stamp);
   member_.NoteProgress();
   return absl::OkStatus();
@@ -207,29 +223,49 @@ void Engine::OnLost(Peer peer, const absl::Status& reason, Instant now) {
 }
 
 Instant Engine::OnTurn(Instant now) {
-  const bool tick = ticker_.Due(now).has_value();
+  const bool tick = ticker_.Due(now);
   if (links_.failure()) {
     if (!std::exchange(reported_, true)) member_.ReportLostPeer(*links_.failure());
   } else if (!links_.ready()) {
     links_.KeepConnecting(now);
   } else if (!pipeline_) {
     pipeline_.emplace(map_, links_.Windows());
+    silences_.resize(config_.num_servers, Patience(now));
     connected_.Finish(absl::OkStatus());
   }
   if (pipeline_) {
-    if (tick) CheckStalls(now);
-    pipeline_->Flush(now);
+    if (tick) CheckSilences(now);
+    pipeline_->Flush();
     CarryOutEffects();
   }
   return ticker_.next();
 }
 
-void Engine::CheckStalls(Instant now) {
-  const std::optional<Pipeline::Stall> stall = pipeline_->CheckStalls(now, Timeout());
-  if (!stall) return;
-  const Failure failure = NoAnswer(stall->server, stall->label, stall->waited);
-  LOG_IF(WARNING, !stall->fatal) << failure.status.message();
-  if (stall->fatal) member_.Report(failure);
+// A server that waits for other workers says so, and keeps that deadline itself.
+void Engine::CheckSilences(Instant now) {
+  for (int server = 0; server < config_.num_servers; ++server) {
+    Patience& silence = silences_[server];
+    const bool transferring = pipeline_->Awaits(server);
+    if (!transferring && !loop_.AwaitsReply(links_.PeerOf(server))) {
+      silence.NoteProgress(now);
+      continue;
+    }
+    // This wait has its own deadline, with a better message than a barrier's.
+    member_.NoteProgress();
+    const Patience::Verdict verdict =
+        silence.Check(now, config_.timeout, Patience::kQuietInTraining);
+    if (verdict == Patience::Verdict::kKeepWaiting) continue;
+    const std::string message = absl::StrFormat(
+        "%s has waited %s for %s to answer about %s, though its heartbeats go on. Look for a stuck "
+        "updater there, or raise KVSTORE_TIMEOUT.",
+        Describe(self_), FormatSeconds(silence.waited(now)), links_.NameOf(server),
+        transferring ? pipeline_->AwaitedKey(server) : "a request");
+    if (verdict == Patience::Verdict::kWarn) {
+      LOG(WARNING) << message;
+    } else {
+      member_.Report({absl::DeadlineExceededError(message), NodeId{Role::kServer, server}});
+    }
+  }
 }
 
 void Engine::CarryOutEffects() {
@@ -240,14 +276,6 @@ void Engine::CarryOutEffects() {
   effects.messages.clear();
   for (const auto& completion : effects.finished) completion->Finish(absl::OkStatus());
   effects.finished.clear();
-}
-
-Failure Engine::NoAnswer(int server, const std::string& subject, Duration waited) const {
-  return {absl::DeadlineExceededError(absl::StrFormat(
-              "%s has waited %s for %s to answer about %s. That server's log says which workers it "
-              "lacks; if none, its updater is stuck or slower than KVSTORE_TIMEOUT.",
-              Describe(self_), FormatSeconds(waited), links_.NameOf(server), subject)),
-          NodeId{Role::kServer, server}};
 }
 
 }  // namespace kvstore

@@ -33,10 +33,13 @@ class Engine final : private EventLoop::Handler {
   // Fails what is unfinished, and hangs up.
   void Stop();
 
-  // Why the job has failed or the engine has stopped, if so.
-  absl::Status health() const { return stopped_.done() ? stopped_.status() : member_.health(); }
+  // Why the engine has stopped, if it has. Callers hear of a failure of the job only from these two
+  // and from transfers, and so never while a van can still touch their memory.
+  absl::Status health() const { return stopped_.done() ? stopped_.status() : absl::OkStatus(); }
+  absl::Status AwaitStop() { return stopped_.Wait(); }
 
   absl::StatusOr<std::shared_ptr<Completion>> Start(const Call& call);
+  // Also for the transfers' callbacks, and for what those start.
   absl::Status WaitAll();
 
   // See Pipeline. SitOut returns once this worker's earlier transfers have ended.
@@ -60,13 +63,8 @@ class Engine final : private EventLoop::Handler {
   void Run();
   void StopWith(const absl::Status& status);
   void Enqueue(const std::shared_ptr<Transfer>& transfer, const Ledger::Completions& after);
-  void CheckStalls(Instant now);
+  void CheckSilences(Instant now);
   void CarryOutEffects();
-  Failure NoAnswer(int server, const std::string& subject, Duration waited) const;
-  // A little longer than the servers wait, so that their more exact message comes first.
-  Duration Timeout() const {
-    return config_.timeout + config_.timeout / 10 + std::chrono::seconds(1);
-  }
 
   const Config& config_;
   const NodeId self_;
@@ -81,6 +79,7 @@ class Engine final : private EventLoop::Handler {
   Ledger ledger_;
   // Why no more transfers are taken.
   absl::Status refusal_;
+  std::uint64_t started_by_callbacks_ = 0;
 
   // The thread's own.
   ShardMap map_;
@@ -88,6 +87,8 @@ class Engine final : private EventLoop::Handler {
   Ticker ticker_;
   ServerLinks links_;
   std::optional<Pipeline> pipeline_;
+  // For each server, since it was last heard from or had nothing to answer.
+  std::vector<Patience> silences_;
   bool reported_ = false;
   absl::Status outcome_;
 

@@ -46,7 +46,10 @@ class KVStore::Impl {
   // The backend, if the store still works.
   Backend& Open() {
     ThrowIfError(backend_->health());
-    if (closed_) ThrowIfError(StoreIsClosed());
+    if (closed_) {
+      if (!MayBlock()) callback_came_late_ = true;
+      ThrowIfError(StoreIsClosed());
+    }
     return *backend_;
   }
   Backend& OpenToBlock() {
@@ -119,18 +122,24 @@ class KVStore::Impl {
     return Future(Completion::All(parts));
   }
 
-  absl::Status Close() { return closed_.exchange(true) ? absl::OkStatus() : backend_->Close(); }
-
   bool ExceptionIsUnwinding() const { return std::uncaught_exceptions() > exceptions_at_start_; }
 
-  // For the destructor.
-  void Finish(bool unwinding) {
-    if (!unwinding) {
-      const absl::Status status = Close();
-      LOG_IF(ERROR, !status.ok()) << "the store was not closed cleanly: " << status.message();
-    } else if (!closed_) {
+  absl::Status Close(bool unwinding) {
+    const std::lock_guard lock(close_mutex_);
+    if (closed_.exchange(true)) return absl::OkStatus();
+    if (unwinding) {
       backend_->Abandon("dropped its store because of an exception. Its own log should show it.");
+      return absl::OkStatus();
     }
+    KV_RETURN_IF_ERROR(backend_->Close());
+    if (!callback_came_late_) return absl::OkStatus();
+    return absl::FailedPreconditionError(
+        "a completion callback's call was refused, because Close had begun. Call WaitAll first.");
+  }
+
+  void CloseAndLog(bool unwinding) {
+    const absl::Status status = Close(unwinding);
+    LOG_IF(ERROR, !status.ok()) << "the store was not closed cleanly: " << status.message();
   }
 
  private:
@@ -142,7 +151,9 @@ class KVStore::Impl {
   const std::string type_;
   const std::unique_ptr<Backend> backend_;
   const int exceptions_at_start_ = std::uncaught_exceptions();
+  std::mutex close_mutex_;
   std::atomic<bool> closed_ = false;
+  std::atomic<bool> callback_came_late_ = false;
   std::mutex mutex_;
   KeyTable keys_;
 };
@@ -169,10 +180,10 @@ KVStore::KVStore(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 KVStore::~KVStore() {
   const bool unwinding = impl_->ExceptionIsUnwinding();
   if (MayBlock()) {
-    impl_->Finish(unwinding);
+    impl_->CloseAndLog(unwinding);
   } else {
     // A completion callback held the last reference, and its thread cannot wait for itself.
-    std::thread([impl = std::move(impl_), unwinding] { impl->Finish(unwinding); }).detach();
+    std::thread([impl = std::move(impl_), unwinding] { impl->CloseAndLog(unwinding); }).detach();
   }
 }
 
@@ -256,7 +267,7 @@ void KVStore::Allreduce(const NDArray& array, ReduceOp op) {
 
 void KVStore::Close() {
   ThrowIfError(CheckMayBlock());
-  ThrowIfError(impl_->Close());
+  ThrowIfError(impl_->Close(impl_->ExceptionIsUnwinding()));
 }
 
 }  // namespace kvstore

@@ -21,7 +21,7 @@ class Ledger {
     // Queued transfers keep their arrays alive, so a program that never waits must be made to.
     // Returns the transfer to wait for before `key` gets another, or null.
     std::shared_ptr<Completion> Backlog(const KeySpec& key) {
-      while (!open_.empty() && open_.front()->done()) open_.pop_front();
+      while (!open_.empty() && open_.front()->settled()) open_.pop_front();
       const std::size_t limit = std::clamp(kBacklogBytes / std::max<std::size_t>(key.nbytes(), 1),
                                            kShortestBacklog, kLongestBacklog);
       return open_.size() >= limit ? open_.front() : nullptr;
@@ -41,13 +41,13 @@ class Ledger {
   // The address is stable.
   Account& For(KeyId key) { return accounts_[key]; }
 
-  Completions Unfinished() const {
-    Completions unfinished;
+  Completions Unsettled() const {
+    Completions unsettled;
     for (const auto& [key, account] : accounts_) {
-      std::copy_if(account.open_.begin(), account.open_.end(), std::back_inserter(unfinished),
-                   [](const auto& completion) { return !completion->done(); });
+      std::copy_if(account.open_.begin(), account.open_.end(), std::back_inserter(unsettled),
+                   [](const auto& completion) { return !completion->settled(); });
     }
-    return unfinished;
+    return unsettled;
   }
 
  private:

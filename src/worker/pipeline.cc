@@ -76,28 +76,26 @@ void Pipeline::Resume() {
   for (auto& transfer : std::exchange(held_, {})) Add(std::move(transfer));
 }
 
-void Pipeline::Flush(Instant now) {
+void Pipeline::Flush() {
   // In turn, so that every server has work early.
   for (bool sent = true; sent;) {
     sent = false;
-    for (Link& link : links_) sent |= SendNext(link, now);
+    for (Link& link : links_) sent |= SendNext(link);
   }
   for (Link& link : links_) link.writer.Flush();
   if (release_.has_release()) TellServers(std::exchange(release_, {}));
 }
 
-bool Pipeline::SendNext(Link& link, Instant now) {
-  if (link.ready.empty()) return false;
+bool Pipeline::SendNext(Link& link) {
+  // The last block may overshoot the window, so that no block is too large to go.
+  if (link.ready.empty() || link.credit_used >= link.window) return false;
   const Ready next = link.ready.top();
   const Transfer& transfer = next.key->At(next.block);
   const KeySpec& spec = *transfer.key;
   const std::size_t bytes = spec.ByteCount(next.block);
-  const std::uint64_t credit = CreditFor(transfer.op, bytes);
-  // A block larger than the whole window goes when nothing else is out.
-  if (link.credit_used > 0 && link.credit_used + credit > link.window) return false;
   link.ready.pop();
-  link.credit_used += credit;
-  if (link.unanswered++ == 0) link.patience.NoteProgress(now);
+  link.credit_used += CreditFor(transfer.op, bytes);
+  ++link.unanswered;
   next.key->blocks[next.block].stage = BlockState::kSent;
   link.writer.Add({.key = spec.id(),
                    .round = transfer.round,
@@ -134,7 +132,7 @@ Buffer Pipeline::Place(int server, std::string_view header, std::size_t size) {
   return SliceOf(transfer.target, transfer.key->ByteOffset(reply->block), size);
 }
 
-absl::Status Pipeline::OnBatch(int server, const Batch& batch, Instant now) {
+absl::Status Pipeline::OnBatch(int server, const Batch& batch) {
   Link& link = links_[server];
   if (batch.credit > link.credit_used)
     return absl::InvalidArgumentError("it gives too much credit");
@@ -145,7 +143,6 @@ absl::Status Pipeline::OnBatch(int server, const Batch& batch, Instant now) {
     if (keys.back() == nullptr) return absl::InvalidArgumentError("it answers no request");
   }
   link.credit_used -= batch.credit;
-  link.patience.NoteProgress(now);
   for (std::size_t i = 0; i < keys.size(); ++i) {
     const Record& reply = batch.records[i];
     KeyState& key = *keys[i];
@@ -182,23 +179,15 @@ void Pipeline::TellServers(const proto::Control& message) {
   }
 }
 
-std::optional<Pipeline::Stall> Pipeline::CheckStalls(Instant now, Duration timeout) {
-  for (int server = 0; server < std::ssize(links_); ++server) {
-    Link& link = links_[server];
-    if (link.unanswered == 0) continue;
-    const Patience::Verdict verdict = link.patience.Check(now, timeout, Patience::kQuietInTraining);
-    if (verdict == Patience::Verdict::kKeepWaiting) continue;
-    for (auto& [id, key] : keys_) {
-      for (std::uint32_t block = 0; block < key.blocks.size(); ++block) {
-        if (key.blocks[block].stage != BlockState::kSent || map_.ServerOf(id, block) != server) {
-          continue;
-        }
-        return Stall{server, key.At(block).key->Label(), link.patience.waited(now),
-                     verdict == Patience::Verdict::kGiveUp};
+std::string Pipeline::AwaitedKey(int server) {
+  for (auto& [id, key] : keys_) {
+    for (std::uint32_t block = 0; block < key.blocks.size(); ++block) {
+      if (key.blocks[block].stage == BlockState::kSent && map_.ServerOf(id, block) == server) {
+        return key.At(block).key->Label();
       }
     }
   }
-  return std::nullopt;
+  return "";
 }
 
 }  // namespace kvstore

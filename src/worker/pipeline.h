@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "base/completion.h"
-#include "base/patience.h"
 #include "protocol/batch.h"
 #include "protocol/control.h"
 #include "protocol/placement.h"
@@ -48,12 +47,6 @@ class Pipeline {
     std::vector<Outgoing> messages;
     std::vector<std::shared_ptr<Completion>> finished;
   };
-  struct Stall {
-    int server;
-    std::string label;
-    Duration waited;
-    bool fatal;
-  };
 
   // `windows` is each server's credit, in bytes.
   Pipeline(ShardMap map, const std::vector<std::uint64_t>& windows);
@@ -67,17 +60,18 @@ class Pipeline {
   void Resume();
 
   // A status that is not OK says why the batch was dropped, whole and with no effect.
-  absl::Status OnBatch(int server, const Batch& batch, Instant now);
+  absl::Status OnBatch(int server, const Batch& batch);
   // The user's own memory, for the reply to a pull.
   Buffer Place(int server, std::string_view header, std::size_t size);
 
   // Moves all that may be sent into the effects.
-  void Flush(Instant now);
+  void Flush();
   // The caller empties them.
   Effects& effects() { return effects_; }
 
-  // A server whose silence deserves a warning, or has reached the timeout.
-  std::optional<Stall> CheckStalls(Instant now, Duration timeout);
+  bool Awaits(int server) const { return links_[server].unanswered > 0; }
+  // The label of a key for which it does.
+  std::string AwaitedKey(int server);
 
  private:
   struct BlockState {
@@ -111,11 +105,10 @@ class Pipeline {
     std::uint64_t credit_used = 0;
     std::priority_queue<Ready> ready;
     std::uint64_t unanswered = 0;
-    Patience patience;
   };
 
   void Advance(KeyState& key, std::uint32_t block);
-  bool SendNext(Link& link, Instant now);
+  bool SendNext(Link& link);
   KeyState* Awaiting(int server, const Record& reply);
   void Retire(KeyState& key);
   void TellServers(const proto::Control& message);

@@ -58,7 +58,7 @@ class ServerLinks {
   std::vector<Link> links_;
   std::map<Peer, int> server_at_;
   std::size_t attached_ = 0;
-  Patience patience_{Clock::now()};
+  Patience patience_{loop_.Now()};
   std::optional<Failure> failure_;
 };
 

@@ -137,6 +137,34 @@ TEST_P(Calls, LearningRateChangesAtThePushThatFollows) {
   });
 }
 
+TEST_P(Calls, EveryBuiltInTakesALearningRateOfZero) {
+  Run([](KVStore& kv) {
+    for (const char* name : {"sgd", "adam", "adamw", "adagrad", "rmsprop", "ftrl"}) {
+      kv.SetOptimizer(name);
+      kv.SetLearningRate(0);
+      kv.Init(name, Make({1}, {3}));
+      kv.Push(name, Make({1}, {1}));
+      EXPECT_EQ(Pulled(kv, name, {1}).Item(), 3) << name;
+    }
+  });
+}
+
+TEST_P(Calls, WaitAllCoversWhatCallbacksStart) {
+  Run([](KVStore& kv) {
+    const NDArray out = Make({1}, {0});
+    kv.SetOptimizer("add");
+    kv.Init("w", out);
+    for (int i = 1; i <= 20; ++i) {
+      kv.Push("w", Make({1}, {1})).OnComplete([&](const Error*) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        kv.Pull("w", out);
+      });
+      kv.WaitAll();
+      EXPECT_EQ(out.Item(), i);
+    }
+  });
+}
+
 TEST_P(Calls, IntegersRefuseAnOptimizerForFloats) {
   Run([](KVStore& kv) {
     const NDArray counter = Make({1}, {1}, DType::kInt64);

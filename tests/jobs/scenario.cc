@@ -17,7 +17,7 @@ using kvstore::DType;
 using kvstore::KVStore;
 using kvstore::NDArray;
 
-constexpr std::int64_t kSize = 200'000;
+constexpr std::int64_t kSize = 300'000;
 
 void Expect(bool condition) {
   if (!condition) throw std::runtime_error("wrong result");

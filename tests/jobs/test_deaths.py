@@ -57,9 +57,12 @@ def test_node_killed_before_the_start_is_named(job):
 
 
 def test_whole_job_may_be_suspended_and_resumed(job):
-    job.variables |= {"KVSTORE_HEARTBEAT_TIMEOUT": 2}
+    job.variables |= {"KVSTORE_HEARTBEAT_TIMEOUT": 3, "KVSTORE_TIMEOUT": 3}
     start_training(job)
-    for sent, seconds in ((signal.SIGSTOP, 3), (signal.SIGCONT, 1)):
+    # One worker stops first, so that a round is open.
+    job.nodes["worker 1"].process.send_signal(signal.SIGSTOP)
+    time.sleep(0.2)
+    for sent, seconds in ((signal.SIGSTOP, 4), (signal.SIGCONT, 1)):
         for node in job.nodes.values():
             node.process.send_signal(sent)
         time.sleep(seconds)

@@ -60,7 +60,7 @@ TEST_F(CoordinatorTest, TakenRankAndAnotherStoreTypeAreRefused) {
 TEST_F(CoordinatorTest, SaysWhoIsMissingByRankWhereItCan) {
   Hello(1, Role::kServer, -1);
   Hello(2, Role::kWorker, -1);
-  coordinator_.OnTick(At(2s), 0s);
+  coordinator_.OnTick(At(2s));
   EXPECT_THAT(coordinator_.TakeEffects().warnings,
               ElementsAre("waiting to start: missing 1 worker; joined: a server (host h, pid 1), a "
                           "worker (host h, pid 2)"));
@@ -70,16 +70,10 @@ TEST_F(CoordinatorTest, SilentNodeIsBlamed) {
   StartJob();
   Heartbeat(1, 3s);
   Heartbeat(3, 3s);
-  coordinator_.OnTick(At(4s), 0s);
+  coordinator_.OnTick(At(4s));
   EXPECT_EQ(Verdict(), "none");
-  coordinator_.OnTick(At(4100ms), 0s);
+  coordinator_.OnTick(At(4100ms));
   EXPECT_THAT(Verdict(), HasSubstr("worker 1 (host h, pid 2) has sent no heartbeat for 4.1 s"));
-}
-
-TEST_F(CoordinatorTest, ItsOwnSuspensionIsNotHeldAgainstTheNodes) {
-  StartJob();
-  coordinator_.OnTick(At(60s), /*suspended=*/59s);
-  EXPECT_EQ(Verdict(), "none");
 }
 
 TEST_F(CoordinatorTest, FirstFailureIsTheVerdictForAll) {

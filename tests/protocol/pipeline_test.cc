@@ -30,7 +30,7 @@ class PipelineTest : public testing::Test {
 
   // What goes out now, such as "push a0".
   std::vector<std::string> Sent() {
-    pipeline_.Flush(Instant());
+    pipeline_.Flush();
     std::vector<std::string> sent;
     for (const Outgoing& outgoing : pipeline_.effects().messages) {
       const Batch batch = ParseBatch(outgoing.message).value();
@@ -47,7 +47,7 @@ class PipelineTest : public testing::Test {
   void AnswerOldestPush() {
     const Message reply = Pack(unanswered_.front(), {}, {}, kBlockCredit);
     unanswered_.pop_front();
-    ASSERT_TRUE(pipeline_.OnBatch(0, ParseBatch(reply).value(), Instant()).ok());
+    ASSERT_TRUE(pipeline_.OnBatch(0, ParseBatch(reply).value()).ok());
   }
 
   Pipeline pipeline_{ShardMap::Even(1), {2 * kBlockCredit}};
@@ -87,7 +87,7 @@ TEST_F(PipelineTest, OnlyAnAwaitedReplyIsPlacedInTheUsersArray) {
   EXPECT_EQ(place(reply, KeySpec::kBlockBytes + 4), nullptr);
   reply.block = 2;
   EXPECT_EQ(place(reply, KeySpec::kBlockBytes), nullptr);
-  EXPECT_FALSE(pipeline_.OnBatch(0, ParseBatch(Pack(reply)).value(), Instant()).ok());
+  EXPECT_FALSE(pipeline_.OnBatch(0, ParseBatch(Pack(reply)).value()).ok());
 }
 
 }  // namespace

@@ -91,6 +91,26 @@ TEST_F(ShardStoreTest, CreditAndBorrowedMemoryReturnAtParkingAndNotAtTheRoundsEn
   EXPECT_THAT(sent.values, ElementsAre(7, 7, 7));
 }
 
+TEST(ShardStore, WorkersThatWaitForEachOtherAreParkedAtOnce) {
+  ShardStore store({.num_workers = 2, .map = ShardMap::Even(1), .timeout = 600s}, Registry());
+  for (const int rank : {0, 1}) {
+    const KeySpec key = SpecOf(std::to_string(rank), 1);
+    proto::Control declare;
+    *declare.mutable_declare()->mutable_key() = key.ToProto();
+    ASSERT_TRUE(store.OnControl(0, declare, At(0s)).ok());
+    const Message init = Pack({.key = key.id(), .op = Op::kInit}, Floats({0}));
+    ASSERT_TRUE(store.OnBatch(0, ParseBatch(init).value(), At(0s)).ok());
+  }
+  const std::array gradients = {Floats({1}), Floats({1})};
+  for (const int rank : {0, 1}) {
+    const Record push{.key = KeyIdOf(std::to_string(rank)), .op = Op::kPush};
+    Batch batch = ParseBatch(Pack(push, gradients.at(rank), SettingsOf("add"))).value();
+    ASSERT_TRUE(store.OnBatch(rank, std::move(batch), At(0s)).ok());
+    store.Park(At(0s));
+    EXPECT_EQ(gradients[0].owner.use_count(), rank == 0 ? 2 : 1);
+  }
+}
+
 TEST_F(ShardStoreTest, BadRecordsAreRefusedWithNoEffect) {
   EXPECT_FALSE(Push(0, Floats({1, 2})).ok());
   EXPECT_FALSE(Push(0, Floats({1}), /*round=*/1).ok());

@@ -314,7 +314,6 @@ TEST(Catalog, RefusesBadOptions) {
   expect_refusal("sgd", {{"nesterov", true}}, "'nesterov' needs");
   expect_refusal("sgd", {{"nesterov", true}, {"momentum", 0.9}, {"dampening", 0.1}}, "'nesterov'");
   expect_refusal("sgd", {{"dampening", kInfinity}}, "finite");
-  expect_refusal("ftrl", {{"lr", 0}}, "above 0");
   for (const OptionValue& betas : std::vector<OptionValue>{
            0.9, {0.9}, {0.9, 1.0}, {-0.1, 0.5}, {0.9, kNan}, {0.1, 0.2, 0.3}}) {
     expect_refusal("adam", {{"betas", betas}}, "'betas' is");

@@ -7,7 +7,5 @@ kvstore_test(van_test
   DEPS kv_van)
 target_compile_definitions(van_test PRIVATE KVSTORE_VAN_PEER="$<TARGET_FILE:van_peer>")
 add_dependencies(van_test van_peer)
-set_tests_properties(van_test PROPERTIES
-  ENVIRONMENT TSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp)
 
 kvstore_test(kvbench_test SOURCES kvbench_test.cc DEPS kvbench_common)

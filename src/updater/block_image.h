@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "kvstore/buffer.h"
+
+namespace kvstore {
+
+// All that a Parameter holds, for another copy or a checkpoint. An array that does not exist has
+// null data.
+struct BlockImage {
+  // Of the key's type.
+  Buffer value;
+  // For the half types, the value in float32, so that small updates add up.
+  Buffer master;
+  // The optimizer's arrays by slot, of the compute type.
+  std::vector<Buffer> state;
+  // The optimizer that made the state, or "" if none has run, and how often it has.
+  std::string rule;
+  std::int64_t step = 0;
+};
+
+}  // namespace kvstore

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "protocol/key_spec.h"
+#include "updater/block_image.h"
+
+// A save is BeginSave on one server, WritePart on all, and PublishSave on one. `path` is the user's
+// checkpoint, a directory that every server sees. Each call blocks on storage, is thread-safe and
+// throws nothing. Whenever one fails, or its process is killed or frozen, `path` holds the earlier
+// checkpoint or a later one, whole.
+//
+//   InvalidArgument     a bad path, folder, block, receipt or blob
+//   ResourceExhausted   the disk is full
+//   FailedPrecondition  the storage is not shared or not writable, or the save was overtaken
+//   Unavailable         any other failure of the storage
+
+namespace kvstore {
+
+inline constexpr std::size_t kMaxBlobBytes = std::size_t{8} << 20;
+
+// Called before each array, and each MiB of a larger one. False cancels the call (Cancelled). May
+// be empty.
+using Progress = std::function<bool()>;
+
+struct SavedBlock {
+  std::shared_ptr<const KeySpec> key;
+  std::uint32_t block = 0;
+  BlockImage image;
+  // Pushes or skips of the furthest worker.
+  std::uint64_t rounds = 0;
+};
+
+// Makes `path` if need be, and in it a new folder whose generation is above all that are there.
+// Returns the folder's name.
+absl::StatusOr<std::string> BeginSave(const std::string& path);
+
+// Writes `blocks`, which may be none, durably. Each server gives its own `writer` number, and may
+// call again with it. Returns a small receipt for PublishSave.
+absl::StatusOr<std::string> WritePart(const std::string& path, const std::string& folder,
+                                      int writer, std::span<const SavedBlock> blocks,
+                                      const Progress& progress);
+
+// Takes one receipt from each writer. Checks that their files hold every block of their keys once,
+// makes the save the checkpoint, atomically and durably, and removes the lower generations; those
+// that were unfinished can then never be published. May be repeated with the same arguments.
+absl::Status PublishSave(const std::string& path, const std::string& folder,
+                         const std::vector<std::string>& receipts, const std::string& blob);
+
+// Removes a folder unless it is the published one, even if PublishSave is running. Best effort.
+void DiscardSave(const std::string& path, const std::string& folder);
+
+}  // namespace kvstore

@@ -26,7 +26,7 @@ namespace kvstore {
 
 inline constexpr std::size_t kMaxBlobBytes = std::size_t{8} << 20;
 
-// Called before each array, and each MiB of a larger one. False cancels the call (Cancelled). May
+// Called for each array, and each MiB of a larger one. False cancels the call (Cancelled). May
 // be empty.
 using Progress = std::function<bool()>;
 

@@ -1,0 +1,51 @@
+#include "checkpoint/contents.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "absl/strings/str_format.h"
+#include "base/status.h"
+
+namespace kvstore::checkpoint {
+namespace {
+
+// `pieces` have one name, and are sorted.
+std::optional<std::string> FindFlaw(const std::vector<Piece>& pieces) {
+  const KeySpec& key = *pieces.front().key;
+  std::uint32_t next = 0;
+  for (const Piece& piece : pieces) {
+    if (!HaveSameLayout(key, *piece.key)) {
+      return absl::StrFormat("the parts disagree on the type, shape or blocks of %s", key.Label());
+    }
+    if (piece.block < next) {
+      return absl::StrFormat("the parts hold block %d of %s twice", piece.block, key.Label());
+    }
+    if (piece.block > next) break;
+    ++next;
+  }
+  if (next == key.num_blocks()) return std::nullopt;
+  return absl::StrFormat("no part holds block %d of %s", next, key.Label());
+}
+
+}  // namespace
+
+absl::StatusOr<Contents> OpenContents(
+    const Generation& generation, const std::vector<FileRecord>& parts,
+    const std::function<absl::Status(const std::string&)>& refuse) {
+  Contents contents;
+  for (const FileRecord& part : parts) {
+    absl::StatusOr<std::vector<Piece>> pieces = OpenPart(generation.PathOf(part.name), part);
+    KV_RETURN_IF_ERROR(pieces.status());
+    for (Piece& piece : *pieces) {
+      std::vector<Piece>& of_key = contents[piece.key->name()];
+      of_key.push_back(std::move(piece));
+    }
+  }
+  for (auto& [name, pieces] : contents) {
+    std::ranges::sort(pieces, {}, &Piece::block);
+    if (const std::optional<std::string> flaw = FindFlaw(pieces)) return refuse(*flaw);
+  }
+  return contents;
+}
+
+}  // namespace kvstore::checkpoint

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_format.h"
+#include "base/status.h"
+
+namespace kvstore::checkpoint {
+
+inline constexpr const char* kRestoreRemedy = "Restore it from a copy, or use another checkpoint.";
+
+inline absl::Status Damaged(const std::string& file, const std::string& cause) {
+  return absl::DataLossError(
+      absl::StrFormat("checkpoint file '%s' is damaged: %s. %s", file, cause, kRestoreRemedy));
+}
+
+inline absl::Status TooNew(const std::string& file, const std::string& cause) {
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "checkpoint file '%s' %s. Upgrade kvstore to the release that saved it.", file, cause));
+}
+
+// Returns function(), or what it throws as a status: allocations and the caller's callbacks may.
+template <typename Function>
+auto Guarded(const Function& function) -> decltype(function()) {
+  try {
+    return function();
+  } catch (...) {
+    return CurrentExceptionStatus();
+  }
+}
+
+}  // namespace kvstore::checkpoint

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/unique_fd.h"
+
+namespace kvstore::checkpoint {
+
+// "cannot ACTION 'PATH'", with the cause and a remedy.
+absl::Status FileError(int error_number, const std::string& action, const std::string& path);
+
+// 16 hexadecimal digits, for a name that no other process chooses.
+std::string RandomDigits();
+
+// A file of a checkpoint. Thread-safe.
+class InputFile {
+ public:
+  static absl::StatusOr<InputFile> Open(const std::string& path);
+
+  const std::string& path() const { return path_; }
+  std::uint64_t size() const { return size_; }
+
+  absl::Status CheckSize(std::uint64_t expected) const;
+  absl::Status ReadAt(std::uint64_t offset, std::span<std::byte> out) const;
+  absl::StatusOr<std::string> ReadStart(std::size_t size) const;
+
+ private:
+  InputFile(std::string path, UniqueFd fd, std::uint64_t size)
+      : path_(std::move(path)), fd_(std::move(fd)), size_(size) {}
+
+  std::string path_;
+  UniqueFd fd_;
+  std::uint64_t size_;
+};
+
+// A file that appears whole or not at all. Until Commit it has a temporary name.
+class StagedFile {
+ public:
+  // `staging` is a directory on the file system of `target`.
+  static absl::StatusOr<StagedFile> Create(const std::string& staging, const std::string& target);
+  static bool IsTemporaryName(const std::string& name);
+
+  StagedFile(StagedFile&&) = default;
+  ~StagedFile();
+
+  absl::Status WriteAt(std::uint64_t offset, std::span<const std::byte> bytes);
+  // Makes the bytes durable, then renames. The name is durable after SyncDirectory.
+  absl::Status Commit();
+
+ private:
+  StagedFile(std::string temporary, std::string target, UniqueFd fd)
+      : temporary_(std::move(temporary)), target_(std::move(target)), fd_(std::move(fd)) {}
+
+  std::string temporary_;
+  std::string target_;
+  // Invalid once committed or moved from.
+  UniqueFd fd_;
+  std::uint64_t unsynced_bytes_ = 0;
+};
+
+absl::Status WriteWholeFile(const std::string& staging, const std::string& target,
+                            const std::string& contents);
+
+// False for a symbolic link to one.
+bool IsRealDirectory(const std::string& path);
+absl::StatusOr<std::vector<std::string>> ListDirectory(const std::string& path);
+absl::Status SyncDirectory(const std::string& path);
+// Like mkdir -p, and durable.
+absl::Status MakeDirectories(const std::string& path);
+
+}  // namespace kvstore::checkpoint

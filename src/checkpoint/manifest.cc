@@ -1,0 +1,117 @@
+#include "checkpoint/manifest.h"
+
+#include "absl/strings/str_format.h"
+#include "base/status.h"
+#include "checkpoint/checksum.h"
+#include "checkpoint/errors.h"
+#include "checkpoint/file.h"
+#include "checkpoint/generations.h"
+#include "checkpoint/json.h"
+
+namespace kvstore::checkpoint {
+namespace {
+
+constexpr const char* kFormat = "kvstore-checkpoint";
+constexpr std::uint64_t kVersion = 1;
+// Room for 100,000 parts.
+constexpr std::uint64_t kMaxManifestBytes = std::uint64_t{16} << 20;
+// Json::dump recurses.
+constexpr int kMaxDepth = 16;
+
+Json FromRecord(const FileRecord& record) {
+  return {{"name", record.name}, {"bytes", record.bytes}, {"checksum", record.checksum}};
+}
+
+Json FromRecords(const std::vector<FileRecord>& records) {
+  Json list = Json::array();
+  for (const FileRecord& record : records) list.push_back(FromRecord(record));
+  return list;
+}
+
+FileRecord AsRecord(const Json& value) {
+  FileRecord record = {.name = value.at("name").get<std::string>(),
+                       .bytes = AsUnsigned(value.at("bytes")),
+                       .checksum = value.at("checksum").get<std::string>()};
+  Require(IsDataFileName(record.name), "it names a file that no save writes");
+  return record;
+}
+
+std::vector<FileRecord> AsRecords(const Json& value) {
+  std::vector<FileRecord> records;
+  for (const Json& record : AsArray(value)) records.push_back(AsRecord(record));
+  return records;
+}
+
+// Of the compact form with sorted members, so that an editor's line ends and indents do no harm.
+std::string ChecksumOfContents(const Json& document) {
+  return ChecksumOf(BytesOf(document.dump()));
+}
+
+absl::StatusOr<Manifest> DecodeManifest(const std::string& file, const std::string& text) {
+  Require(!text.empty(), "it is empty");
+  // The parser would stop there, and not see what follows.
+  Require(text.find('\0') == std::string::npos, "it holds NUL bytes, so it is not JSON in UTF-8");
+  Json document = Json::parse(text, [](int depth, Json::parse_event_t, Json&) {
+    Require(depth <= kMaxDepth, "it is nested too deeply");
+    return true;
+  });
+  Require(document.at("format") == kFormat, "it is not a kvstore manifest");
+  const std::uint64_t version = AsUnsigned(document.at("version"));
+  if (version > kVersion) {
+    return TooNew(file, absl::StrFormat("has format version %d, but this release reads up to %d",
+                                        version, kVersion));
+  }
+  const auto checksum = document.at("checksum").get<std::string>();
+  document.erase("checksum");
+  Require(checksum == ChecksumOfContents(document), "its contents do not match its checksum");
+
+  Manifest manifest = {.folder = document.at("folder").get<std::string>(),
+                       .blob = AsRecord(document.at("blob")),
+                       .parts = AsRecords(document.at("parts"))};
+  Require(IsFolderName(manifest.folder), "it names a folder that no save makes");
+  return manifest;
+}
+
+}  // namespace
+
+std::string EncodeManifest(const Manifest& manifest) {
+  Json document = {{"format", kFormat},
+                   {"version", kVersion},
+                   {"folder", manifest.folder},
+                   {"blob", FromRecord(manifest.blob)},
+                   {"parts", FromRecords(manifest.parts)}};
+  document["checksum"] = ChecksumOfContents(document);
+  return document.dump(2) + "\n";
+}
+
+absl::StatusOr<Manifest> ReadManifest(const std::string& path) {
+  const absl::StatusOr<InputFile> file = InputFile::Open(ManifestPath(path));
+  KV_RETURN_IF_ERROR(file.status());
+  if (file->size() > kMaxManifestBytes) return Damaged(file->path(), "it is far too large");
+  const absl::StatusOr<std::string> text = file->ReadStart(file->size());
+  KV_RETURN_IF_ERROR(text.status());
+  return Decoding([&] { return DecodeManifest(file->path(), *text); },
+                  [&](const std::string& cause) { return Damaged(file->path(), cause); });
+}
+
+std::string EncodeReceipt(const std::string& folder, const std::vector<FileRecord>& parts) {
+  return Json{{"folder", folder}, {"parts", FromRecords(parts)}}.dump();
+}
+
+absl::StatusOr<std::vector<FileRecord>> DecodeReceipt(const std::string& folder,
+                                                      const std::string& receipt) {
+  return Decoding(
+      [&]() -> absl::StatusOr<std::vector<FileRecord>> {
+        const Json document = Json::parse(receipt);
+        Require(document.at("folder") == folder, "it is for another save");
+        return AsRecords(document.at("parts"));
+      },
+      [&](const std::string& cause) {
+        return absl::InvalidArgumentError(absl::StrFormat(
+            "a server's receipt for the save '%s' is unusable: %s. Save again, with one release "
+            "of kvstore on all servers.",
+            folder, cause));
+      });
+}
+
+}  // namespace kvstore::checkpoint

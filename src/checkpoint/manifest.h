@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace kvstore::checkpoint {
+
+struct FileRecord {
+  std::string name;
+  std::uint64_t bytes = 0;
+  // Of the whole blob, or of a part's header, which holds those of its arrays.
+  std::string checksum;
+
+  bool operator==(const FileRecord&) const = default;
+};
+
+// Says which save is the checkpoint. Its names are checked, so they stay inside the directory.
+struct Manifest {
+  std::string folder;
+  FileRecord blob;
+  std::vector<FileRecord> parts;
+
+  bool operator==(const Manifest&) const = default;
+};
+
+std::string EncodeManifest(const Manifest& manifest);
+// NotFound if the checkpoint at `path` has none.
+absl::StatusOr<Manifest> ReadManifest(const std::string& path);
+
+// One writer's share of the manifest.
+std::string EncodeReceipt(const std::string& folder, const std::vector<FileRecord>& parts);
+absl::StatusOr<std::vector<FileRecord>> DecodeReceipt(const std::string& folder,
+                                                      const std::string& receipt);
+
+}  // namespace kvstore::checkpoint

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "checkpoint/file.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/part_header.h"
+
+namespace kvstore::checkpoint {
+
+// A saved block, and the open part that holds it.
+struct Piece : StoredBlock {
+  std::shared_ptr<const InputFile> file;
+
+  // Fills `out` from `offset` in one of `arrays`, which must hold that range. Verifies the chunks
+  // that it touches.
+  absl::Status Read(std::size_t array, std::uint64_t offset, std::span<std::byte> out) const;
+};
+
+// Verifies the part's size and header.
+absl::StatusOr<std::vector<Piece>> OpenPart(const std::string& path, const FileRecord& record);
+
+}  // namespace kvstore::checkpoint

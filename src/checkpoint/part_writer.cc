@@ -1,0 +1,145 @@
+#include "checkpoint/part_writer.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "absl/strings/str_format.h"
+#include "base/status.h"
+#include "checkpoint/checksum.h"
+#include "checkpoint/file.h"
+#include "checkpoint/part_header.h"
+#include "checkpoint/safetensors.h"
+#include "ndarray/element.h"
+
+namespace kvstore::checkpoint {
+namespace {
+
+// Well under the format's limit, because parsed JSON takes ten times the memory of its text.
+constexpr std::size_t kHeaderBudget = kMaxHeaderBytes / 4;
+
+using Bytes = std::span<const std::byte>;
+
+const Buffer& ArrayOf(const BlockImage& image, std::size_t array) {
+  if (array >= kFirstStateArray) return image.state[array - kFirstStateArray];
+  return array == kValueArray ? image.value : image.master;
+}
+
+// Calls visit(offset, chunk).
+template <typename Visit>
+absl::Status ForEachChunk(const Buffer& buffer, const Progress& progress, const Visit& visit) {
+  for (std::size_t offset = 0; offset < buffer.size; offset += kChunkBytes) {
+    if (progress && !progress()) return absl::CancelledError("the save was cancelled.");
+    KV_RETURN_IF_ERROR(
+        visit(offset, Bytes(buffer.data + offset, std::min(kChunkBytes, buffer.size - offset))));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status BadBlock(const SavedBlock& block, const std::string& cause) {
+  return absl::InvalidArgumentError(
+      absl::StrFormat("cannot save block %d of %s: %s. This is a bug in kvstore; please report it.",
+                      block.block, block.key->Label(), cause));
+}
+
+// By key and number, so that the files do not depend on the caller's order.
+absl::StatusOr<std::vector<const SavedBlock*>> Sorted(std::span<const SavedBlock> blocks) {
+  std::vector<const SavedBlock*> sorted;
+  for (const SavedBlock& block : blocks) {
+    if (!block.key) {
+      return absl::InvalidArgumentError(
+          "cannot save a block that has no key. This is a bug in kvstore; please report it.");
+    }
+    sorted.push_back(&block);
+  }
+  const auto place = [](const SavedBlock* block) {
+    return std::tie(block->key->name(), block->block);
+  };
+  std::ranges::sort(sorted, {}, place);
+  const auto repeated = std::ranges::adjacent_find(sorted, {}, place);
+  if (repeated != sorted.end()) return BadBlock(**repeated, "it was given twice");
+  return sorted;
+}
+
+// Checks the block and takes its checksums.
+absl::StatusOr<StoredBlock> Describe(const SavedBlock& block, const Progress& progress) {
+  const KeySpec& key = *block.key;
+  const BlockImage& image = block.image;
+  if (block.block >= key.num_blocks()) return BadBlock(block, "the key has no such block");
+  if (image.step < 0) return BadBlock(block, "its step is negative");
+  if (image.master.data != nullptr && ComputeDType(key.dtype()) == key.dtype()) {
+    return BadBlock(block, "it has a master, but not a half type");
+  }
+  StoredBlock stored = {block.key, block.block, image.rule, image.step, block.rounds};
+  stored.arrays.resize(kFirstStateArray + image.state.size());
+  for (std::size_t array = 0; array < stored.arrays.size(); ++array) {
+    const Buffer& buffer = ArrayOf(image, array);
+    if (buffer.data == nullptr && array != kValueArray) continue;
+    if (buffer.size != ArrayBytes(key, block.block, array) ||
+        (buffer.data == nullptr && buffer.size > 0)) {
+      return BadBlock(block, "an array has the wrong size");
+    }
+    stored.arrays[array] = StoredArray{.bytes = buffer.size};
+    KV_RETURN_IF_ERROR(ForEachChunk(buffer, progress, [&](std::size_t, Bytes chunk) {
+      stored.arrays[array]->checksums += ChecksumOf(chunk);
+      return absl::OkStatus();
+    }));
+  }
+  return stored;
+}
+
+// `stored` describes `blocks`.
+absl::StatusOr<FileRecord> WriteFile(const Generation& generation, int writer,
+                                     std::span<const SavedBlock* const> blocks,
+                                     std::span<StoredBlock> stored, const Progress& progress) {
+  const absl::StatusOr<std::string> header = EncodePartHeader(stored);
+  KV_RETURN_IF_ERROR(header.status());
+  const std::string checksum = ChecksumOf(BytesOf(*header));
+  FileRecord record = {PartName(writer, checksum), header->size(), checksum};
+
+  absl::StatusOr<StagedFile> file =
+      StagedFile::Create(generation.Staging(), generation.PathOf(record.name));
+  KV_RETURN_IF_ERROR(file.status());
+  KV_RETURN_IF_ERROR(file->WriteAt(0, BytesOf(*header)));
+  for (std::size_t i = 0; i < blocks.size(); ++i) {
+    for (std::size_t array = 0; array < stored[i].arrays.size(); ++array) {
+      const std::optional<StoredArray>& place = stored[i].arrays[array];
+      if (!place) continue;
+      record.bytes += place->bytes;
+      KV_RETURN_IF_ERROR(ForEachChunk(ArrayOf(blocks[i]->image, array), progress,
+                                      [&](std::size_t offset, Bytes chunk) {
+                                        return file->WriteAt(place->offset + offset, chunk);
+                                      }));
+    }
+  }
+  KV_RETURN_IF_ERROR(file->Commit());
+  return record;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<FileRecord>> WritePartFiles(const Generation& generation, int writer,
+                                                       std::span<const SavedBlock> blocks,
+                                                       const Progress& progress) {
+  const absl::StatusOr<std::vector<const SavedBlock*>> sorted = Sorted(blocks);
+  KV_RETURN_IF_ERROR(sorted.status());
+  std::vector<FileRecord> records;
+  for (std::span<const SavedBlock* const> left = *sorted; !left.empty();) {
+    std::vector<StoredBlock> stored;
+    for (std::size_t header_bytes = 0;
+         stored.size() < left.size() && header_bytes < kHeaderBudget;) {
+      absl::StatusOr<StoredBlock> block = Describe(*left[stored.size()], progress);
+      KV_RETURN_IF_ERROR(block.status());
+      header_bytes += HeaderBytesBound(*block);
+      stored.push_back(*std::move(block));
+    }
+    absl::StatusOr<FileRecord> record =
+        WriteFile(generation, writer, left.first(stored.size()), stored, progress);
+    KV_RETURN_IF_ERROR(record.status());
+    records.push_back(*std::move(record));
+    left = left.subspan(stored.size());
+  }
+  KV_RETURN_IF_ERROR(SyncDirectory(generation.Directory()));
+  return records;
+}
+
+}  // namespace kvstore::checkpoint

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "checkpoint/generations.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/writer.h"
+
+namespace kvstore::checkpoint {
+
+// Checks `blocks`, and writes them durably in as many files as their headers need.
+absl::StatusOr<std::vector<FileRecord>> WritePartFiles(const Generation& generation, int writer,
+                                                       std::span<const SavedBlock> blocks,
+                                                       const Progress& progress);
+
+}  // namespace kvstore::checkpoint

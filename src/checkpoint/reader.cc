@@ -1,0 +1,185 @@
+#include "checkpoint/reader.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "base/memory.h"
+#include "base/status.h"
+#include "checkpoint/checksum.h"
+#include "checkpoint/contents.h"
+#include "checkpoint/errors.h"
+#include "checkpoint/generations.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/reassemble.h"
+#include "checkpoint/writer.h"
+#include "ndarray/access.h"
+
+namespace kvstore {
+namespace checkpoint {
+namespace {
+
+absl::Status NoManifest(const std::string& path) {
+  const absl::StatusOr<std::vector<Generation>> generations = Generation::List(path);
+  if (generations.ok() && !generations->empty()) {
+    return absl::NotFoundError(absl::StrFormat(
+        "'%s' holds only an unfinished save: '%s' was never written, or has been lost. Use "
+        "another checkpoint, or save again.",
+        path, ManifestPath(path)));
+  }
+  return absl::NotFoundError(absl::StrFormat(
+      "there is no checkpoint at '%s': '%s' does not exist. Give the directory that was saved to, "
+      "on storage that this host sees.",
+      path, ManifestPath(path)));
+}
+
+absl::StatusOr<std::string> ReadBlob(const Generation& generation, const FileRecord& record) {
+  const absl::StatusOr<InputFile> file = InputFile::Open(generation.PathOf(record.name));
+  KV_RETURN_IF_ERROR(file.status());
+  KV_RETURN_IF_ERROR(file->CheckSize(record.bytes));
+  if (record.bytes > kMaxBlobBytes) return Damaged(file->path(), "it is larger than any blob");
+  absl::StatusOr<std::string> blob = file->ReadStart(record.bytes);
+  if (blob.ok() && ChecksumOf(BytesOf(*blob)) != record.checksum) {
+    return Damaged(file->path(), "it does not match its checksum");
+  }
+  return blob;
+}
+
+SavedKey Summarize(const std::vector<Piece>& pieces) {
+  SavedKey key = {.spec = *pieces.front().key, .min_step = pieces.front().step};
+  for (const Piece& piece : pieces) {
+    key.rounds = std::max(key.rounds, piece.rounds);
+    if (!piece.rule.empty()) key.rules.insert(piece.rule);
+    key.min_step = std::min(key.min_step, piece.step);
+    key.max_step = std::max(key.max_step, piece.step);
+    for (const std::optional<StoredArray>& array : piece.arrays) {
+      if (array) key.stored_bytes += array->bytes;
+    }
+  }
+  return key;
+}
+
+// `scratch` has kChunkBytes.
+absl::Status StreamArray(const Piece& piece, std::size_t array, const Buffer& scratch,
+                         const Checkpoint::Sink& sink) {
+  const std::uint64_t bytes = piece.arrays[array] ? piece.arrays[array]->bytes : 0;
+  for (std::uint64_t offset = 0; offset < bytes; offset += kChunkBytes) {
+    const std::span chunk(scratch.data, std::min(kChunkBytes, bytes - offset));
+    KV_RETURN_IF_ERROR(piece.Read(array, offset, chunk));
+    KV_RETURN_IF_ERROR(sink(chunk));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace checkpoint
+
+using checkpoint::Guarded;
+using checkpoint::Manifest;
+using checkpoint::Piece;
+
+struct Checkpoint::State {
+  std::string path;
+  std::string folder;
+  std::string blob;
+  checkpoint::Contents contents;
+  std::vector<SavedKey> keys;
+
+  static absl::StatusOr<Checkpoint> Open(const std::string& path, const Manifest& manifest) {
+    const auto generation = checkpoint::Generation::At(path, manifest.folder);
+    KV_RETURN_IF_ERROR(generation.status());
+    absl::StatusOr<std::string> blob = checkpoint::ReadBlob(*generation, manifest.blob);
+    KV_RETURN_IF_ERROR(blob.status());
+    absl::StatusOr<checkpoint::Contents> contents =
+        checkpoint::OpenContents(*generation, manifest.parts, [&](const std::string& cause) {
+          return checkpoint::Damaged(checkpoint::ManifestPath(path), cause);
+        });
+    KV_RETURN_IF_ERROR(contents.status());
+
+    State state = {path, manifest.folder, *std::move(blob), *std::move(contents)};
+    for (const auto& [name, pieces] : state.contents) {
+      state.keys.push_back(checkpoint::Summarize(pieces));
+    }
+    return Checkpoint(std::make_shared<const State>(std::move(state)));
+  }
+
+  absl::StatusOr<std::span<const Piece>> PiecesOf(const std::string& name) const {
+    const auto found = contents.find(name);
+    if (found != contents.end()) return std::span(found->second);
+    return absl::NotFoundError(absl::StrFormat(
+        "the checkpoint at '%s' has no key '%s'. See its keys with `kvctl checkpoint list`.", path,
+        name));
+  }
+};
+
+absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path) {
+  return Guarded([&]() -> absl::StatusOr<Checkpoint> {
+    KV_RETURN_IF_ERROR(checkpoint::CheckPath(path));
+    absl::StatusOr<Manifest> manifest = checkpoint::ReadManifest(path);
+    while (manifest.ok()) {
+      absl::StatusOr<Checkpoint> opened = State::Open(path, *manifest);
+      if (opened.ok()) return opened;
+      // A save may have replaced the files since the manifest was read.
+      const Manifest tried = *std::exchange(manifest, checkpoint::ReadManifest(path));
+      if (manifest.ok() && *manifest == tried) return opened;
+    }
+    return absl::IsNotFound(manifest.status()) ? checkpoint::NoManifest(path) : manifest.status();
+  });
+}
+
+const std::string& Checkpoint::blob() const { return state_->blob; }
+const std::string& Checkpoint::folder() const { return state_->folder; }
+const std::vector<SavedKey>& Checkpoint::keys() const { return state_->keys; }
+
+const SavedKey* Checkpoint::Find(const std::string& name) const {
+  const auto found = std::ranges::lower_bound(
+      keys(), name, {}, [](const SavedKey& key) -> const std::string& { return key.spec.name(); });
+  return found != keys().end() && found->spec.name() == name ? &*found : nullptr;
+}
+
+absl::StatusOr<BlockImage> Checkpoint::Read(const KeySpec& layout, std::uint32_t block) const {
+  return Guarded([&]() -> absl::StatusOr<BlockImage> {
+    const absl::StatusOr<std::span<const Piece>> pieces = state_->PiecesOf(layout.name());
+    KV_RETURN_IF_ERROR(pieces.status());
+    const KeySpec& saved = *pieces->front().key;
+    if (saved.dtype() != layout.dtype() || saved.shape() != layout.shape()) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "%s is %s, but the checkpoint at '%s' has it as %s. Use the model that was saved.",
+          layout.Label(), Describe(layout.dtype(), layout.shape()), state_->path,
+          Describe(saved.dtype(), saved.shape())));
+    }
+    if (block >= layout.num_blocks()) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "%s has no block %d. Ask for one below %d.", layout.Label(), block, layout.num_blocks()));
+    }
+    return checkpoint::Reassemble(*pieces, layout, block);
+  });
+}
+
+absl::Status Checkpoint::StreamValue(const std::string& name, const Sink& sink) const {
+  return Guarded([&]() -> absl::Status {
+    const absl::StatusOr<std::span<const Piece>> pieces = state_->PiecesOf(name);
+    KV_RETURN_IF_ERROR(pieces.status());
+    const Buffer scratch = AllocateBuffer(checkpoint::kChunkBytes);
+    for (const Piece& piece : *pieces) {
+      KV_RETURN_IF_ERROR(checkpoint::StreamArray(piece, checkpoint::kValueArray, scratch, sink));
+    }
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Checkpoint::Verify() const {
+  return Guarded([&]() -> absl::Status {
+    const Buffer scratch = AllocateBuffer(checkpoint::kChunkBytes);
+    const Sink drop = [](std::span<const std::byte>) { return absl::OkStatus(); };
+    for (const auto& [name, pieces] : state_->contents) {
+      for (const Piece& piece : pieces) {
+        for (std::size_t array = 0; array < piece.arrays.size(); ++array) {
+          KV_RETURN_IF_ERROR(checkpoint::StreamArray(piece, array, scratch, drop));
+        }
+      }
+    }
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace kvstore

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "checkpoint/part_reader.h"
+#include "protocol/key_spec.h"
+#include "updater/block_image.h"
+
+namespace kvstore::checkpoint {
+
+// Makes a block of `layout` from `pieces`, which are all the saved blocks of that key, as
+// Checkpoint::Read describes. Throws Error if memory runs out.
+absl::StatusOr<BlockImage> Reassemble(std::span<const Piece> pieces, const KeySpec& layout,
+                                      std::uint32_t block);
+
+}  // namespace kvstore::checkpoint

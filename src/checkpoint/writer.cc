@@ -1,0 +1,153 @@
+#include "checkpoint/writer.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "base/status.h"
+#include "checkpoint/checksum.h"
+#include "checkpoint/contents.h"
+#include "checkpoint/errors.h"
+#include "checkpoint/file.h"
+#include "checkpoint/generations.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/part_writer.h"
+
+namespace kvstore {
+namespace checkpoint {
+namespace {
+
+// A file that vanished is only the symptom if the folder was sealed or removed.
+absl::Status Explained(const Generation& generation, const absl::Status& failure) {
+  if (!absl::IsNotFound(failure)) return failure;
+  KV_RETURN_IF_ERROR(generation.CheckUnsealed());
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "a file that a server wrote in '%s' is not there for this one, so the servers do not share "
+      "storage. Save to a directory that every server sees under the same path.",
+      generation.Directory()));
+}
+
+absl::StatusOr<Manifest> MakeManifest(const std::string& folder,
+                                      const std::vector<std::string>& receipts,
+                                      const std::string& blob) {
+  if (blob.size() > kMaxBlobBytes) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the checkpoint's blob has %d bytes, but the limit is %d. Keep large data in a key.",
+        blob.size(), kMaxBlobBytes));
+  }
+  const std::string checksum = ChecksumOf(BytesOf(blob));
+  Manifest manifest = {.folder = folder, .blob = {BlobName(checksum), blob.size(), checksum}};
+  for (const std::string& receipt : receipts) {
+    const absl::StatusOr<std::vector<FileRecord>> parts = DecodeReceipt(folder, receipt);
+    KV_RETURN_IF_ERROR(parts.status());
+    manifest.parts.insert(manifest.parts.end(), parts->begin(), parts->end());
+  }
+  std::ranges::sort(manifest.parts, {}, &FileRecord::name);
+  return manifest;
+}
+
+absl::Status ReplaceManifest(const std::string& path, const Generation& generation,
+                             const std::vector<Generation>& lower, const Manifest& manifest,
+                             const std::string& blob) {
+  KV_RETURN_IF_ERROR(generation.CheckUnsealed());
+  const auto refuse = [&](const std::string& cause) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the save in '%s' is not whole: %s. Save again.", generation.Directory(), cause));
+  };
+  KV_RETURN_IF_ERROR(OpenContents(generation, manifest.parts, refuse).status());
+  KV_RETURN_IF_ERROR(
+      WriteWholeFile(generation.Staging(), generation.PathOf(manifest.blob.name), blob));
+  KV_RETURN_IF_ERROR(SyncDirectory(generation.Directory()));
+  // Before the rename: or a lower save could publish after it, and then be removed.
+  for (const Generation& earlier : lower) KV_RETURN_IF_ERROR(earlier.Seal());
+  KV_RETURN_IF_ERROR(SyncDirectory(path));
+  return WriteWholeFile(generation.Staging(), ManifestPath(path), EncodeManifest(manifest));
+}
+
+// Removes what repeated calls wrote in vain.
+void TidyPublished(const std::string& path, const Generation& generation) {
+  // Until it is sealed, another call may publish it with other files.
+  if (!generation.Seal().ok()) return;
+  const absl::StatusOr<Manifest> manifest = ReadManifest(path);
+  if (!manifest.ok() || manifest->folder != generation.folder()) return;
+  if (!SyncDirectory(path).ok()) return;
+  std::vector<std::string> listed = {manifest->blob.name};
+  for (const FileRecord& part : manifest->parts) listed.push_back(part.name);
+  generation.RemoveFilesExcept(listed);
+}
+
+absl::StatusOr<std::string> Write(const std::string& path, const std::string& folder, int writer,
+                                  std::span<const SavedBlock> blocks, const Progress& progress) {
+  const absl::StatusOr<Generation> generation = Generation::At(path, folder);
+  KV_RETURN_IF_ERROR(generation.status());
+  KV_RETURN_IF_ERROR(generation->CheckUnsealed());
+  const absl::StatusOr<std::vector<FileRecord>> parts =
+      WritePartFiles(*generation, writer, blocks, progress);
+  if (!parts.ok()) return Explained(*generation, parts.status());
+  return EncodeReceipt(folder, *parts);
+}
+
+absl::Status Publish(const std::string& path, const std::string& folder,
+                     const std::vector<std::string>& receipts, const std::string& blob) {
+  const absl::StatusOr<Generation> generation = Generation::At(path, folder);
+  KV_RETURN_IF_ERROR(generation.status());
+  const absl::StatusOr<Manifest> manifest = MakeManifest(folder, receipts, blob);
+  KV_RETURN_IF_ERROR(manifest.status());
+  absl::StatusOr<std::vector<Generation>> lower = Generation::List(path);
+  if (!lower.ok()) return Explained(*generation, lower.status());
+  std::erase_if(*lower, [&](const Generation& other) { return other.folder() >= folder; });
+
+  const absl::Status replaced = ReplaceManifest(path, *generation, *lower, *manifest, blob);
+  if (!replaced.ok()) {
+    // An earlier call, whose reply was lost, may have done it.
+    const absl::StatusOr<Manifest> published = ReadManifest(path);
+    if (!published.ok() || *published != *manifest) return Explained(*generation, replaced);
+  }
+  KV_RETURN_IF_ERROR(SyncDirectory(path));
+  TidyPublished(path, *generation);
+  for (const Generation& earlier : *lower) earlier.Remove();
+  return absl::OkStatus();
+}
+
+absl::Status Discard(const std::string& path, const std::string& folder) {
+  const absl::StatusOr<Generation> generation = Generation::At(path, folder);
+  KV_RETURN_IF_ERROR(generation.status());
+  // First, so that it cannot be published after the manifest is read.
+  KV_RETURN_IF_ERROR(generation->Seal());
+  const absl::StatusOr<Manifest> published = ReadManifest(path);
+  if (published.ok() ? published->folder == folder : !absl::IsNotFound(published.status())) {
+    return published.status();
+  }
+  // After a power cut, the manifest must not be an older one that names this folder.
+  KV_RETURN_IF_ERROR(SyncDirectory(path));
+  generation->Remove();
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace checkpoint
+
+absl::StatusOr<std::string> BeginSave(const std::string& path) {
+  return checkpoint::Guarded([&]() -> absl::StatusOr<std::string> {
+    const absl::StatusOr<checkpoint::Generation> generation = checkpoint::Generation::Begin(path);
+    KV_RETURN_IF_ERROR(generation.status());
+    return generation->folder();
+  });
+}
+
+absl::StatusOr<std::string> WritePart(const std::string& path, const std::string& folder,
+                                      int writer, std::span<const SavedBlock> blocks,
+                                      const Progress& progress) {
+  return checkpoint::Guarded(
+      [&] { return checkpoint::Write(path, folder, writer, blocks, progress); });
+}
+
+absl::Status PublishSave(const std::string& path, const std::string& folder,
+                         const std::vector<std::string>& receipts, const std::string& blob) {
+  return checkpoint::Guarded([&] { return checkpoint::Publish(path, folder, receipts, blob); });
+}
+
+void DiscardSave(const std::string& path, const std::string& folder) {
+  checkpoint::Guarded([&] { return checkpoint::Discard(path, folder); }).IgnoreError();
+}
+
+}  // namespace kvstore

@@ -1,3 +1,4 @@
 add_subdirectory(kvbench)
+add_subdirectory(kvctl)
 add_subdirectory(kvstored)
 add_subdirectory(launch)

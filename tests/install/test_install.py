@@ -71,6 +71,11 @@ def test_programs_load_the_installed_library(prefix, library, program):
     assert Path(loaded[1]).resolve() == library.resolve()
 
 
+def test_kvctl_reads_a_checkpoint(prefix):
+    fixture = Path(__file__).parents[1] / "checkpoint" / "fixtures" / "v1"
+    assert "is intact" in run(prefix / "bin" / "kvctl", "checkpoint", "verify", fixture)
+
+
 @pytest.mark.parametrize("name", HEADERS)
 def test_a_header_compiles_alone_with_only_the_standard_library(prefix, name):
     header = prefix / "include" / "kvstore" / name

@@ -1,0 +1,99 @@
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "checkpoint/export.h"
+#include "checkpoint/reader.h"
+#include "checkpoint/safetensors.h"
+#include "commands.h"
+
+namespace kvctl {
+namespace {
+
+using kvstore::Checkpoint;
+using kvstore::SavedKey;
+
+constexpr std::size_t kColumns = 7;
+using Row = std::array<std::string, kColumns>;
+
+// Escapes control characters, and all but ASCII in a name that is not UTF-8.
+std::string Printable(const std::string& name) {
+  return kvstore::checkpoint::CanNameTensor(name) ? absl::Utf8SafeCHexEscape(name)
+                                                  : absl::CHexEscape(name);
+}
+
+Row RowOf(const SavedKey& key) {
+  return {Printable(key.spec.name()),
+          std::string(NameOf(key.spec.dtype())),
+          absl::StrCat("[", absl::StrJoin(key.spec.shape(), ","), "]"),
+          key.rules.empty() ? "-" : Printable(absl::StrJoin(key.rules, ",")),
+          key.min_step == key.max_step ? absl::StrCat(key.max_step)
+                                       : absl::StrCat(key.min_step, "..", key.max_step),
+          absl::StrCat(key.spec.nbytes()),
+          absl::StrCat(key.stored_bytes - key.spec.nbytes())};
+}
+
+// In characters of UTF-8.
+std::size_t Width(const std::string& text) {
+  return std::ranges::count_if(text, [](char byte) { return (byte & 0xc0) != 0x80; });
+}
+
+void PrintTable(const std::vector<Row>& rows) {
+  // One long name should not push every other row off the screen.
+  constexpr std::size_t kMaxWidth = 80;
+  std::array<std::size_t, kColumns> widths = {};
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; i < kColumns; ++i) {
+      if (Width(row[i]) <= kMaxWidth) widths[i] = std::max(widths[i], Width(row[i]));
+    }
+  }
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; i + 1 < kColumns; ++i) {
+      std::cout << row[i] << std::string(widths[i] - std::min(widths[i], Width(row[i])) + 2, ' ');
+    }
+    std::cout << row.back() << '\n';
+  }
+}
+
+std::string Summary(const Checkpoint& checkpoint) {
+  std::uint64_t bytes = 0;
+  for (const SavedKey& key : checkpoint.keys()) bytes += key.stored_bytes;
+  const std::size_t keys = checkpoint.keys().size();
+  return absl::StrFormat("%d %s in %d bytes, and a blob of %d bytes", keys,
+                         keys == 1 ? "key" : "keys", bytes, checkpoint.blob().size());
+}
+
+}  // namespace
+
+absl::Status ListCheckpoint(Operands operands) {
+  const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(operands[0]);
+  KV_RETURN_IF_ERROR(checkpoint.status());
+  std::vector<Row> rows = {
+      {"KEY", "TYPE", "SHAPE", "OPTIMIZER", "STEP", "VALUE_BYTES", "STATE_BYTES"}};
+  for (const SavedKey& key : checkpoint->keys()) rows.push_back(RowOf(key));
+  PrintTable(rows);
+  std::cout << checkpoint->folder() << ": " << Summary(*checkpoint) << '\n';
+  return absl::OkStatus();
+}
+
+absl::Status VerifyCheckpoint(Operands operands) {
+  const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(operands[0]);
+  KV_RETURN_IF_ERROR(checkpoint.status());
+  KV_RETURN_IF_ERROR(checkpoint->Verify());
+  std::cout << operands[0] << " is intact: " << Summary(*checkpoint) << '\n';
+  return absl::OkStatus();
+}
+
+absl::Status ExportCheckpoint(Operands operands) {
+  return kvstore::ExportCheckpoint(operands[0], operands[1]);
+}
+
+}  // namespace kvctl

@@ -1,0 +1,255 @@
+// Saves that are killed, frozen or failed at each of their file calls.
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <future>
+#include <thread>
+
+#include "checkpoint/file_calls.h"
+#include "checkpoint/helpers.h"
+
+namespace kvstore {
+namespace {
+
+using absl::StatusCode;
+using testing::AnyOf;
+using testing::ElementsAre;
+
+// Runs `work` on its own thread, and holds it before one of its file calls.
+class Frozen {
+ public:
+  Frozen(int call, const std::function<absl::Status()>& work) {
+    thread_ = std::thread([this, call, work] {
+      const FileCallHook hook(AtCall(call, [this] {
+        is_held_ = true;
+        stopped_.set_value();
+        woken_.get_future().wait();
+        return 0;
+      }));
+      status_ = work();
+      if (!is_held_) stopped_.set_value();
+    });
+    has_stopped_.wait();
+  }
+  ~Frozen() { Finish().IgnoreError(); }
+
+  // False if the work has fewer calls.
+  bool is_held() const { return is_held_; }
+
+  absl::Status Finish() {
+    if (thread_.joinable()) {
+      woken_.set_value();
+      thread_.join();
+    }
+    return status_;
+  }
+
+ private:
+  bool is_held_ = false;
+  std::promise<void> stopped_;
+  std::future<void> has_stopped_ = stopped_.get_future();
+  std::promise<void> woken_;
+  absl::Status status_;
+  std::thread thread_;
+};
+
+class Crash : public CheckpointTest {
+ protected:
+  void StartFromVersionOne() {
+    fs::remove_all(path_);
+    ASSERT_THAT(SaveVersion(1), IsOk());
+  }
+
+  // Returns whether the save had that many calls.
+  bool KillSaveAtCall(int call, int version) {
+    const pid_t child = fork();
+    if (child == 0) {
+      const FileCallHook hook(AtCall(call, [] { return raise(SIGKILL); }));
+      _exit(SaveVersion(version).ok() ? 0 : 1);
+    }
+    int status = 0;
+    EXPECT_EQ(waitpid(child, &status, 0), child);
+    EXPECT_THAT(status, AnyOf(0, SIGKILL));
+    return status == SIGKILL;
+  }
+};
+
+TEST_F(Crash, AKillAtAnyCallLeavesTheOldCheckpointOrTheNew) {
+  std::vector<int> versions;
+  for (int call = 0;; ++call) {
+    SCOPED_TRACE(call);
+    StartFromVersionOne();
+    if (!KillSaveAtCall(call, 2)) break;
+    versions.push_back(SavedVersion());
+    ASSERT_THAT(SaveVersion(3), IsOk());
+    EXPECT_EQ(SavedVersion(), 3);
+    ExpectNoLeftovers();
+  }
+  EXPECT_TRUE(std::ranges::is_sorted(versions));
+  EXPECT_THAT(std::set(versions.begin(), versions.end()), ElementsAre(1, 2));
+}
+
+TEST_F(Crash, AKilledFirstSaveIsRefusedAsUnfinished) {
+  ASSERT_TRUE(KillSaveAtCall(10, 1));
+  EXPECT_THAT(Checkpoint::Open(path_), FailsWith(StatusCode::kNotFound, "unfinished save"));
+}
+
+TEST_F(Crash, AFullDiskAtAnyCallIsReportedAndLosesNothing) {
+  int failures = 0;
+  bool is_reached = true;
+  for (int call = 0; is_reached; ++call) {
+    SCOPED_TRACE(call);
+    StartFromVersionOne();
+    is_reached = false;
+    absl::Status status;
+    {
+      const FileCallHook hook(AtCall(call, [&] {
+        is_reached = true;
+        return ENOSPC;
+      }));
+      status = SaveVersion(2);
+    }
+    if (status.ok()) {
+      EXPECT_EQ(SavedVersion(), 2);
+      continue;
+    }
+    ++failures;
+    EXPECT_THAT(status, FailsWith(StatusCode::kResourceExhausted, "Free some space"));
+    // It is the new one only if the last fsync failed.
+    if (SavedVersion() == 1) ExpectNoLeftovers();
+  }
+  EXPECT_GT(failures, 20);
+}
+
+TEST_F(Crash, ASaveThatWakesAtAnyPointOfALaterOneDoesNoHarm) {
+  int overtaken = 0;
+  bool is_held = true;
+  for (int frozen_at = 0; is_held; ++frozen_at) {
+    bool is_woken = true;
+    for (int woken_at = 0; is_woken; ++woken_at) {
+      SCOPED_TRACE(testing::Message() << "frozen at " << frozen_at << ", woken at " << woken_at);
+      StartFromVersionOne();
+      const std::string folder = ValueOrThrow(BeginSave(path_));
+      Frozen earlier(frozen_at, [&] {
+        const auto receipts = WriteParts(path_, folder, Model(2), 2);
+        absl::Status status =
+            receipts.ok() ? PublishSave(path_, folder, *receipts, "2") : receipts.status();
+        DiscardSave(path_, folder);
+        return status;
+      });
+      is_held = earlier.is_held();
+      is_woken = false;
+      {
+        const FileCallHook hook(AtCall(woken_at, [&] {
+          is_woken = true;
+          earlier.Finish().IgnoreError();
+          EXPECT_THAT(Checkpoint::Open(path_), IsOk());
+          return 0;
+        }));
+        ASSERT_THAT(SaveVersion(3), IsOk());
+      }
+      if (const absl::Status status = earlier.Finish(); !status.ok()) {
+        ++overtaken;
+        ASSERT_EQ(status.code(), StatusCode::kFailedPrecondition) << status;
+      }
+      ASSERT_EQ(SavedVersion(), 3);
+      ExpectNoLeftovers();
+    }
+  }
+  EXPECT_GT(overtaken, 100);
+}
+
+TEST_F(Crash, ABeginThatWakesLateStillGetsTheHighestGeneration) {
+  for (int call = 0; call < 2; ++call) {
+    StartFromVersionOne();
+    std::string folder;
+    Frozen begin(call, [&] {
+      folder = ValueOrThrow(BeginSave(path_));
+      return absl::OkStatus();
+    });
+    ASSERT_TRUE(begin.is_held());
+    ASSERT_THAT(SaveVersion(2), IsOk());
+    ASSERT_THAT(SaveVersion(3), IsOk());
+    ASSERT_THAT(begin.Finish(), IsOk());
+    EXPECT_GT(folder, Open().folder());
+    EXPECT_EQ(SavedVersion(), 3);
+  }
+}
+
+TEST_F(Crash, ADiscardAtAnyPointOfPublishingLeavesAWholeCheckpoint) {
+  std::set<int> versions;
+  for (int call = 0;; ++call) {
+    SCOPED_TRACE(call);
+    StartFromVersionOne();
+    const std::string folder = ValueOrThrow(BeginSave(path_));
+    const auto receipts = ValueOrThrow(WriteParts(path_, folder, Model(2), 2));
+    Frozen publish(call, [&] { return PublishSave(path_, folder, receipts, "2"); });
+    if (!publish.is_held()) break;
+    DiscardSave(path_, folder);
+    const int expected = publish.Finish().ok() ? 2 : 1;
+    EXPECT_EQ(SavedVersion(), expected);
+    versions.insert(expected);
+  }
+  EXPECT_THAT(versions, ElementsAre(1, 2));
+}
+
+TEST_F(Crash, TwoPublishersOfOneFolderNeverMixTheirFiles) {
+  std::set<int> versions;
+  for (int call = 0;; ++call) {
+    SCOPED_TRACE(call);
+    StartFromVersionOne();
+    const std::string folder = ValueOrThrow(BeginSave(path_));
+    const auto first = ValueOrThrow(WriteParts(path_, folder, Model(2), 2));
+    const auto second = ValueOrThrow(WriteParts(path_, folder, Model(3), 2));
+    Frozen publish(call, [&] { return PublishSave(path_, folder, first, "2"); });
+    if (!publish.is_held()) break;
+    const int expected = PublishSave(path_, folder, second, "3").ok() ? 3 : 2;
+    publish.Finish().IgnoreError();
+    EXPECT_EQ(SavedVersion(), expected);
+    ExpectNoLeftovers();
+    versions.insert(expected);
+  }
+  EXPECT_THAT(versions, ElementsAre(2, 3));
+}
+
+TEST_F(Crash, AnOpenThatASaveInterruptsGetsTheNewCheckpoint) {
+  // The manifest, the blob and two parts.
+  for (int call = 0; call < 4; ++call) {
+    StartFromVersionOne();
+    const FileCallHook hook(AtCall(call, [&] { return SaveVersion(2).ok() ? 0 : EIO; }));
+    EXPECT_EQ(SavedVersion(), 2);
+  }
+}
+
+TEST_F(Crash, EverythingIsSyncedBeforeWhatDependsOnIt) {
+  path_ = fs::canonical(root_) / "new" / "checkpoint";
+  // Files and directories with changes that a power cut could undo.
+  std::set<fs::path> unsynced;
+  int manifests = 0;
+  int removals = 0;
+  const FileCallHook hook([&](const std::string& call, const fs::path& path) {
+    if (call == "fsync") unsynced.erase(path);
+    if (call == "pwrite") unsynced.insert(path);
+    if (call == "unlink" || path.filename() == kManifest) {
+      if (call == "open") return 0;
+      ++(call == "unlink" ? removals : manifests);
+      EXPECT_THAT(unsynced, testing::IsEmpty()) << call << " " << path;
+    }
+    if (call == "mkdir" || (call == "rename" && path.filename() != "sealed")) {
+      unsynced.insert(path.parent_path());
+    }
+    return 0;
+  });
+  for (const int version : {1, 2}) {
+    ASSERT_THAT(SaveVersion(version), IsOk());
+    EXPECT_THAT(unsynced, testing::IsEmpty());
+  }
+  EXPECT_EQ(manifests, 2);
+  EXPECT_EQ(removals, 3);
+}
+
+}  // namespace
+}  // namespace kvstore

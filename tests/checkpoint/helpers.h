@@ -1,0 +1,113 @@
+#pragma once
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <set>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+#include "checkpoint/reader.h"
+#include "checkpoint/samples.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+
+namespace kvstore {
+
+namespace fs = std::filesystem;
+
+inline constexpr const char* kManifest = "kvstore-manifest.json";
+inline const fs::path kFixture = fs::path(KVSTORE_FIXTURES) / "v1";
+
+inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+template <typename T>
+const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
+  return result.status();
+}
+
+MATCHER(IsOk, "") {
+  *result_listener << StatusOf(arg);
+  return StatusOf(arg).ok();
+}
+
+MATCHER_P2(FailsWith, code, text, "") {
+  const absl::Status& status = StatusOf(arg);
+  *result_listener << status;
+  return status.code() == code && std::string(status.message()).find(text) != std::string::npos;
+}
+
+template <typename T>
+std::vector<T> ElementsOf(const Buffer& buffer) {
+  const auto* first = reinterpret_cast<const T*>(buffer.data);
+  return {first, first + buffer.size / sizeof(T)};
+}
+
+inline std::string TextOf(const Buffer& buffer) {
+  return {reinterpret_cast<const char*>(buffer.data), buffer.size};
+}
+
+inline std::string ReadFile(const fs::path& file) {
+  std::ostringstream text;
+  text << std::ifstream(file, std::ios::binary).rdbuf();
+  return text.str();
+}
+
+inline void WriteFile(const fs::path& file, const std::string& text) {
+  // Some file systems flush a file that is truncated and written again.
+  fs::remove(file);
+  std::ofstream(file, std::ios::binary) << text;
+}
+
+inline std::set<std::string> NamesIn(const fs::path& directory) {
+  std::set<std::string> names;
+  for (const auto& entry : fs::directory_iterator(directory)) names.insert(entry.path().filename());
+  return names;
+}
+
+// A small model whose every value tells its version.
+inline Blocks Model(int version) {
+  return CountingBlocks(MakeKey("w", DType::kInt32, {6}, 2), 100 * version);
+}
+
+// Each test has a directory of its own, and in it `path_`, which does not exist yet.
+class CheckpointTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    std::string name = testing::TempDir() + "kvstore-test-XXXXXX";
+    ASSERT_NE(mkdtemp(name.data()), nullptr);
+    root_ = name;
+    path_ = root_ / "checkpoint";
+  }
+  void TearDown() override { fs::remove_all(root_); }
+
+  Checkpoint Open() const { return ValueOrThrow(Checkpoint::Open(path_)); }
+
+  absl::Status SaveVersion(int version) const {
+    return Save(path_, Model(version), std::to_string(version));
+  }
+
+  // Expects the checkpoint to be one version of Model, whole.
+  int SavedVersion() const {
+    const Checkpoint checkpoint = Open();
+    const int version = std::stoi(checkpoint.blob());
+    for (const SavedBlock& block : Model(version)) {
+      EXPECT_EQ(TextOf(ValueOrThrow(checkpoint.Read(*block.key, block.block)).value),
+                TextOf(block.image.value));
+    }
+    return version;
+  }
+
+  // Expects only the manifest, the blob and two parts.
+  void ExpectNoLeftovers() const {
+    const std::string folder = Open().folder();
+    EXPECT_THAT(NamesIn(path_), testing::UnorderedElementsAre(kManifest, folder));
+    EXPECT_THAT(NamesIn(path_ / folder), testing::SizeIs(3));
+  }
+
+  fs::path root_;
+  fs::path path_;
+};
+
+}  // namespace kvstore

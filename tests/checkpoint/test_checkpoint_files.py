@@ -1,0 +1,256 @@
+"""kvctl and the files, as real processes and the safetensors package see them."""
+
+import json
+import os
+import resource
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+from safetensors.numpy import load_file
+
+FIXTURE = Path(__file__).parent / "fixtures" / "v1"
+
+
+def run(*command, **options):
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def output_of(result):
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+def error_of(result, status=1):
+    assert (result.returncode, result.stdout) == (status, "")
+    return result.stderr
+
+
+def limit(kind, size):
+    return {"preexec_fn": lambda: resource.setrlimit(kind, (size, size))}
+
+
+def parts_of(path):
+    return sorted(path.glob("*/part-*.safetensors"))
+
+
+def files_in(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+def header_of(file):
+    with file.open("rb") as stream:
+        return stream.read(int.from_bytes(stream.read(8), "little"))
+
+
+@pytest.fixture
+def kvctl(build_dir):
+    return lambda *words, **options: run(build_dir / "bin" / "kvctl", *words, **options)
+
+
+@pytest.fixture
+def save_sample(build_dir):
+    return build_dir / "tests" / "bin" / "save_sample"
+
+
+@pytest.fixture
+def path(tmp_path):
+    yield tmp_path / "my checkpoint"
+    # pytest would keep them, and some are huge.
+    shutil.rmtree(tmp_path)
+
+
+@pytest.fixture
+def out(path):
+    return path.parent / "model.safetensors"
+
+
+def test_parts_are_safetensors_files(save_sample, path):
+    output_of(run(save_sample, "fixture", path))
+    first, second = map(load_file, parts_of(path))
+    assert {name: array.tolist() for name, array in second.items()} == {
+        "fc.weight/1/value": np.float32([1e-40, 6e30]).tolist(),
+        "fc.weight/1/state0": [5, 6],
+        "fc.weight/1/state1": [50, 60],
+        r"gr\303\266\303\237e/half/1/value": [3, 65504],
+    }
+    assert first[r"gr\303\266\303\237e/half/0/master"].dtype == np.float32
+    assert first["counter/0/value"].tolist() == [2**53 + 1]
+
+
+def test_parts_hold_every_type_and_shape_aligned(save_sample, path):
+    output_of(run(save_sample, "everything", path))
+    types = set()
+    for part in parts_of(path):
+        header = header_of(part)
+        entries = json.loads(header)
+        for name, tensor in safetensors.deserialize(part.read_bytes()):
+            types.add(tensor["dtype"])
+            start = 8 + len(header) + entries[name]["data_offsets"][0]
+            assert start % (int(tensor["dtype"][-2:]) // 8) == 0
+    assert types == {"F16", "BF16", "F32", "F64", "I32", "I64"}
+
+
+@pytest.mark.release_only
+def test_a_part_is_split_before_its_header_is_too_large(save_sample, kvctl, path):
+    output_of(run(save_sample, "long-names", path))
+    assert sum(len(header_of(part)) for part in parts_of(path)) > 100_000_000
+    values = [array.item() for part in parts_of(path) for array in load_file(part).values()]
+    assert sorted(values) == list(range(2400))
+    assert "2400 keys" in output_of(kvctl("checkpoint", "verify", path))
+
+
+def test_list(kvctl):
+    assert output_of(kvctl("checkpoint", "list", FIXTURE)).splitlines() == [
+        "KEY         TYPE     SHAPE  OPTIMIZER  STEP  VALUE_BYTES  STATE_BYTES",
+        "counter     int64    []     add        2     8            0",
+        "fc.weight   float32  [2,3]  adam       6..7  24           48",
+        "größe/half  float16  [5]    sgd        0..3  10           24",
+        f"{parts_of(FIXTURE)[0].parent.name}: 3 keys in 114 bytes, and a blob of 11 bytes",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("sample", "shown"), [("everything", r"a/\"b\"\\\x00\n\x1b"), ("latin-1-name", r"caf\xe9")]
+)
+def test_list_escapes_names(save_sample, kvctl, path, sample, shown):
+    output_of(run(save_sample, sample, path))
+    assert output_of(kvctl("checkpoint", "list", path)).splitlines()[1].split()[0] == shown
+
+
+def test_export_joins_blocks_and_leaves_state_out(kvctl, out):
+    out.write_text("an earlier export")
+    output_of(kvctl("checkpoint", "export", FIXTURE, out.name, cwd=out.parent))
+    expected = {
+        "counter": np.array(2**53 + 1, np.int64),
+        "fc.weight": np.float32([[-1.5, 0, 0.1], [3, 1e-40, 6e30]]),
+        "größe/half": np.float16([1, -2, 0.5, 3, 65504]),
+    }
+    exported = load_file(out)
+    assert exported.keys() == expected.keys()
+    for name, array in expected.items():
+        np.testing.assert_array_equal(exported[name], array, strict=True)
+
+
+def test_export_keeps_every_type_shape_and_name(save_sample, kvctl, path, out):
+    output_of(run(save_sample, "everything", path))
+    output_of(kvctl("checkpoint", "export", path, out))
+    grid = np.arange(15).reshape(3, 5)
+    expected = {
+        "float16": ("F16", grid.astype("f2")),
+        "bfloat16": ("BF16", (grid.astype("f4").view("u4") >> 16).astype("u2")),
+        "float32": ("F32", grid.astype("f4")),
+        "float64": ("F64", grid.astype("f8")),
+        "int32": ("I32", grid.astype("i4")),
+        "int64": ("I64", grid.astype("i8")),
+        "scalar": ("F32", np.array(42, "f4")),
+        "empty": ("F32", np.zeros((4, 0), "f4")),
+        'a/"b"\\\0\n\x1b': ("I32", np.arange(2, dtype="i4")),
+        "large": ("I32", np.arange(700_001, dtype="i4")),
+    }
+    assert dict(safetensors.deserialize(out.read_bytes())) == {
+        name: {"dtype": dtype, "shape": list(array.shape), "data": array.tobytes()}
+        for name, (dtype, array) in expected.items()
+    }
+
+
+def test_a_checkpoint_with_no_keys_exports(save_sample, kvctl, path, out):
+    output_of(run(save_sample, "no-keys", path))
+    output_of(kvctl("checkpoint", "export", path, out))
+    assert load_file(out) == {}
+
+
+@pytest.mark.parametrize(
+    ("sample", "shown"), [("latin-1-name", r"caf\xe9"), ("reserved-name", "__metadata__")]
+)
+def test_export_names_a_key_that_it_cannot_hold(save_sample, kvctl, path, out, sample, shown):
+    output_of(run(save_sample, sample, path))
+    assert f"key '{shown}' cannot be exported" in error_of(kvctl("checkpoint", "export", path, out))
+    assert list(out.parent.iterdir()) == [path]
+
+
+def test_damage_fails_verify_and_leaves_no_export(kvctl, path, out):
+    shutil.copytree(FIXTURE, path)
+    assert "is intact" in output_of(kvctl("checkpoint", "verify", path))
+    part = parts_of(path)[1]
+    part.write_bytes(part.read_bytes()[:-1] + b"\0")
+    out.write_text("an earlier export")
+    before = files_in(path.parent)
+
+    assert f"'{part}' is damaged" in error_of(kvctl("checkpoint", "verify", path))
+    assert f"'{part}' is damaged" in error_of(kvctl("checkpoint", "export", path, out))
+    assert files_in(path.parent) == before
+
+
+def test_export_replaces_only_an_ordinary_file(kvctl, path, out):
+    shutil.copytree(FIXTURE, path)
+    os.mkfifo(out)
+    before = files_in(path.parent)
+    for target, cause in [
+        (out, "not a regular file"),
+        (path, "not a regular file"),
+        ("", "not a regular file"),
+        (path / "kvstore-manifest.json", "own files"),
+        (parts_of(path)[0], "own files"),
+        (path / "missing" / "model.safetensors", "No such file or directory"),
+    ]:
+        assert cause in error_of(kvctl("checkpoint", "export", path, target))
+    assert files_in(path.parent) == before
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ([], "give a command"),
+        (["checkpoint"], "unknown command"),
+        (["checkpoint", "show", "x"], "unknown command"),
+        (["checkpoint", "export", "x"], "Usage: kvctl checkpoint export PATH OUT"),
+        (["checkpoint", "list", "x", "y"], "wrong number"),
+        (["checkpoint", "list", "--json"], "unknown option '--json'"),
+    ],
+)
+def test_misuse_is_explained(kvctl, words, cause):
+    assert cause in error_of(kvctl(*words), status=2)
+
+
+def test_help_and_version(kvctl):
+    assert "kvctl checkpoint verify PATH" in output_of(kvctl("checkpoint", "--help"))
+    assert output_of(kvctl("--version")).startswith("kvctl version ")
+
+
+def test_a_file_size_limit_leaves_the_previous_checkpoint(save_sample, path):
+    shutil.copytree(FIXTURE, path)
+    before = files_in(path)
+    error = error_of(run(save_sample, "everything", path, **limit(resource.RLIMIT_FSIZE, 100_000)))
+    assert "RESOURCE_EXHAUSTED" in error
+    assert "ulimit -f" in error
+    assert files_in(path) == before
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint(save_sample, build_dir, path):
+    path.mkdir()
+    in_own_mounts = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    mount = 'mount -t tmpfs -o size=1m tmpfs "$0"'
+    if run(*in_own_mounts, mount, path).returncode != 0:
+        pytest.skip("this user may not make a mount namespace")
+    script = f"""{mount} && "$1" fixture "$0" && ! "$1" everything "$0" &&
+        "$2" checkpoint verify "$0" && ls "$0" | wc -l"""
+    result = run(*in_own_mounts, script, path, save_sample, build_dir / "bin" / "kvctl")
+    assert "No space left on device. Free some space" in result.stderr
+    assert result.stdout == f"{path} is intact: 3 keys in 114 bytes, and a blob of 11 bytes\n2\n"
+
+
+@pytest.mark.long
+def test_a_tensor_over_4_gib_exports_in_little_memory(save_sample, kvctl, path, out):
+    output_of(run(save_sample, "huge", path))
+    output_of(kvctl("checkpoint", "export", path, out, **limit(resource.RLIMIT_DATA, 64 << 20)))
+    for file, suffix in [(parts_of(path)[0], "/0/value"), (out, "")]:
+        with safetensors.safe_open(file, "numpy") as tensors:
+            huge = tensors.get_slice("huge" + suffix)
+            assert huge.get_shape() == [2**30 + 3]
+            assert huge[:2].tolist() == [1, 0]
+            assert huge[2**30 :].tolist() == [0, 0, 2]
+            assert tensors.get_tensor("later" + suffix).tolist() == [0, 1, 2]

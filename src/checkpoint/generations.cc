@@ -114,7 +114,7 @@ absl::StatusOr<Generation> Generation::Begin(const std::string& path) {
     if (mkdir(made.Directory().c_str(), 0777) != 0) return FileError(errno, "write in", path);
     // ENOENT: a higher save has removed the folder already.
     if (mkdir(made.Staging().c_str(), 0777) != 0 && errno != ENOENT) {
-      const absl::Status failure = FileError(errno, "write in", path);
+      absl::Status failure = FileError(errno, "write in", path);
       made.Remove();
       return failure;
     }

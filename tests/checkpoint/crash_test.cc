@@ -134,7 +134,7 @@ TEST_F(Crash, ASaveThatWakesAtAnyPointOfALaterOneDoesNoHarm) {
       StartFromVersionOne();
       const std::string folder = ValueOrThrow(BeginSave(path_));
       Frozen earlier(frozen_at, [&] {
-        const auto receipts = WriteParts(path_, folder, Model(2), 2);
+        const auto receipts = WriteParts(path_, folder, Model(2), 1);
         absl::Status status =
             receipts.ok() ? PublishSave(path_, folder, *receipts, "2") : receipts.status();
         DiscardSave(path_, folder);

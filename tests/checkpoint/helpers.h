@@ -21,9 +21,9 @@ namespace fs = std::filesystem;
 inline constexpr const char* kManifest = "kvstore-manifest.json";
 inline const fs::path kFixture = fs::path(KVSTORE_FIXTURES) / "v1";
 
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+inline absl::Status StatusOf(const absl::Status& status) { return status; }
 template <typename T>
-const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
+absl::Status StatusOf(const absl::StatusOr<T>& result) {
   return result.status();
 }
 
@@ -33,15 +33,15 @@ MATCHER(IsOk, "") {
 }
 
 MATCHER_P2(FailsWith, code, text, "") {
-  const absl::Status& status = StatusOf(arg);
+  const absl::Status status = StatusOf(arg);
   *result_listener << status;
   return status.code() == code && std::string(status.message()).find(text) != std::string::npos;
 }
 
 template <typename T>
 std::vector<T> ElementsOf(const Buffer& buffer) {
-  const auto* first = reinterpret_cast<const T*>(buffer.data);
-  return {first, first + buffer.size / sizeof(T)};
+  return {reinterpret_cast<const T*>(buffer.data),
+          reinterpret_cast<const T*>(buffer.data + buffer.size)};
 }
 
 inline std::string TextOf(const Buffer& buffer) {

@@ -68,17 +68,9 @@ TEST(Fixture, FormatVersionOneStaysReadable) {
 TEST_F(Reading, AnyNameTypeAndShapeComesBack) {
   std::string every_byte;
   for (int byte = 0; byte < 256; ++byte) every_byte += static_cast<char>(byte);
-  const std::vector<std::string> names = {"w",
-                                          "w/0",
-                                          "w/0/value",
-                                          "__metadata__",
-                                          "../x",
-                                          "\xff"
-                                          "7",
-                                          "\\3777",
-                                          "\0"s,
-                                          every_byte,
-                                          std::string(4096, '"')};
+  const std::vector<std::string> names = {
+      "w",     "w/0",    "w/0/value", "__metadata__", "../x",
+      "\3777", "\\3777", "\0"s,       every_byte,     std::string(4096, '"')};
   const std::vector<Shape> shapes = {{}, {0}, {3, 0, 2}, {1}, {7}, {2, 3, 2}, {5}};
   Blocks blocks;
   for (std::size_t i = 0; i < names.size(); ++i) {

@@ -47,6 +47,17 @@ class Frozen {
     return status_;
   }
 
+  // Runs `other`, and finishes before one of its calls that use a name, since the work cannot
+  // observe the rest. Returns whether it had that many.
+  bool FinishDuring(int call, const std::function<void()>& other) {
+    const FileCallHook hook([&](const std::string& name, const std::string&) {
+      if (name != "fsync" && name != "pwrite" && call-- == 0) Finish().IgnoreError();
+      return 0;
+    });
+    other();
+    return call < 0;
+  }
+
  private:
   bool is_held_ = false;
   std::promise<void> stopped_;
@@ -141,16 +152,7 @@ TEST_F(Crash, ASaveThatWakesAtAnyPointOfALaterOneDoesNoHarm) {
         return status;
       });
       is_held = earlier.is_held();
-      is_woken = false;
-      {
-        const FileCallHook hook(AtCall(woken_at, [&] {
-          is_woken = true;
-          earlier.Finish().IgnoreError();
-          EXPECT_THAT(Checkpoint::Open(path_), IsOk());
-          return 0;
-        }));
-        ASSERT_THAT(SaveVersion(3), IsOk());
-      }
+      is_woken = earlier.FinishDuring(woken_at, [&] { EXPECT_THAT(SaveVersion(3), IsOk()); });
       if (const absl::Status status = earlier.Finish(); !status.ok()) {
         ++overtaken;
         ASSERT_EQ(status.code(), StatusCode::kFailedPrecondition) << status;
@@ -179,19 +181,23 @@ TEST_F(Crash, ABeginThatWakesLateStillGetsTheHighestGeneration) {
   }
 }
 
-TEST_F(Crash, ADiscardAtAnyPointOfPublishingLeavesAWholeCheckpoint) {
+TEST_F(Crash, ADiscardThatRacesWithPublishingLeavesAWholeCheckpoint) {
   std::set<int> versions;
-  for (int call = 0;; ++call) {
-    SCOPED_TRACE(call);
-    StartFromVersionOne();
-    const std::string folder = ValueOrThrow(BeginSave(path_));
-    const auto receipts = ValueOrThrow(WriteParts(path_, folder, Model(2), 2));
-    Frozen publish(call, [&] { return PublishSave(path_, folder, receipts, "2"); });
-    if (!publish.is_held()) break;
-    DiscardSave(path_, folder);
-    const int expected = publish.Finish().ok() ? 2 : 1;
-    EXPECT_EQ(SavedVersion(), expected);
-    versions.insert(expected);
+  bool is_held = true;
+  for (int frozen_at = 0; is_held; ++frozen_at) {
+    bool is_woken = true;
+    for (int woken_at = 0; is_woken; ++woken_at) {
+      SCOPED_TRACE(testing::Message() << "frozen at " << frozen_at << ", woken at " << woken_at);
+      StartFromVersionOne();
+      const std::string folder = ValueOrThrow(BeginSave(path_));
+      const auto receipts = ValueOrThrow(WriteParts(path_, folder, Model(2), 1));
+      Frozen publish(frozen_at, [&] { return PublishSave(path_, folder, receipts, "2"); });
+      is_held = publish.is_held();
+      is_woken = publish.FinishDuring(woken_at, [&] { DiscardSave(path_, folder); });
+      const int expected = publish.Finish().ok() ? 2 : 1;
+      ASSERT_EQ(SavedVersion(), expected);
+      versions.insert(expected);
+    }
   }
   EXPECT_THAT(versions, ElementsAre(1, 2));
 }

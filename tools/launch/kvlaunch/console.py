@@ -1,6 +1,7 @@
 """The launcher's own standard output and error, shared by all nodes."""
 
 import os
+import queue
 import select
 import signal
 import threading
@@ -10,24 +11,38 @@ STDERR = 2
 
 
 class Console:
-    """A write that fails raises SIGPIPE in this process, and that stream's output is dropped."""
+    """Writes in order, from a thread of its own, so that a slow reader blocks only `flush`.
+
+    A write that fails raises SIGPIPE in this process, and that stream's output is dropped.
+    """
 
     def __init__(self) -> None:
         self.errors: dict[int, OSError] = {}
         # One for both streams, which are often the same file.
-        self._lock = threading.Lock()
+        self._backlog: queue.Queue[tuple[int, bytes]] = queue.Queue()
+        threading.Thread(target=self._write_backlog, daemon=True).start()
 
     def write(self, stream: int, data: bytes) -> None:
-        rest = memoryview(data)
-        with self._lock:
-            while rest and stream not in self.errors:
-                try:
-                    rest = rest[os.write(stream, rest) :]
-                except BlockingIOError:
-                    select.select([], [stream], [])
-                except OSError as error:
-                    self.errors[stream] = error
-                    os.kill(os.getpid(), signal.SIGPIPE)
+        self._backlog.put((stream, data))
 
     def say(self, message: str) -> None:
         self.write(STDERR, os.fsencode(f"kvlaunch: {message}\n"))
+
+    def flush(self) -> None:
+        self._backlog.join()
+
+    def _write_backlog(self) -> None:
+        while True:
+            self._write_whole(*self._backlog.get())
+            self._backlog.task_done()
+
+    def _write_whole(self, stream: int, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest and stream not in self.errors:
+            try:
+                rest = rest[os.write(stream, rest) :]
+            except BlockingIOError:
+                select.select([], [stream], [])
+            except OSError as error:
+                self.errors[stream] = error
+                os.kill(os.getpid(), signal.SIGPIPE)

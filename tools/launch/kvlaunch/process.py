@@ -6,12 +6,13 @@ import re
 import signal
 import subprocess
 from dataclasses import dataclass
+from functools import partial
 
 from kvlaunch import process_tree
-from kvlaunch.console import STDERR, STDOUT, Console
+from kvlaunch.console import STDERR, STDOUT
 from kvlaunch.errors import CANNOT_RUN, LaunchError
 from kvlaunch.job import Node, Role
-from kvlaunch.relay import Relay
+from kvlaunch.relay import Relay, Stream
 
 _ACCUSATION = re.compile(rb"job failed at (worker|server) (\d{1,9}):")
 
@@ -31,8 +32,8 @@ class Task:
 
 
 class Process:
-    def __init__(self, task: Task, console: Console, job_over: int) -> None:
-        """Starts the task. For `job_over`, see Relay."""
+    def __init__(self, task: Task, relay: Relay) -> None:
+        """Starts the task."""
         self.node = task.node
         # Whom this process named as the cause of the job's failure.
         self.accused: Node | None = None
@@ -40,13 +41,14 @@ class Process:
         self.stopped = False
         self._popen = _spawn(task)
         assert self._popen.stdout and self._popen.stderr
-        self._relays = [
-            Relay(pipe.fileno(), job_over, console, stream, f"[{self.node}] ", on_output)
-            for pipe, stream, on_output in (
-                (self._popen.stdout, STDOUT, lambda _: None),
-                (self._popen.stderr, STDERR, self._note_accusation),
-            )
+        self._relay = relay
+        prefix = f"[{self.node}] "
+        self._streams = [
+            Stream(self._popen.stdout, prefix, partial(relay.console.write, STDOUT)),
+            Stream(self._popen.stderr, prefix, self._on_errors),
         ]
+        for stream in self._streams:
+            relay.add(stream)
 
     @property
     def pid(self) -> int:
@@ -60,14 +62,15 @@ class Process:
     def mark_exited(self, wait_status: int) -> None:
         self._popen.returncode = os.waitstatus_to_exitcode(wait_status)
 
-    def drain(self) -> None:
-        for relay in self._relays:
-            relay.join()
+    def close_output(self) -> None:
+        for stream in self._streams:
+            self._relay.close(stream)
 
     def last_lines(self) -> list[str]:
-        return [os.fsdecode(line) for relay in self._relays for line in relay.tail]
+        return [os.fsdecode(line) for stream in self._streams for line in stream.tail]
 
-    def _note_accusation(self, text: bytes) -> None:
+    def _on_errors(self, text: bytes) -> None:
+        self._relay.console.write(STDERR, text)
         if not self.accused and (match := _ACCUSATION.search(text)):
             self.accused = Node(Role(match[1].decode()), int(match[2]))
 

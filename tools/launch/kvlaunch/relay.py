@@ -1,11 +1,12 @@
-"""Copies one stream of one node to the console, a line at a time."""
+"""Copies the nodes' output to the console, a line at a time."""
 
 import fcntl
 import os
 import select
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import IO
 
 from kvlaunch.console import Console
 
@@ -15,60 +16,81 @@ _TAIL_LINES = 10
 _TAIL_LINE_BYTES = 1000
 
 
-class Relay:
-    """Has a thread of its own: a slow reader holds up the node, but never the supervisor."""
+class Stream:
+    """One pipe of one process. `on_output` gets whole lines, each with the prefix."""
 
-    def __init__(
-        self,
-        pipe: int,
-        job_over: int,
-        console: Console,
-        stream: int,
-        prefix: str,
-        on_output: Callable[[bytes], None],
-    ) -> None:
-        """`job_over` becomes readable once nothing of the job can write to `pipe` any more."""
+    def __init__(self, pipe: IO[bytes], prefix: str, on_output: Callable[[bytes], None]) -> None:
+        os.set_blocking(pipe.fileno(), False)
+        self.pipe = pipe
         self.tail: deque[bytes] = deque(maxlen=_TAIL_LINES)
-        self._pipe = pipe
-        self._job_over = job_over
-        self._console = console
-        self._stream = stream
         self._prefix = prefix.encode()
         self._on_output = on_output
-        self._thread = threading.Thread(target=self._copy, daemon=True)
-        self._thread.start()
+        self._unfinished = b""
 
-    def join(self) -> None:
-        self._thread.join()
+    def read(self) -> bool:
+        """Takes all that the pipe holds now. Returns false at its end."""
+        try:
+            chunk = os.read(self.pipe.fileno(), fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ))
+        except BlockingIOError:
+            return True
+        if not chunk:
+            return False
+        # This splits at "\r" too, so that progress bars show.
+        lines = (self._unfinished + chunk).splitlines(keepends=True)
+        self._unfinished = b"" if lines[-1].endswith(b"\n") else lines.pop()
+        if len(self._unfinished) > _MAX_LINE_BYTES:
+            lines.append(self._unfinished[:_MAX_LINE_BYTES] + b"\n")
+            self._unfinished = self._unfinished[_MAX_LINE_BYTES:]
+        if lines:
+            self._emit(lines)
+        return True
 
-    def _copy(self) -> None:
-        unfinished = b""
-        for chunk in self._chunks():
-            # This splits at "\r" too, so that progress bars show.
-            lines = (unfinished + chunk).splitlines(keepends=True)
-            unfinished = b"" if lines[-1].endswith(b"\n") else lines.pop()
-            if len(unfinished) > _MAX_LINE_BYTES:
-                lines.append(unfinished[:_MAX_LINE_BYTES] + b"\n")
-                unfinished = unfinished[_MAX_LINE_BYTES:]
-            if lines:
-                self._emit(lines)
-        if unfinished:
-            self._emit([unfinished + b"\n"])
-
-    def _chunks(self) -> Iterator[bytes]:
-        # End of file may never come: a process outside the job can hold the pipe open.
-        poller = select.poll()
-        poller.register(self._pipe, select.POLLIN)
-        poller.register(self._job_over, select.POLLIN)
-        while self._pipe in (ready := dict(poller.poll())):
-            chunk = os.read(self._pipe, fcntl.fcntl(self._pipe, fcntl.F_GETPIPE_SZ))
-            if chunk:
-                yield chunk
-            if not chunk or self._job_over in ready:
-                return
+    def close(self) -> None:
+        if self._unfinished:
+            self._emit([self._unfinished + b"\n"])
+        self.pipe.close()
 
     def _emit(self, lines: list[bytes]) -> None:
         self.tail.extend(line[:_TAIL_LINE_BYTES].rstrip() for line in lines[-_TAIL_LINES:])
-        text = self._prefix + self._prefix.join(lines)
-        self._on_output(text)
-        self._console.write(self._stream, text)
+        self._on_output(self._prefix + self._prefix.join(lines))
+
+
+class Relay:
+    """Reads every stream on one thread. A slow reader holds up the nodes, but never a caller."""
+
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self._streams: dict[int, Stream] = {}
+        self._poller = select.epoll()
+        self._lock = threading.Lock()
+        threading.Thread(target=self._copy, daemon=True).start()
+
+    def add(self, stream: Stream) -> None:
+        with self._lock:
+            self._streams[stream.pipe.fileno()] = stream
+            self._poller.register(stream.pipe, select.EPOLLIN)
+
+    def catch_up(self, stream: Stream) -> None:
+        with self._lock:
+            if not stream.pipe.closed:
+                stream.read()
+
+    def close(self, stream: Stream) -> None:
+        """Does not wait for end of file: a process outside the job can hold the pipe open."""
+        with self._lock:
+            if not stream.pipe.closed:
+                stream.read()
+                self._remove(stream)
+
+    def _copy(self) -> None:
+        while True:
+            for descriptor, _ in self._poller.poll():
+                with self._lock:
+                    if (stream := self._streams.get(descriptor)) and not stream.read():
+                        self._remove(stream)
+            self.console.flush()
+
+    def _remove(self, stream: Stream) -> None:
+        self._poller.unregister(stream.pipe)
+        del self._streams[stream.pipe.fileno()]
+        stream.close()

@@ -12,6 +12,7 @@ from kvlaunch.errors import LaunchError
 from kvlaunch.guard import run_guarded
 from kvlaunch.job import Role
 from kvlaunch.process import Process, Task
+from kvlaunch.relay import Relay
 
 # How long processes get to exit by themselves, and then again after SIGTERM.
 _GRACE_SECONDS = 2.0
@@ -26,7 +27,7 @@ class _Supervisor:
     def __init__(self, signals: set[signal.Signals]) -> None:
         self._signals = signals
         self._console = Console()
-        self._job_over = os.eventfd(0)
+        self._relay = Relay(self._console)
         self._running: dict[int, Process] = {}
         self._exited: list[Process] = []
         self._has_children = False
@@ -51,7 +52,7 @@ class _Supervisor:
     def _start(self, tasks: list[Task]) -> None:
         try:
             for task in tasks:
-                process = Process(task, self._console, self._job_over)
+                process = Process(task, self._relay)
                 self._running[process.pid] = process
                 self._take_signal(0)
                 if self._interrupted():
@@ -72,14 +73,16 @@ class _Supervisor:
         if self._has_children:
             self._survivors = process_tree.kill_descendants()
             self._reap()
-        os.eventfd_write(self._job_over, 1)
+        for process in [*self._exited, *self._running.values()]:
+            process.close_output()
 
     def _conclude(self) -> None:
         status = 1
         try:
-            for process in [*self._exited, *self._running.values()]:
-                process.drain()
+            # Before the report, which tells of output that could not be written.
+            self._console.flush()
             status = self._report()
+            self._console.flush()
         finally:
             self._status = status
             os.kill(os.getpid(), signal.SIGCHLD)  # Wakes _wait.

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -20,11 +19,6 @@ def start_job(launcher, script=SPAWN + "ready; sleep 60", **options):
     process = launcher.start(every_role(script), **options)
     launcher.await_ready(3)
     return process
-
-
-def supervisor_of(launcher):
-    stat = Path(f"/proc/{launcher.pid_of('worker0')}/stat").read_text()
-    return int(stat.rpartition(")")[2].split()[1])
 
 
 def test_after_a_normal_exit(launcher):
@@ -52,7 +46,7 @@ def test_after_kill_9_of_the_supervisor_and_a_stranger_survives(launcher):
     wrapper = ["sh", "-c", 'sleep 60 >&- 2>&- & echo $! > stranger; exec "$@"', "sh"]
     process = start_job(launcher, wrapper=wrapper)
 
-    os.kill(supervisor_of(launcher), signal.SIGKILL)
+    os.kill(launcher.supervisor_of("worker0"), signal.SIGKILL)
 
     assert process.wait(CLEAN_UP_SECONDS) == 137
     assert b"killed by signal 9" in process.stderr.read()
@@ -60,7 +54,7 @@ def test_after_kill_9_of_the_supervisor_and_a_stranger_survives(launcher):
 
 
 def test_nodes_die_when_both_halves_are_killed_at_once(launcher):
-    halves = [start_job(launcher, "ready; exec sleep 60").pid, supervisor_of(launcher)]
+    halves = [start_job(launcher, "ready; exec sleep 60").pid, launcher.supervisor_of("worker0")]
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for pid in halves:
             os.kill(pid, number)

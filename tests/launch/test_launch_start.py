@@ -77,6 +77,22 @@ def test_misleading_variables_are_removed_and_others_kept(launcher):
     assert kept("worker 0") == kept("scheduler") == {"KVSTORE_TIMEOUT", "PORT"}
 
 
+@pytest.mark.parametrize(
+    ("flags", "variable", "policy"),
+    [([], "", "fail"), ([], " Wait ", "wait"), (["--on-worker-death=shrink"], "junk", "shrink")],
+)
+def test_every_node_gets_the_policy(launcher, flags, variable, policy):
+    arguments = [*flags, "-n", "1", "--same-command", "printenv", "KVSTORE_ON_WORKER_DEATH"]
+    result = launcher.run(arguments, env={"KVSTORE_ON_WORKER_DEATH": variable})
+    assert [line.split()[-1] for line in result.stdout.splitlines()] == [policy] * 3
+
+
+def test_an_unknown_policy_is_refused(launcher):
+    result = launcher.run(every_role("echo ran"), env={"KVSTORE_ON_WORKER_DEATH": "retry"})
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "is 'retry'. Set it to fail, wait or shrink" in result.stderr
+
+
 @pytest.mark.parametrize("separator", [[], ["--"]])
 def test_arguments_arrive_as_typed(launcher, separator):
     arguments = ["two words", "$HOME", "'\"", "*", "", "-n", "--", "--help", "--plugin=x", "é"]
@@ -145,6 +161,8 @@ def test_a_missing_kvstored_is_explained(launcher):
         (["-n", "two", "true"], 2, "'two' is no count"),
         (["-n", "1", "-s", "-1", "true"], 2, "'-1' is no count"),
         (["-n", "1", "--same", "true"], 2, "unrecognized arguments: --same"),
+        (["-n", "1", "--max-restarts", "-1", "true"], 2, "0 or more"),
+        (["-n", "1", "--on-worker-death", "retry", "true"], 2, "invalid choice"),
         (["-n", "1", "--"], 2, "no command"),
         (["-n", "1", "--plugin", "absent.so", "true"], 2, "'absent.so' is not a file"),
         (["-n", "1", "--plugin", "a,b.so", "true"], 2, "has a comma"),

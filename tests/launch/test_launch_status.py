@@ -69,7 +69,7 @@ def test_a_killed_node_is_blamed_before_an_earlier_one(launcher):
 def test_the_node_that_the_scheduler_names_is_blamed_first(launcher):
     cases = """
         scheduler) echo 'E0101 x.cc:1] job failed at worker 1: it threw' >&2; ready; exit 1;;
-        server0) ready; kill -9 $$;;
+        server0) await_exit scheduler; ready; kill -9 $$;;
         worker1) await_exit scheduler; await_exit server0; exit 7;;
     """
     result = run_cases(launcher, cases)

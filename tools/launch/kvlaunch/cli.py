@@ -1,13 +1,16 @@
 """The command line."""
 
 import argparse
+import os
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from kvlaunch import programs
 from kvlaunch.backends import local
-from kvlaunch.errors import LaunchError
-from kvlaunch.job import Job
+from kvlaunch.errors import BAD_USAGE, LaunchError
+from kvlaunch.job import POLICY_VARIABLE, Job, Recovery, WorkerPolicy
+from kvlaunch.secret import secret_variables
 
 
 def main() -> NoReturn:
@@ -35,13 +38,26 @@ def _parse_job(arguments: list[str]) -> Job:
         num_servers=flags.num_servers or flags.num_workers,
         worker_command=command,
         service_command=command if flags.same_command else programs.kvstored_command(flags.plugin),
+        recovery=Recovery(_worker_policy(flags.on_worker_death), flags.max_restarts),
+        job_file=flags.job_file,
+        secret_variables=secret_variables(),
     )
+
+
+def _worker_policy(flag: str | None) -> WorkerPolicy:
+    text = flag or os.getenv(POLICY_VARIABLE, "").strip() or WorkerPolicy.FAIL.value
+    try:
+        return WorkerPolicy(text.lower())
+    except ValueError:
+        raise LaunchError(
+            f"{POLICY_VARIABLE} is '{text}'. Set it to fail, wait or shrink.", BAD_USAGE
+        ) from None
 
 
 def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kvlaunch",
-        usage="%(prog)s -n W [-s S] [--plugin PATH]... [--same-command] [--] COMMAND...",
+        usage="%(prog)s -n W [-s S] [OPTION]... [--] COMMAND...",
         description="Runs a kvstore job on this machine: a scheduler, S servers and W workers.",
         # A later flag could make an abbreviation in somebody's script ambiguous.
         allow_abbrev=False,
@@ -65,6 +81,26 @@ def _make_parser() -> argparse.ArgumentParser:
         help="run COMMAND, not kvstored, as the scheduler and the servers too",
     )
     parser.add_argument(
+        "--on-worker-death",
+        choices=[policy.value for policy in WorkerPolicy],
+        help="fail the job, restart the worker and wait for it, or go on without it "
+        f"(default: ${POLICY_VARIABLE}, or else fail)",
+    )
+    parser.add_argument(
+        "--max-restarts",
+        type=_limit,
+        default=3,
+        metavar="N",
+        help="how often to restart one node within an hour, not counting deaths by SIGKILL; "
+        "0 restarts nothing (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--job-file",
+        type=Path,
+        metavar="F",
+        help="keep the job's address and secret in F, for readers and newcomers",
+    )
+    parser.add_argument(
         "command",
         nargs=argparse.REMAINDER,
         metavar="COMMAND",
@@ -76,4 +112,10 @@ def _make_parser() -> argparse.ArgumentParser:
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"'{text}' is no count. Give a whole number, 1 or more.")
+    return int(text)
+
+
+def _limit(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"'{text}' is no limit. Give a whole number, 0 or more.")
     return int(text)

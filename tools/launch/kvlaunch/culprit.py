@@ -1,24 +1,23 @@
 """Says which process made a job fail."""
 
-import signal
-
-from kvlaunch.job import Role
+from kvlaunch.job import SCHEDULER
 from kvlaunch.process import Process
+from kvlaunch.roster import Roster
+
+# How soon after a death the scheduler fails the job, if that death is why. One that is itself
+# recovering must first hear from the nodes.
+_VERDICT_SECONDS = 2.0
+_RECOVERY_SECONDS = 10.0
 
 
-def find_culprit(exited: list[Process]) -> Process:
-    """`exited` is in order of exit, and holds a process that failed by itself.
+def find_culprit(roster: Roster) -> Process:
+    """For a job that has failed.
 
     Order alone misleads: nodes that only learn of a failure often exit before its cause does.
     """
-    failed = [process for process in exited if process.code != 0]
-    accused = [process.accused for process in exited if process.node.role is Role.SCHEDULER]
-    by_themselves = [process for process in failed if not process.stopped]
-    return [
-        *(process for process in failed if process.node in accused),
-        *(process for process in by_themselves if _fatal_signal(process)),
-        *by_themselves,
-    ][0]
+    by_themselves = [process for process in roster.failures if not process.stopped]
+    killed = (process for process in by_themselves if process.fatal_signal)
+    return _named_by_scheduler(roster) or next(killed, by_themselves[0])
 
 
 def exit_status(culprit: Process) -> int:
@@ -27,16 +26,31 @@ def exit_status(culprit: Process) -> int:
 
 
 def describe(culprit: Process) -> str:
-    if culprit.stopped:
-        fate = "made the job fail, and had to be stopped"
-    elif number := _fatal_signal(culprit):
-        fate = f"was killed by signal {number} ({signal.strsignal(number)})"
-    else:
-        fate = f"exited with status {culprit.code}"
+    fate = "made the job fail, and had to be stopped" if culprit.stopped else culprit.fate()
     if lines := culprit.last_lines():
         return "\n    ".join([f"{culprit.node} {fate}. Its last lines:", *lines])
     return f"{culprit.node} {fate}. It printed nothing."
 
 
-def _fatal_signal(process: Process) -> int | None:
-    return -process.code if process.code and process.code < 0 else None
+def _named_by_scheduler(roster: Roster) -> Process | None:
+    """The scheduler names a node, which several processes may have played."""
+    scheduler = roster.scheduler
+    node, verdict_at = scheduler.clues.accused, scheduler.clues.failed_at
+    if not node or not verdict_at or node not in roster.latest:
+        return None
+    recovering = SCHEDULER in roster.replaced and (
+        verdict_at - scheduler.started_at < _RECOVERY_SECONDS
+    )
+    survived_before = verdict_at - (_RECOVERY_SECONDS if recovering else _VERDICT_SECONDS)
+
+    def died_since(process: Process, moment: float) -> bool:
+        return process.exited_at is None or process.exited_at > moment
+
+    latest, replaced = roster.latest[node], roster.replaced.get(node)
+    # A replacement that came too late is refused, or waits for a scheduler that has gone.
+    too_late = died_since(latest, verdict_at) and (latest.stopped or latest.code in (0, 1))
+    if replaced and too_late and died_since(replaced, survived_before):
+        return replaced
+    if latest.code and (latest in roster.failures or died_since(latest, survived_before)):
+        return latest
+    return None

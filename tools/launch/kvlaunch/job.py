@@ -1,7 +1,8 @@
 """What a job consists of, wherever it runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
+from pathlib import Path
 
 
 class Role(Enum):
@@ -11,6 +12,19 @@ class Role(Enum):
 
 
 RANK_VARIABLES = {Role.SERVER: "DMLC_SERVER_ID", Role.WORKER: "DMLC_WORKER_ID"}
+POLICY_VARIABLE = "KVSTORE_ON_WORKER_DEATH"
+
+
+class WorkerPolicy(Enum):
+    FAIL = "fail"
+    WAIT = "wait"
+    SHRINK = "shrink"
+
+
+@dataclass(frozen=True)
+class Recovery:
+    on_worker_death: WorkerPolicy
+    max_restarts: int
 
 
 @dataclass(frozen=True)
@@ -22,16 +36,22 @@ class Node:
         return self.role.value if self.role is Role.SCHEDULER else f"{self.role.value} {self.rank}"
 
 
+SCHEDULER = Node(Role.SCHEDULER)
+
+
 @dataclass(frozen=True)
 class Job:
     num_workers: int
     num_servers: int
     worker_command: list[str]
     service_command: list[str]
+    recovery: Recovery
+    job_file: Path | None
+    secret_variables: dict[str, str] = field(repr=False)
 
     def nodes(self) -> list[Node]:
         return [
-            Node(Role.SCHEDULER),
+            SCHEDULER,
             *(Node(Role.SERVER, rank) for rank in range(self.num_servers)),
             *(Node(Role.WORKER, rank) for rank in range(self.num_workers)),
         ]
@@ -46,6 +66,8 @@ class Job:
             "DMLC_NUM_SERVER": str(self.num_servers),
             "DMLC_PS_ROOT_URI": scheduler_host,
             "DMLC_PS_ROOT_PORT": str(scheduler_port),
+            POLICY_VARIABLE: self.recovery.on_worker_death.value,
+            **self.secret_variables,
             # Python would hold its output back, since that goes to a pipe.
             "PYTHONUNBUFFERED": "1",
         }

@@ -2,19 +2,21 @@
 
 import errno
 import os
-import re
 import signal
 import subprocess
-from dataclasses import dataclass
+import time
+from collections.abc import Collection
 from functools import partial
 
 from kvlaunch import process_tree
+from kvlaunch.clues import Clues
 from kvlaunch.console import STDERR, STDOUT
 from kvlaunch.errors import CANNOT_RUN, LaunchError
-from kvlaunch.job import Node, Role
 from kvlaunch.relay import Relay, Stream
+from kvlaunch.task import Task
 
-_ACCUSATION = re.compile(rb"job failed at (worker|server) (\d{1,9}):")
+# Inherited, so it tells whose a daemon is after that has left both its parent and its group.
+_NODE_VARIABLE = "KVLAUNCH_NODE"
 
 _REMEDIES = {
     errno.ENOEXEC: "Start a script with a #! line, or put its interpreter in front.",
@@ -24,19 +26,14 @@ _REMEDIES = {
 }
 
 
-@dataclass(frozen=True)
-class Task:
-    node: Node
-    command: list[str]
-    environment: dict[str, str]
-
-
 class Process:
     def __init__(self, task: Task, relay: Relay) -> None:
         """Starts the task."""
         self.node = task.node
-        # Whom this process named as the cause of the job's failure.
-        self.accused: Node | None = None
+        self.task = task
+        self.clues = Clues(task.node)
+        self.started_at = time.monotonic()
+        self.exited_at: float | None = None
         # Whether it was still running when the launcher stopped the job.
         self.stopped = False
         self._popen = _spawn(task)
@@ -59,8 +56,27 @@ class Process:
         """None while it runs, and -N if signal N killed it."""
         return self._popen.returncode
 
+    @property
+    def fatal_signal(self) -> int | None:
+        return -self.code if self.code and self.code < 0 else None
+
+    def fate(self) -> str:
+        if number := self.fatal_signal:
+            return f"was killed by signal {number} ({signal.strsignal(number)})"
+        return f"{'was fenced and ' if self.clues.fenced else ''}exited with status {self.code}"
+
     def mark_exited(self, wait_status: int) -> None:
         self._popen.returncode = os.waitstatus_to_exitcode(wait_status)
+        self.exited_at = time.monotonic()
+
+    def kill_leftovers(self, other_nodes: Collection[int]) -> None:
+        """Ends what it started, which could hold its ports against a replacement."""
+        process_tree.kill_family(self.pid, f"{_NODE_VARIABLE}={self.node}", other_nodes)
+
+    def catch_up(self) -> None:
+        """Brings `clues` up to date."""
+        for stream in self._streams:
+            self._relay.catch_up(stream)
 
     def close_output(self) -> None:
         for stream in self._streams:
@@ -71,8 +87,7 @@ class Process:
 
     def _on_errors(self, text: bytes) -> None:
         self._relay.console.write(STDERR, text)
-        if not self.accused and (match := _ACCUSATION.search(text)):
-            self.accused = Node(Role(match[1].decode()), int(match[2]))
+        self.clues.scan(text)
 
 
 def _spawn(task: Task) -> subprocess.Popen[bytes]:
@@ -89,7 +104,7 @@ def _spawn(task: Task) -> subprocess.Popen[bytes]:
     try:
         return subprocess.Popen(
             task.command,
-            env=task.environment,
+            env=task.environment | {_NODE_VARIABLE: str(task.node)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

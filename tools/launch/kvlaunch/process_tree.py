@@ -30,18 +30,13 @@ def signal_when_orphaned(number: signal.Signals, parent: int) -> None:
 
 def descendants(spared: Collection[int] = ()) -> list[int]:
     """The living processes below this one, parents first, but for `spared` and those below them."""
-    children = defaultdict(list)
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError):
-            # The fields follow the program's name, which can itself hold ")".
-            fields = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()
-            state, parent, threads = fields[0], int(fields[1]), int(fields[17])
-            if (state != b"Z" or threads > 1) and int(pid) not in spared:
-                children[parent].append(int(pid))
-    found = children.pop(os.getpid(), [])
-    for descendant in found:
-        found.extend(children.pop(descendant, []))
-    return found
+    return list(_tree(spared))
+
+
+def is_frozen(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return _stat(pid)[0] == b"T"
+    return False
 
 
 def send(pids: list[int], number: signal.Signals) -> None:
@@ -57,3 +52,48 @@ def kill_descendants(spared: Collection[int] = ()) -> list[int]:
         send(living, signal.SIGKILL)
         time.sleep(0.01)
     return living
+
+
+def kill_family(group: int, mark: str, spared: Collection[int]) -> None:
+    """Kills the `descendants` in `group` or with `mark` in their environment, and theirs."""
+    deadline = time.monotonic() + _KILL_SECONDS
+    # Remembered, since a dying process loses its environment before it closes its sockets.
+    family: list[int] = []
+    while time.monotonic() < deadline:
+        known = set(family)
+        family = []
+        for pid, (parent, its_group) in _tree(spared).items():
+            if pid in known or parent in family or its_group == group or _has_mark(pid, mark):
+                family.append(pid)
+        if not family:
+            return
+        send(family, signal.SIGKILL)
+        time.sleep(0.002)
+
+
+def _tree(spared: Collection[int] = ()) -> dict[int, tuple[int, int]]:
+    """The parent and the group of each of `descendants`."""
+    children = defaultdict(list)
+    lineage = {}
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            fields = _stat(pid)
+            parent, group, threads = int(fields[1]), int(fields[2]), int(fields[17])
+            if (fields[0] != b"Z" or threads > 1) and pid not in spared:
+                children[parent].append(pid)
+                lineage[pid] = (parent, group)
+    found = children.pop(os.getpid(), [])
+    for descendant in found:
+        found.extend(children.pop(descendant, []))
+    return {pid: lineage[pid] for pid in found}
+
+
+def _stat(pid: int) -> list[bytes]:
+    # The fields follow the program's name, which can itself hold ")".
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
+def _has_mark(pid: int, mark: str) -> bool:
+    with contextlib.suppress(OSError):
+        return mark.encode() in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+    return False

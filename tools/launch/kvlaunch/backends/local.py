@@ -4,8 +4,9 @@ import os
 import socket
 
 from kvlaunch.job import RANK_VARIABLES, Job, Node, Role
-from kvlaunch.process import Task
+from kvlaunch.job_file import JobFile
 from kvlaunch.supervisor import supervise
+from kvlaunch.task import Task
 
 _HOST = "127.0.0.1"
 
@@ -27,9 +28,14 @@ def run(job: Job) -> int:
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind((_HOST, 0))
         port = reservation.getsockname()[1]
-        return supervise(
-            [Task(node, job.command(node), _environment(job, node, port)) for node in job.nodes()]
-        )
+        tasks = [
+            Task(node, job.command(node), _environment(job, node, port)) for node in job.nodes()
+        ]
+        if not job.job_file:
+            return supervise(tasks, job.recovery, lambda: None)
+        job_file = JobFile(job.job_file, tasks[0].environment)
+        job_file.write()
+        return supervise(tasks, job.recovery, job_file.remove)
 
 
 def _environment(job: Job, node: Node, port: int) -> dict[str, str]:

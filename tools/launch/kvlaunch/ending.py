@@ -1,0 +1,63 @@
+"""Says when a job that has not failed has nothing more to wait for."""
+
+from kvlaunch import process_tree
+from kvlaunch.console import Console
+from kvlaunch.job import SCHEDULER, Role
+from kvlaunch.roster import Roster
+
+_FIRST_NOTICE_SECONDS = 1.0
+_NOTICE_SECONDS = 60.0
+
+
+class Ending:
+    """Under shrink, a job can have workers that are not ours, so the scheduler has the say."""
+
+    def __init__(self, roster: Roster, console: Console) -> None:
+        # Whether the nodes that still run wait for something that cannot come.
+        self.stranded = False
+        self._roster = roster
+        self._console = console
+        self._next_notice: float | None = None
+
+    def reached(self, now: float) -> bool:
+        roster = self._roster
+        workers = roster.running(Role.WORKER)
+        if not roster.shrinks:
+            return not workers
+        if roster.scheduler.code is not None:
+            # The job went on without a frozen worker, which would never exit.
+            return all(process_tree.is_frozen(worker.pid) for worker in workers)
+        if SCHEDULER in roster.replaced:
+            # A scheduler that was restarted as the job ended has nobody to recover from.
+            self.stranded = not workers and not roster.running(Role.SERVER)
+        else:
+            self.stranded = self._cannot_start()
+        if not workers and not self.stranded:
+            self._explain_wait(now)
+        return self.stranded
+
+    def _cannot_start(self) -> bool:
+        """Whether workers exited before the start. Any that died become the job's failure."""
+        roster = self._roster
+        unstarted_at = roster.scheduler.clues.unstarted_at or 0.0
+        workers = roster.workers()
+        early = [w for w in workers if w.exited_at and w.exited_at < unstarted_at]
+        roster.failures.extend(
+            sorted((w for w in early if w.code != 0), key=lambda w: w.exited_at or 0.0)
+        )
+        if len(early) == len(workers):
+            self._console.say(
+                "the job never started, and its workers have exited. "
+                "Check that their command calls KVStore::Create."
+            )
+        return roster.failed() or len(early) == len(workers)
+
+    def _explain_wait(self, now: float) -> None:
+        if self._next_notice is None:
+            self._next_notice = now + _FIRST_NOTICE_SECONDS
+        elif now >= self._next_notice:
+            self._next_notice = now + _NOTICE_SECONDS
+            self._console.say(
+                "its own workers have exited. Waiting for the scheduler, which may have others; "
+                "Ctrl-C stops the job."
+            )

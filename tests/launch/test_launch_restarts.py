@@ -152,6 +152,7 @@ def test_a_replacement_that_cannot_start_ends_the_job(launcher):
     assert launcher.living() == []
 
 
+@pytest.mark.long
 def test_100_kills_leave_the_launcher_no_bigger(launcher):
     # Each life fills its tail, and leaves a child that holds its pipes.
     cases = """

@@ -29,6 +29,8 @@ if(KVSTORE_SANITIZE)
   add_compile_options(-fsanitize=${KVSTORE_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${KVSTORE_SANITIZE})
+  # The instrumentation misleads GCC's flow analysis.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 warns falsely about "text" + std::string (its bug 105651).

@@ -55,5 +55,6 @@ kvstore::Updater MakeLamb() {
       .check = Check,
       .num_states = 2,
       .whole_tensor = true,
+      .deterministic = true,
   };
 }

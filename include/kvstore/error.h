@@ -15,6 +15,7 @@ enum class ErrorCode {
   kUnavailable,          // A node died or cannot be reached, or an address is taken.
   kDeadlineExceeded,     // A wait went without progress for KVSTORE_TIMEOUT.
   kAborted,              // A user's code failed the job.
+  kDataLoss,             // A checkpoint is damaged, or every copy of a shard is lost.
   kInternal,             // A bug in kvstore.
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -46,12 +47,20 @@ struct KeyOptions {
 
 enum class ReduceOp { kSum, kMin, kMax };
 
+// How far a worker's rank has got. See KVStore::Resume.
+struct ResumePoint {
+  std::int64_t steps = 0;
+  // The job's finished calls of Barrier, Broadcast, Allreduce, Save and Load.
+  std::int64_t collective_calls = 0;
+};
+
 // A worker's handle to the store. Thread-safe; calls on one key take effect in the order made.
 //
 // There are two kinds of failure. A bad call (an unknown key, a wrong shape or type, a refused
 // option) throws at once and changes nothing; only an Init of several keys may have created those
-// before the bad one. When the job fails (a node dies, a round stalls, an updater throws), every
-// pending future fails, and every later call, Close included, throws the same Error.
+// before the bad one. When the job fails (data is lost, a round stalls, an updater throws), every
+// pending future fails, and every later call, Close included, throws the same Error. A server's
+// death is neither, if its shards have other copies: calls only take longer.
 class KVSTORE_API KVStore {
  public:
   // "local": in this process, with one worker.
@@ -69,7 +78,11 @@ class KVSTORE_API KVStore {
   const std::string& type() const;
   int rank() const;
   int num_workers() const;
+  // Changes as servers come and go.
   int num_servers() const;
+  // Whether this worker has taken the rank of one that died. The job is then under way: skip the
+  // collective calls of the program's set-up, Load included.
+  bool restarted() const;
 
   // Sets how this worker's later pushes are applied, for every key without an optimizer of its own.
   // Options left out take their defaults. A key keeps its optimizer's state unless the name
@@ -130,12 +143,33 @@ class KVSTORE_API KVStore {
   // Overwrites `array` with the element-wise reduction over the workers, taken in rank order.
   void Allreduce(const NDArray& array, ReduceOp op = ReduceOp::kSum);
 
+  // Collective calls too. `path` is a directory that every server sees. If the storage refuses or a
+  // file is damaged, every worker throws, and the store and the last checkpoint stay as they were.
+
+  // Replaces the checkpoint at `path` with every key's value, optimizer state and step counts, and
+  // the lowest rank's `blob` of up to 8 MiB. Returns once that is durable.
+  void Save(const std::string& path, const std::string& blob = "");
+  // For the top of each step: saves, and returns true, if `step` is a positive multiple of
+  // `period`. Workers that wait in Join or another collective call meanwhile need not make this
+  // call.
+  bool SaveEvery(std::int64_t period, std::int64_t step, const std::string& path,
+                 const std::string& blob = "");
+  // Overwrites or creates the checkpoint's keys, and returns its blob. Workers still call Init and
+  // SetOptimizer, before or after.
+  std::string Load(const std::string& path);
+
+  // Where to begin training, given the keys that every step pushes or skips: 0 steps in a new job,
+  // the saved number after Load, and in a restarted worker the first step that any of them still
+  // lacks from its rank. What its predecessor had pushed of later steps then counts once.
+  ResumePoint Resume(const std::vector<Key>& keys);
+
   // Finishes this worker's transfers and leaves the job for good; the others go on without it.
   // The job ends when all have left. A second call does nothing. While an exception unwinds, this
-  // fails the job instead, and does not throw.
+  // counts as the worker's death instead, and does not throw.
   void Close();
 
  private:
+  friend class StoreAccess;
   class Impl;
   explicit KVStore(std::unique_ptr<Impl> impl);
 

@@ -62,6 +62,8 @@ typedef struct KVStoreUpdateArgs {
   void* gradient;
   // num_states arrays, to be changed in place; zeros at first. Keep no state elsewhere.
   void* const* state;
+  // How many workers' pushes `gradient` is made of.
+  int32_t contributors;
 } KVStoreUpdateArgs;
 
 // Both functions return NULL, or a message if they fail. The store copies the message before the
@@ -81,6 +83,9 @@ typedef struct KVStoreUpdater {
   int32_t num_states;
   // If not 0, keeps the updater's keys in one block, with their shapes.
   int32_t whole_tensor;
+  // If not 0, promises that equal arguments give equal bits on every server. A shard's second copy
+  // then runs the updater too, instead of being sent the weight and all state after each update.
+  int32_t deterministic;
 } KVStoreUpdater;
 
 typedef struct KVStorePlugin {

@@ -27,6 +27,8 @@ struct UpdateArgs {
   NDArray gradient;
   // To be changed in place; zeros at first. The store owns it: keep nothing elsewhere.
   std::vector<NDArray> state;
+  // How many workers' pushes `gradient` is made of.
+  int contributors = 1;
 };
 
 // A user-defined optimizer.
@@ -41,6 +43,9 @@ struct Updater {
   int num_states = 0;
   // Keeps the updater's keys in one block, with their shapes.
   bool whole_tensor = false;
+  // Promises that equal arguments give equal bits on every server. A shard's second copy then runs
+  // the updater too, instead of being sent the weight and all state after each update.
+  bool deterministic = false;
 };
 
 }  // namespace kvstore

@@ -13,10 +13,13 @@ namespace {
 constexpr Duration kSpinBeforeSleep = std::chrono::microseconds(50);
 
 thread_local bool blocking_forbidden = false;
+thread_local BlockFunction custom_block;
 
 }  // namespace
 
 void ForbidBlockingOnThisThread() { blocking_forbidden = true; }
+
+void BlockThisThreadWith(BlockFunction block) { custom_block = std::move(block); }
 
 bool MayBlock() { return !blocking_forbidden; }
 
@@ -73,6 +76,7 @@ void Completion::Finish(absl::Status status) {
 absl::Status Completion::Wait(Stage until) {
   if (Reached(until)) return status_;
   if (blocking_forbidden) return CheckMayBlock();
+  if (custom_block) custom_block([&] { return Reached(until); });
   const Instant sleep_at = Clock::now() + kSpinBeforeSleep;
   while (!Reached(until) && Clock::now() < sleep_at) std::this_thread::yield();
   std::unique_lock lock(mutex_);

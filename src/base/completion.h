@@ -51,4 +51,9 @@ void ForbidBlockingOnThisThread();
 bool MayBlock();
 absl::Status CheckMayBlock();
 
+// Makes this thread's waits call `block(ready)`, which returns once ready() holds. With it, a
+// simulator runs one thread at a time.
+using BlockFunction = std::function<void(const std::function<bool()>& ready)>;
+void BlockThisThreadWith(BlockFunction block);
+
 }  // namespace kvstore

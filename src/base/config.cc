@@ -16,6 +16,7 @@
 #include "absl/strings/strip.h"
 #include "base/option_text.h"
 #include "base/status.h"
+#include "base/text_file.h"
 #include "glog/logging.h"
 
 namespace kvstore {
@@ -37,6 +38,10 @@ constexpr std::array kVariables = {"DMLC_ROLE",
                                    "PORT",
                                    "KVSTORE_BIND",
                                    "KVSTORE_ADVERTISE",
+                                   "KVSTORE_SECRET",
+                                   "KVSTORE_SECRET_FILE",
+                                   "KVSTORE_REPLICAS",
+                                   "KVSTORE_ON_WORKER_DEATH",
                                    "KVSTORE_VAN",
                                    "KVSTORE_SHM",
                                    "KVSTORE_TIMEOUT",
@@ -80,14 +85,32 @@ class Variables {
         meaning)));
   }
 
-  std::optional<Role> RoleOf(const char* name) {
-    return Parse(name, "worker, server or scheduler", [](const std::string& text) {
-      std::optional<Role> found;
-      for (const Role role : {Role::kScheduler, Role::kServer, Role::kWorker}) {
-        if (absl::AsciiStrToLower(text) == NameOf(role)) found = role;
+  template <typename Enum>
+  std::optional<Enum> OneOf(const char* name, std::array<Enum, 3> choices) {
+    const std::string wanted =
+        absl::StrFormat("%s, %s or %s", NameOf(choices[0]), NameOf(choices[1]), NameOf(choices[2]));
+    return Parse(name, wanted, [&](const std::string& text) {
+      std::optional<Enum> found;
+      for (const Enum choice : choices) {
+        if (absl::AsciiStrToLower(text) == NameOf(choice)) found = choice;
       }
       return found;
     });
+  }
+
+  std::optional<Role> RoleOf(const char* name) {
+    return OneOf<Role>(name, {Role::kWorker, Role::kServer, Role::kScheduler});
+  }
+
+  // The text of the file that the variable names.
+  std::optional<std::string> FileText(const char* name) {
+    return Parse(name, "the path of a readable file that is not empty",
+                 [](const std::string& path) -> std::optional<std::string> {
+                   absl::StatusOr<std::string> text = ReadSmallTextFile(path);
+                   if (!text.ok()) return std::nullopt;
+                   absl::StripAsciiWhitespace(&*text);
+                   return text->empty() ? std::nullopt : std::optional(*text);
+                 });
   }
 
   std::optional<int> Integer(const char* name, int low, int high) {
@@ -205,8 +228,22 @@ const char* NameOf(Role role) {
       return "server";
     case Role::kWorker:
       return "worker";
+    case Role::kReader:
+      return "reader";
   }
   return "node";
+}
+
+const char* NameOf(WorkerPolicy policy) {
+  switch (policy) {
+    case WorkerPolicy::kFail:
+      return "fail";
+    case WorkerPolicy::kWait:
+      return "wait";
+    case WorkerPolicy::kShrink:
+      return "shrink";
+  }
+  return "unknown";
 }
 
 absl::StatusOr<std::optional<Role>> ReadRole(const Options& overrides) {
@@ -237,12 +274,19 @@ absl::StatusOr<Config> ReadConfig(const Options& overrides) {
       break;
     case Role::kServer:
       ReadServerAddress(variables, config);
-      config.rank = variables.Integer("DMLC_SERVER_ID", 0, config.num_servers - 1);
+      config.rank = variables.Integer("DMLC_SERVER_ID", 0, kMaxNodesPerRole - 1);
       break;
     case Role::kWorker:
       config.rank = variables.Integer("DMLC_WORKER_ID", 0, config.num_workers - 1);
       break;
+    case Role::kReader:
+      break;
   }
+  const std::optional<std::string> secret = variables.Text("KVSTORE_SECRET");
+  config.secret = secret ? *secret : variables.FileText("KVSTORE_SECRET_FILE").value_or("");
+  config.replicas = variables.Integer("KVSTORE_REPLICAS", 1, 2);
+  config.on_worker_death = variables.OneOf<WorkerPolicy>(
+      "KVSTORE_ON_WORKER_DEATH", {WorkerPolicy::kFail, WorkerPolicy::kWait, WorkerPolicy::kShrink});
   config.van = variables.Text("KVSTORE_VAN").value_or(config.van);
   config.shm = variables.Flag("KVSTORE_SHM").value_or(config.shm);
   config.timeout = variables.Seconds("KVSTORE_TIMEOUT").value_or(config.timeout);

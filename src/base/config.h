@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -12,9 +13,27 @@
 namespace kvstore {
 
 // Bits, so that a set of roles is a group. The values travel on the wire.
-enum class Role : std::uint32_t { kScheduler = 1, kServer = 2, kWorker = 4 };
+enum class Role : std::uint32_t { kScheduler = 1, kServer = 2, kWorker = 4, kReader = 8 };
 
 const char* NameOf(Role role);
+
+// What a job does when a worker dies. The values travel on the wire.
+enum class WorkerPolicy : std::uint32_t { kFail, kWait, kShrink };
+
+const char* NameOf(WorkerPolicy policy);
+
+// No variable sets these. A simulator needs them small.
+struct Tuning {
+  // Half this size is a tenth slower over ZeroMQ, and twice it slower through shared memory, where
+  // a block from each worker, the weights and the replies should stay in the cache.
+  static constexpr std::size_t kBlockBytes = std::size_t{512} << 10;
+
+  std::size_t block_bytes = kBlockBytes;
+  // Enough that a hundred servers' shares differ by 2.5%.
+  int num_shards = 4096;
+  // Switched off only to show that the simulator notices.
+  bool detect_duplicates = true;
+};
 
 // The variables of docs/configuration.md, checked.
 struct Config {
@@ -30,12 +49,19 @@ struct Config {
   Endpoint advertise;
   std::string interface;
 
+  std::string secret;
+  // The scheduler's decide. Unset on another node, they agree with any.
+  std::optional<int> replicas;
+  std::optional<WorkerPolicy> on_worker_death;
+
   std::string van = "zmq";
   bool shm = true;
   Duration timeout = std::chrono::seconds(600);
   Duration heartbeat_timeout = std::chrono::seconds(4);
   std::optional<std::uint64_t> queue_bytes;
   std::optional<std::uint64_t> server_memory;
+
+  Tuning tuning;
 };
 
 // Both read the environment, and prefer `overrides`.

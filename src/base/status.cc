@@ -7,7 +7,7 @@
 namespace kvstore {
 namespace {
 
-constexpr std::array<std::pair<ErrorCode, absl::StatusCode>, 7> kCodes = {{
+constexpr std::array<std::pair<ErrorCode, absl::StatusCode>, 8> kCodes = {{
     {ErrorCode::kInvalidArgument, absl::StatusCode::kInvalidArgument},
     {ErrorCode::kNotFound, absl::StatusCode::kNotFound},
     {ErrorCode::kFailedPrecondition, absl::StatusCode::kFailedPrecondition},
@@ -15,6 +15,7 @@ constexpr std::array<std::pair<ErrorCode, absl::StatusCode>, 7> kCodes = {{
     {ErrorCode::kUnavailable, absl::StatusCode::kUnavailable},
     {ErrorCode::kDeadlineExceeded, absl::StatusCode::kDeadlineExceeded},
     {ErrorCode::kAborted, absl::StatusCode::kAborted},
+    {ErrorCode::kDataLoss, absl::StatusCode::kDataLoss},
 }};
 
 }  // namespace

@@ -17,4 +17,9 @@ inline std::string FormatSeconds(Duration duration) {
   return seconds < 10 ? absl::StrFormat("%.2g s", seconds) : absl::StrFormat("%.0f s", seconds);
 }
 
+// "12 ms", for logs of how long something took.
+inline std::string FormatMilliseconds(Duration duration) {
+  return absl::StrFormat("%.0f ms", std::chrono::duration<double, std::milli>(duration).count());
+}
+
 }  // namespace kvstore

@@ -17,7 +17,7 @@
 
 namespace kvstore {
 
-absl::Status EventLoop::Handler::OnBatch(Peer /*from*/, Batch /*batch*/, Instant /*now*/) {
+absl::Status EventLoop::Handler::OnBatch(Peer /*from*/, Batch&& /*batch*/, Instant /*now*/) {
   return absl::InvalidArgumentError("this connection carries no tensors");
 }
 
@@ -53,7 +53,7 @@ class EventLoop::VanReceiver final : public Van::Receiver {
 
 Instant EventLoop::Now() {
   constexpr Duration kLongestGap = 3 * Ticker::kPeriod;
-  const Instant reading = Clock::now();
+  const Instant reading = clock_();
   suspended_ += std::max(reading - std::exchange(last_reading_, reading) - kLongestGap, Duration{});
   return reading - suspended_;
 }
@@ -82,35 +82,37 @@ void EventLoop::Request(Peer to, proto::Control request, ReplyCallback callback)
   Send(to, request);
 }
 
-bool EventLoop::AwaitsReply(Peer from) const {
-  const auto first = requests_.lower_bound({from, 0});
-  return first != requests_.end() && first->first.first == from;
-}
-
 absl::Status EventLoop::Run(Handler& handler) {
-  const absl::Status status = Catching([&] {
-    while (!stopped_) Turn(handler);
+  absl::Status status = Catching([&] {
+    while (!stopped_) Rest(Turn(handler));
   });
-  vans_.clear();
-  requests_.clear();
-  mailbox_->Close();
+  Shut();
   return status;
 }
 
-void EventLoop::Turn(Handler& handler) {
+void EventLoop::Shut() {
+  vans_.clear();
+  requests_.clear();
+  mailbox_->Close();
+}
+
+EventLoop::Turned EventLoop::Turn(Handler& handler) {
   bool busy = mailbox_->RunTasks();
   for (std::size_t van = 0; van < vans_.size(); ++van) {
     VanReceiver receiver(*this, handler, van);
     busy |= vans_[van]->Poll(receiver);
   }
-  const Instant now = Now();
-  const Instant next_turn = handler.OnTurn(now);
-  if (busy) {
-    last_busy_ = now;
-  } else if (now - last_busy_ < spin_) {
+  last_turn_ = Now();
+  return {busy, handler.OnTurn(last_turn_)};
+}
+
+void EventLoop::Rest(Turned turned) {
+  if (turned.busy) {
+    last_busy_ = last_turn_;
+  } else if (last_turn_ - last_busy_ < spin_) {
     std::this_thread::yield();
   } else if (!stopped_) {
-    Sleep(next_turn);
+    Sleep(turned.next);
   }
 }
 
@@ -118,7 +120,7 @@ absl::Status EventLoop::Dispatch(Handler& handler, Peer from, Message message, I
   const std::optional<Frame> frame = ParseFrame(message.header);
   if (!frame) return absl::InvalidArgumentError("it is not a kvstore message");
   if (frame->version != kWireVersion) {
-    const absl::Status mismatch = absl::FailedPreconditionError(
+    absl::Status mismatch = absl::FailedPreconditionError(
         absl::StrFormat("it speaks wire version %d, and this process version %d. Run one release "
                         "of kvstore on every node.",
                         frame->version, kWireVersion));

@@ -37,7 +37,7 @@ class EventLoop {
     // A request may be answered at any later time, with Send(from, ReplyTo(its id)).
     // A status that is not OK says why the message was dropped.
     virtual absl::Status OnControl(Peer from, const proto::Control& message, Instant now) = 0;
-    virtual absl::Status OnBatch(Peer from, Batch batch, Instant now);
+    virtual absl::Status OnBatch(Peer from, Batch&& batch, Instant now);
     // See Van::Receiver.
     virtual Buffer Place(Peer from, std::string_view header, std::size_t size);
     // kFailedPrecondition if the peer speaks another version, else kUnavailable. The peer's
@@ -54,7 +54,8 @@ class EventLoop {
   static constexpr Duration kDataPathSpin = std::chrono::microseconds(100);
 
   // An idle loop yields for `spin` before it sleeps.
-  explicit EventLoop(Duration spin = {}) : spin_(spin) {}
+  explicit EventLoop(std::function<Instant()> clock, Duration spin = {})
+      : clock_(std::move(clock)), spin_(spin) {}
 
   // The time that handlers get. It leaves out spells in which the loop did not run, so that a job
   // that was suspended does not find all its deadlines passed.
@@ -69,12 +70,21 @@ class EventLoop {
   void Send(Peer to, const proto::Control& message) { Send(to, Encode(message)); }
   // The caller keeps the deadline.
   void Request(Peer to, proto::Control request, ReplyCallback callback);
-  bool AwaitsReply(Peer from) const;
 
   // Returns after Stop, or with what a van or the handler threw. By then the vans are gone, and
   // nothing touches the buffers that they were given.
   absl::Status Run(Handler& handler);
   void Stop() { stopped_ = true; }
+
+  // Run's parts, for a host that has no thread for the loop: Turn until stopped(), then Shut.
+  struct Turned {
+    bool busy;
+    // When the next turn is due, if nothing arrives before.
+    Instant next;
+  };
+  Turned Turn(Handler& handler);
+  bool stopped() const { return stopped_; }
+  void Shut();
 
   // Shared, so that a callback that outlives the loop can still post.
   const std::shared_ptr<Mailbox>& mailbox() const { return mailbox_; }
@@ -82,15 +92,17 @@ class EventLoop {
  private:
   class VanReceiver;
 
-  void Turn(Handler& handler);
+  void Rest(Turned turned);
   absl::Status Dispatch(Handler& handler, Peer from, Message message, Instant now);
   void ForgetRequests(Peer peer);
   void NoteDropped(const absl::Status& why);
   void Sleep(Instant until);
 
+  std::function<Instant()> clock_;
   Duration spin_;
-  Instant last_reading_ = Clock::now();
+  Instant last_reading_ = clock_();
   Duration suspended_{};
+  Instant last_turn_;
   Instant last_busy_;
   bool stopped_ = false;
   std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();

@@ -34,7 +34,7 @@ absl::StatusOr<std::string> FacingScheduler(const Config& config) {
 // This machine's address when no variable names one.
 absl::StatusOr<std::string> DefaultHost(const Config& config) {
   if (config.interface.empty()) return FacingScheduler(config);
-  const absl::StatusOr<std::string> host = AddressOfInterface(config.interface);
+  absl::StatusOr<std::string> host = AddressOfInterface(config.interface);
   KV_RETURN_IF_ERROR(WithContext(host.status(), "DMLC_INTERFACE"));
   return host;
 }

@@ -22,7 +22,9 @@ class Mailbox {
   // Makes the loop take another turn.
   void Wake();
 
-  // The rest is for the loop. Returns whether it had been woken.
+  // The rest is for the loop.
+  bool woken() const { return woken_.load(); }
+  // Returns whether it had been woken.
   bool RunTasks();
   // Like Van::PrepareToSleep. EndSleep follows in either case.
   int PrepareToSleep();

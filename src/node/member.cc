@@ -8,8 +8,6 @@
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "glog/logging.h"
-#include "node/pending_reply.h"
-#include "van/catalog.h"
 
 namespace kvstore {
 namespace {
@@ -18,56 +16,89 @@ using std::chrono::milliseconds;
 
 constexpr Duration kFirstRetry = milliseconds(10);
 constexpr Duration kSlowestRetry = milliseconds(250);
-constexpr Duration kLostPeerPause = milliseconds(500);
 constexpr Duration kVerdictWait = milliseconds(2000);
+// After that, the servers will tell the next scheduler that this worker has left.
+constexpr Duration kGoodbyeWait = milliseconds(1000);
 constexpr int kHeartbeatsPerTimeout = 8;
 
 }  // namespace
 
-Member::Member(Config config) : config_(std::move(config)) { loop_.AddVan(MakeZmqVan()); }
+Member::Member(Config config, Host& host)
+    : config_(std::move(config)), host_(host), incarnation_(host.Random()), loop_(host.clock()) {
+  loop_.AddVan(host.MakeControlVan());
+}
 
 Member::~Member() {
-  if (!thread_.joinable()) return;
+  if (!thread_) return;
   // A report ends the loop by itself, once it has been heard.
-  if (!reported_) loop_.mailbox()->Post([this] { End(absl::CancelledError("closed")); });
-  thread_.join();
+  if (!reported_) Quit(absl::CancelledError("closed"));
+  thread_->Join();
 }
 
-absl::StatusOr<proto::Job> Member::Join(proto::Hello hello) {
-  hello.set_role(static_cast<std::uint32_t>(config_.role));
-  hello.set_rank(config_.rank.value_or(-1));
-  hello.mutable_node()->set_host(HostName());
-  hello.mutable_node()->set_pid(getpid());
-  hello.set_num_workers(config_.num_workers);
-  hello.set_num_servers(config_.num_servers);
-  hello.set_van(config_.van);
-  hello.set_heartbeat_timeout_ms(
-      std::chrono::duration_cast<milliseconds>(config_.heartbeat_timeout).count());
-  *hello_.mutable_hello() = std::move(hello);
-  connecting_.NoteProgress(loop_.Now());
+absl::StatusOr<Member::Admission> Member::Join(proto::Hello hello) {
+  hello_ = std::move(hello);
+  hello_.set_role(static_cast<std::uint32_t>(config_.role));
+  hello_.set_rank(config_.rank.value_or(-1));
+  hello_.mutable_node()->set_host(host_.Name());
+  hello_.mutable_node()->set_pid(getpid());
+  hello_.mutable_node()->set_incarnation(incarnation_);
+  hello_.set_num_workers(config_.num_workers);
+  hello_.set_num_servers(config_.num_servers);
+  hello_.set_van(config_.van);
+  hello_.set_heartbeat_timeout_ms(config_.heartbeat_timeout / milliseconds(1));
+  hello_.set_secret(config_.secret);
+  if (config_.replicas) hello_.set_replicas(std::to_string(*config_.replicas));
+  if (config_.on_worker_death) hello_.set_on_worker_death(NameOf(*config_.on_worker_death));
+  absence_.NoteProgress(loop_.Now());
 
-  thread_ = std::thread([this] {
-    outcome_.Update(loop_.Run(*this));
-    if (!joined_.done()) joined_.Finish(outcome_);
+  thread_ = host_.Run(loop_, *this, [this](const absl::Status& thrown) {
+    outcome_.Update(thrown);
+    questions_.clear();
     ended_->Finish(outcome_);
+    if (joined_.done()) return;
+    joined_.Finish(outcome_.ok() ? absl::FailedPreconditionError("the job is over.") : outcome_);
   });
   KV_RETURN_IF_ERROR(joined_.Wait());
-  return job_;
+  return admission_;
 }
 
-absl::StatusOr<proto::Meeting> Member::Barrier(std::uint32_t group, const std::string& tag) {
-  proto::Control request;
-  request.mutable_barrier()->set_group(group);
-  request.mutable_barrier()->set_tag(tag);
-  const absl::StatusOr<proto::Control> reply = Ask(std::move(request));
-  KV_RETURN_IF_ERROR(reply.status());
-  return reply->meeting();
+void Member::WatchMaps(MapCallback callback) {
+  loop_.mailbox()->Post([this, callback = std::move(callback)] {
+    on_map_ = callback;
+    on_map_(map_);
+  });
+}
+
+void Member::Offer(std::shared_ptr<const JobMap> map) {
+  loop_.mailbox()->Post([this, map = std::move(map)] {
+    // A scheduler that is recovering may not have it.
+    if (map_->Precedes(map->proto()) && away_ && scheduler_)
+      loop_.Send(*scheduler_, map->message());
+    Adopt(map);
+  });
+}
+
+void Member::Adopt(const std::shared_ptr<const JobMap>& map) {
+  if (map_ && !map_->Precedes(map->proto())) return;
+  map_ = map;
+  if (on_map_) on_map_(map_);
+  if (config_.role == Role::kReader) return;
+  const std::optional<int> seat = FindSeat(map->proto(), config_.role, incarnation_);
+  const auto state = seat ? SeatOf(map->proto(), config_.role, *seat).state() : proto::Seat::DEAD;
+  if (state == proto::Seat::LEFT) End(absl::OkStatus());
+  if (state != proto::Seat::DEAD || over_) return;
+  End(absl::UnavailableError(absl::StrFormat(
+      "%s was fenced: it was frozen or cut off, and the job has gone on without it. Start it anew; "
+      "to ride out longer pauses, raise KVSTORE_HEARTBEAT_TIMEOUT.",
+      Describe(NodeId{config_.role, hello_.rank()}))));
 }
 
 absl::StatusOr<proto::Control> Member::Ask(proto::Control request) {
-  PendingReply pending;
-  loop_.mailbox()->Post([this, request = std::move(request), callback = pending.MakeCallback()] {
-    if (scheduler_) loop_.Request(*scheduler_, request, callback);
+  Handoff<proto::Control> pending;
+  loop_.mailbox()->Post([this, request = std::move(request), giver = pending.MakeGiver()] {
+    questions_.push_back(
+        std::make_shared<Question>(Question{request, giver, Patience(loop_.Now())}));
+    if (!away_) Put(questions_.back());
   });
   absl::StatusOr<proto::Control> reply = pending.Take();
   if (!absl::IsCancelled(reply.status())) return reply;
@@ -75,59 +106,129 @@ absl::StatusOr<proto::Control> Member::Ask(proto::Control request) {
   return absl::FailedPreconditionError("the job is over.");
 }
 
-absl::Status Member::Leave() {
-  loop_.mailbox()->Post([this] {
-    proto::Control request;
-    request.mutable_goodbye();
-    if (!scheduler_) return;
-    loop_.Request(*scheduler_, request, [this](const auto& reply) { End(reply.status()); });
+void Member::Put(const std::shared_ptr<Question>& question) {
+  loop_.Request(*scheduler_, question->request,
+                [this, question](absl::StatusOr<proto::Control> reply) {
+                  // Otherwise it has been answered on another connection.
+                  if (questions_.remove(question) == 0) return;
+                  if (reply.ok() && reply->has_meeting()) Remember(reply->meeting());
+                  std::exchange(question->reply, nullptr)->Set(std::move(reply));
+                });
+}
+
+void Member::Remember(const proto::Meeting& meeting) {
+  auto& meetings = *hello_.mutable_memory()->mutable_meetings();
+  const auto same = std::find_if(meetings.begin(), meetings.end(), [&](const proto::Meeting& each) {
+    return each.group() == meeting.group();
   });
+  *(same != meetings.end() ? &*same : meetings.Add()) = meeting;
+}
+
+absl::Status Member::Leave(MapVersion told) {
+  proto::Control request;
+  *request.mutable_goodbye()->mutable_told() = ToProto(told);
+  if (Ask(std::move(request)).ok()) Quit(absl::OkStatus());
   return ended_->Wait();
+}
+
+void Member::Quit(absl::Status outcome) {
+  loop_.mailbox()->Post([this, outcome = std::move(outcome)] { End(outcome); });
+}
+
+void Member::SetStanding(proto::Heartbeat standing) {
+  loop_.mailbox()->Post([this, standing = std::move(standing)] {
+    *hello_.mutable_standing() = standing;
+    SendHeartbeat(loop_.Now());
+  });
 }
 
 void Member::Report(Failure failure) {
   reported_ = true;
-  loop_.mailbox()->Post([this, failure = std::move(failure)] { SendReport(failure); });
-}
-
-void Member::ReportLostPeer(Failure failure) {
-  reported_ = true;
   loop_.mailbox()->Post([this, failure = std::move(failure)] {
-    if (!lost_peer_) lost_peer_.emplace(loop_.Now() + kLostPeerPause, failure);
+    // A reader's troubles are not the job's.
+    if (config_.role == Role::kReader) return End(failure.status);
+    if (report_) return;
+    report_.emplace(failure, loop_.Now() + kVerdictWait);
+    proto::Control report;
+    *report.mutable_failure() = ToProto(failure);
+    Tell(report);
   });
 }
 
-void Member::SendReport(const Failure& failure) {
-  if (own_verdict_ || !scheduler_) return;
-  own_verdict_.emplace(loop_.Now() + kVerdictWait, failure.status);
-  proto::Control report;
-  *report.mutable_failure() = ToProto(failure);
-  loop_.Send(*scheduler_, report);
+void Member::ReportUnreachable(ServerId server, std::string message) {
+  loop_.mailbox()->Post([this, server, message = std::move(message)] {
+    proto::Control report;
+    report.mutable_unreachable()->set_server(server);
+    report.mutable_unreachable()->set_message(message);
+    Tell(report);
+  });
 }
 
-void Member::Connect() {
+void Member::Tell(const proto::Control& message) {
+  if (scheduler_) loop_.Send(*scheduler_, message);
+  if (silent_) loop_.Send(*silent_, message);
+}
+
+void Member::Connect(Instant now) {
   scheduler_ = loop_.Connect(0, config_.scheduler.ToString());
-  loop_.Request(*scheduler_, hello_, [this](absl::StatusOr<proto::Control> reply) {
+  answered_ = false;
+  last_heard_ = now;
+  if (map_) *hello_.mutable_memory()->mutable_map() = map_->proto();
+  proto::Control request;
+  *request.mutable_hello() = hello_;
+  loop_.Request(*scheduler_, request, [this, peer = *scheduler_](const auto& reply) {
     if (!reply.ok()) {
-      return End(WithContext(reply.status(), absl::StrFormat("%s refused this %s", SchedulerName(),
-                                                             NameOf(config_.role))));
+      const std::string refused =
+          absl::StrFormat("%s refused this %s", SchedulerName(), NameOf(config_.role));
+      End(WithContext(reply.status(), refused));
+    } else if (peer == scheduler_) {
+      OnWelcome(reply->welcome());
     }
-    admitted_ = true;
-    last_heard_ = loop_.Now();
-    job_ = reply->job();
-    joined_.Finish(absl::OkStatus());
   });
 }
 
-absl::Status Member::OnControl(Peer /*from*/, const proto::Control& message, Instant now) {
+void Member::OnWelcome(const proto::Welcome& welcome) {
+  const auto map = JobMap::FromProto(welcome.map());
+  if (!map.ok()) return End(WithContext(map.status(), SchedulerName()));
+  const Instant now = loop_.Now();
+  LOG_IF(INFO, map_) << SchedulerName() << " is back after " << FormatSeconds(absence_.waited(now));
+  away_ = false;
+  answered_ = true;
   last_heard_ = now;
+  if (silent_) loop_.Disconnect(*std::exchange(silent_, std::nullopt));
+  Adopt(*map);
+  if (over_) return;
+  if (!joined_.done()) {
+    admission_ = {*map, FindSeat(welcome.map(), config_.role, incarnation_).value_or(-1)};
+    if (admission_.seat >= 0)
+      hello_.set_rank(SeatOf(welcome.map(), config_.role, admission_.seat).rank());
+    for (const proto::Meeting& meeting : welcome.meetings()) {
+      Remember(meeting);
+      if (meeting.group() == static_cast<std::uint32_t>(Role::kWorker))
+        admission_.meeting = meeting;
+    }
+    joined_.Finish(absl::OkStatus());
+  }
+  for (const auto& question : questions_) Put(question);
+}
+
+absl::Status Member::OnControl(Peer from, const proto::Control& message, Instant now) {
+  if (from == scheduler_) {
+    answered_ = true;
+    last_heard_ = now;
+  }
   switch (message.body_case()) {
     case proto::Control::kWaiting:
-      admitted_ = true;
       LOG_IF(INFO, !message.waiting().missing().empty()) << message.waiting().missing();
       break;
     case proto::Control::kHeartbeat:
       break;
+    case proto::Control::kMap: {
+      const auto map = JobMap::FromProto(message.map());
+      KV_RETURN_IF_ERROR(map.status());
+      if (map_) Adopt(*map);
+      break;
+    }
     case proto::Control::kFailure:
       End(FromProto(message.failure()).status);
       break;
@@ -140,76 +241,87 @@ absl::Status Member::OnControl(Peer /*from*/, const proto::Control& message, Ins
   return absl::OkStatus();
 }
 
-void Member::OnLost(Peer /*peer*/, const absl::Status& reason, Instant now) {
+void Member::OnLost(Peer peer, const absl::Status& reason, Instant now) {
+  if (peer == silent_) return silent_.reset();
+  if (absl::IsFailedPrecondition(reason))
+    return End(WithContext(reason, "cannot join " + SchedulerName()));
+  GoAway(std::string(reason.message()), now);
+}
+
+void Member::GoAway(std::string reason, Instant now) {
   scheduler_.reset();
-  if (absl::IsFailedPrecondition(reason)) {
-    End(WithContext(reason, "cannot join " + SchedulerName()));
-  } else if (admitted_) {
-    End(absl::UnavailableError(
-        absl::StrFormat("%s is gone (%s). Look at its log, and restart the job.", SchedulerName(),
-                        reason.message())));
+  absence_reason_ = std::move(reason);
+  if (std::exchange(answered_, false)) {
+    absence_.NoteProgress(now);
+    away_ = true;
+    // The connection alone may have broken, and the scheduler waits only a moment for the next.
+    connect_at_ = now;
   } else {
-    connect_error_ = std::string(reason.message());
-    connect_at_ = now + std::clamp(connecting_.waited(now) / 4, kFirstRetry, kSlowestRetry);
+    connect_at_ = now + std::clamp(absence_.waited(now) / 4, kFirstRetry, kSlowestRetry);
   }
 }
 
 Instant Member::OnTurn(Instant now) {
   if (over_) return now;
-  if (!scheduler_ && now >= connect_at_) Connect();
   if (ticker_.Due(now)) {
-    if (admitted_) {
-      KeepHeartbeat(now);
-    } else {
-      KeepConnecting(now);
-    }
-    if (lost_peer_ && now >= lost_peer_->first) SendReport(lost_peer_->second);
-    if (own_verdict_ && now >= own_verdict_->first) End(own_verdict_->second);
+    if (scheduler_ && (answered_ || map_)) CheckSilence(now);
+    if (now >= next_heartbeat_) SendHeartbeat(now);
+    if (!answered_) CheckAbsence(now);
+    if (report_ && now >= report_->second) End(report_->first.status);
   }
+  if (!scheduler_ && now >= connect_at_) Connect(now);
   return scheduler_ ? ticker_.next() : std::min(ticker_.next(), connect_at_);
 }
 
-void Member::KeepConnecting(Instant now) {
-  const auto message = [&] {
-    return absl::StrFormat(
-        "%s has not answered for %s (%s). Start it, or check DMLC_PS_ROOT_URI and "
-        "DMLC_PS_ROOT_PORT.",
-        SchedulerName(), FormatSeconds(connecting_.waited(now)), connect_error_);
-  };
-  const Patience::Verdict verdict =
-      connecting_.Check(now, config_.timeout, Patience::kQuietAtStartUp);
-  LOG_IF(INFO, verdict == Patience::Verdict::kWarn) << "waiting to start: " << message();
-  if (verdict == Patience::Verdict::kGiveUp) End(absl::DeadlineExceededError(message()));
+void Member::CheckSilence(Instant now) {
+  if (now - last_heard_ <= config_.heartbeat_timeout) return;
+  if (answered_) std::swap(silent_, scheduler_);
+  if (scheduler_) loop_.Disconnect(*scheduler_);
+  GoAway("it is frozen or cut off", now);
 }
 
-void Member::KeepHeartbeat(Instant now) {
-  if (now - last_heard_ > config_.heartbeat_timeout) {
-    return End(absl::UnavailableError(absl::StrFormat(
-        "%s has been silent for %s: it is frozen or cut off. Look at its host, or raise "
-        "KVSTORE_HEARTBEAT_TIMEOUT.",
-        SchedulerName(), FormatSeconds(now - last_heard_))));
+void Member::CheckAbsence(Instant now) {
+  const auto gone = [&] {
+    return absl::StrFormat("%s has not answered for %s (%s).", SchedulerName(),
+                           FormatSeconds(absence_.waited(now)), absence_reason_);
+  };
+  const Patience::Verdict verdict =
+      absence_.Check(now, map_ ? Duration::max() : config_.timeout, Patience::kQuietAtStartUp);
+  if (!map_) {
+    const char* remedy = " Start it, or check DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT.";
+    LOG_IF(INFO, verdict == Patience::Verdict::kWarn) << "waiting to start: " << gone() << remedy;
+    if (verdict == Patience::Verdict::kGiveUp) End(absl::DeadlineExceededError(gone() + remedy));
+    return;
   }
-  if (now < next_heartbeat_) return;
+  LOG_IF(WARNING, verdict == Patience::Verdict::kWarn)
+      << gone() << " Restart it: until then, collective calls and failover wait for it.";
+  for (const auto& question : questions_) {
+    const Duration waited = std::min(question->patience.waited(now), absence_.waited(now));
+    if (question->request.has_goodbye() && absence_.waited(now) >= kGoodbyeWait) {
+      End(absl::OkStatus());
+    } else if (waited >= config_.timeout) {
+      const std::string& tag = question->request.barrier().tag();
+      End(absl::UnavailableError(
+          absl::StrFormat("%s %s needs it. Restart it sooner, or raise KVSTORE_TIMEOUT.", gone(),
+                          tag.empty() ? "A request" : tag)));
+    }
+  }
+}
+
+void Member::SendHeartbeat(Instant now) {
   // Often enough, too, for a barrier to hear of progress before it times out.
   next_heartbeat_ =
       now + std::min(config_.heartbeat_timeout, config_.timeout) / kHeartbeatsPerTimeout;
   proto::Control heartbeat;
+  *heartbeat.mutable_heartbeat() = hello_.standing();
   heartbeat.mutable_heartbeat()->set_progress(progress_.load(std::memory_order_relaxed));
-  loop_.Send(*scheduler_, heartbeat);
+  if (answered_ || map_) Tell(heartbeat);
 }
 
 void Member::End(absl::Status status) {
   if (std::exchange(over_, true)) return;
   outcome_ = std::move(status);
   loop_.Stop();
-}
-
-absl::Status LostConnection(const std::string& self, const std::string& peer,
-                            const absl::Status& reason) {
-  return absl::UnavailableError(
-      absl::StrFormat("%s lost its connection to %s (%s). Look at that node's log and at the "
-                      "network between them, and restart the job.",
-                      self, peer, reason.message()));
 }
 
 std::string Member::SchedulerName() const {

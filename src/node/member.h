@@ -2,95 +2,135 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
+#include <list>
 #include <memory>
 #include <optional>
 #include <string>
-#include <thread>
 
 #include "absl/status/statusor.h"
 #include "base/completion.h"
 #include "base/config.h"
 #include "base/patience.h"
-#include "node/event_loop.h"
+#include "node/handoff.h"
+#include "node/host.h"
 #include "node/ticker.h"
-#include "protocol/control.h"
+#include "protocol/job_map.h"
 
 namespace kvstore {
 
-// A server's or worker's tie to the scheduler: joining, heartbeats, barriers and the job's end.
-// It has its own thread and connection, so that a long step or transfer never looks like a death.
-// Thread-safe.
+// A node's tie to the scheduler: joining, maps, heartbeats, barriers and the job's end. It has its
+// own thread and connection, so that a long step or transfer never looks like a death. When the
+// scheduler goes away it keeps dialling, and gives the next one what it remembers. Thread-safe.
 class Member final : private EventLoop::Handler {
  public:
-  explicit Member(Config config);
+  using MapCallback = std::function<void(const std::shared_ptr<const JobMap>&)>;
+
+  struct Admission {
+    std::shared_ptr<const JobMap> map;
+    // A worker's rank, a server's id, or -1 for a reader.
+    int seat = -1;
+    // The workers' last, if they have met.
+    std::optional<proto::Meeting> meeting;
+
+    std::uint32_t epoch() const { return meeting ? meeting->epoch() + 1 : 0; }
+  };
+
+  // `host` outlives this.
+  Member(Config config, Host& host);
   // Without Leave or the job's end, this looks to the others like a death.
   ~Member() override;
 
-  // Blocks until every node has joined. `hello` needs only what is particular to the role.
-  absl::StatusOr<proto::Job> Join(proto::Hello hello);
+  // Blocks until the job has started. `hello` needs only what is particular to the role.
+  absl::StatusOr<Admission> Join(proto::Hello hello);
+  std::uint64_t incarnation() const { return incarnation_; }
 
-  // Blocks until all nodes of the roles in `group` have called it or left.
-  absl::StatusOr<proto::Meeting> Barrier(std::uint32_t group, const std::string& tag);
+  // Calls back on this object's thread, with the newest map and with each later one.
+  void WatchMaps(MapCallback callback);
+  // A map that has come from another node.
+  void Offer(std::shared_ptr<const JobMap> map);
+
+  // Blocks until the scheduler answers, asking again if it is restarted. Fails when the job does.
+  absl::StatusOr<proto::Control> Ask(proto::Control request);
 
   // Tells a barrier that waits for this node that it is still working.
   void NoteProgress() { progress_.fetch_add(1, std::memory_order_relaxed); }
+  // What a server's heartbeats say from now on.
+  void SetStanding(proto::Heartbeat standing);
 
   // Asks the scheduler to end the job. Its verdict, which is the first failure that it heard of,
   // arrives through ended(): so all nodes give one cause, and not each other's exits.
   void Report(Failure failure);
-  // The same for a broken connection, after a pause in which the real cause can be heard first.
-  void ReportLostPeer(Failure failure);
+  // Leaves it to the scheduler whether the job can do without one of the two.
+  void ReportUnreachable(ServerId server, std::string message);
 
-  absl::Status Leave();
+  // After a goodbye to all servers of the map `told`.
+  absl::Status Leave(MapVersion told);
+  // Hangs up with no word.
+  void Quit(absl::Status outcome);
 
-  // OK once this node has left or the job is complete; else why the job failed.
+  // OK once this node has left or the job is complete; else why it cannot go on.
   const std::shared_ptr<Completion>& ended() const { return ended_; }
   absl::Status health() const { return ended_->done() ? ended_->status() : absl::OkStatus(); }
+  bool scheduler_away() const { return away_.load(); }
+  std::string SchedulerName() const;
 
  private:
-  // Fails when the job does. The scheduler keeps the deadline, and heartbeats watch the scheduler.
-  absl::StatusOr<proto::Control> Ask(proto::Control request);
+  struct Question {
+    proto::Control request;
+    std::shared_ptr<Handoff<proto::Control>::Giver> reply;
+    Patience patience;
+  };
 
   absl::Status OnControl(Peer from, const proto::Control& message, Instant now) override;
   void OnLost(Peer peer, const absl::Status& reason, Instant now) override;
   Instant OnTurn(Instant now) override;
 
-  void Connect();
-  void KeepConnecting(Instant now);
-  void KeepHeartbeat(Instant now);
-  void SendReport(const Failure& failure);
+  void Connect(Instant now);
+  void OnWelcome(const proto::Welcome& welcome);
+  void Adopt(const std::shared_ptr<const JobMap>& map);
+  void Remember(const proto::Meeting& meeting);
+  void Put(const std::shared_ptr<Question>& question);
+  void GoAway(std::string reason, Instant now);
+  void CheckAbsence(Instant now);
+  void CheckSilence(Instant now);
+  void SendHeartbeat(Instant now);
+  void Tell(const proto::Control& message);
   void End(absl::Status status);
-  std::string SchedulerName() const;
 
   const Config config_;
+  Host& host_;
+  const std::uint64_t incarnation_;
   const std::shared_ptr<Completion> ended_ = std::make_shared<Completion>();
   std::atomic<std::uint64_t> progress_ = 0;
   std::atomic<bool> reported_ = false;
+  // No scheduler has welcomed this node since it last lost one.
+  std::atomic<bool> away_ = true;
   Completion joined_;
-  proto::Job job_;
+  Admission admission_;
 
   // The thread's own.
   EventLoop loop_;
   Ticker ticker_;
-  proto::Control hello_;
+  proto::Hello hello_;
+  std::shared_ptr<const JobMap> map_;
+  MapCallback on_map_;
+  std::list<std::shared_ptr<Question>> questions_;
   std::optional<Peer> scheduler_;
-  bool admitted_ = false;
-  Patience connecting_;
+  bool answered_ = false;
+  // Kept until another connection works, because to hang up would look like a death.
+  std::optional<Peer> silent_;
+  Patience absence_;
+  std::string absence_reason_ = "no answer";
   Instant connect_at_;
-  std::string connect_error_ = "no answer";
   Instant last_heard_;
   Instant next_heartbeat_;
-  std::optional<std::pair<Instant, Failure>> lost_peer_;
-  // What to end with if no verdict has come by then.
-  std::optional<std::pair<Instant, absl::Status>> own_verdict_;
+  // A report, and when to end with it if no verdict has come.
+  std::optional<std::pair<Failure, Instant>> report_;
   bool over_ = false;
   absl::Status outcome_;
 
-  std::thread thread_;
+  std::unique_ptr<Host::Thread> thread_;
 };
-
-// The failure to report when `self` loses its data connection to `peer`.
-absl::Status LostConnection(const std::string& self, const std::string& peer,
-                            const absl::Status& reason);
 
 }  // namespace kvstore

@@ -25,6 +25,8 @@ class RuleCache {
 
   absl::StatusOr<std::shared_ptr<const BoundSettings>> Bind(const std::string& encoded);
 
+  const UpdaterCatalog& catalog() const { return catalog_; }
+
  private:
   UpdaterCatalog catalog_;
   absl::flat_hash_map<std::string, std::shared_ptr<const BoundSettings>> bound_;

@@ -8,6 +8,6 @@ add_custom_command(
   VERBATIM)
 
 kvstore_module(protocol
-  SOURCES batch.cc control.cc frame.cc key_spec.cc placement.cc ${generated}/protocol/control.pb.cc
+  SOURCES batch.cc control.cc frame.cc job_map.cc key_spec.cc ${generated}/protocol/control.pb.cc
   DEPS kv_ndarray protobuf::libprotobuf-lite)
 target_include_directories(kv_protocol SYSTEM PUBLIC ${generated})

@@ -19,10 +19,10 @@ struct Counts {
   std::uint64_t credit;
   std::uint64_t newest_stamp;
   std::uint32_t records;
-  std::uint32_t settings;
+  std::uint32_t notes;
 };
 
-struct SettingsPrefix {
+struct NotePrefix {
   std::uint64_t stamp;
   std::uint64_t length;
 };
@@ -41,7 +41,7 @@ void Append(std::string& bytes, const T* items, std::size_t count = 1) {
 template <typename T>
 bool Consume(std::string_view& bytes, T& item) {
   if (bytes.size() < sizeof(T)) return false;
-  std::memcpy(&item, bytes.data(), sizeof(T));
+  bytes.copy(reinterpret_cast<char*>(&item), sizeof(T));
   bytes.remove_prefix(sizeof(T));
   return true;
 }
@@ -60,7 +60,7 @@ absl::StatusOr<Batch> Batch::Parse(std::string_view content, Buffer body) {
   std::size_t end = 0;
   for (Record& record : batch.records) {
     Consume(content, record);
-    if (record.op > Op::kSkipPull) return absl::InvalidArgumentError("an operation is unknown");
+    if (record.op > Op::kArray) return absl::InvalidArgumentError("an operation is unknown");
     const std::size_t offset = NextOffset(end, record.payload_bytes);
     if (offset > body.size || record.payload_bytes > body.size - offset) {
       return absl::InvalidArgumentError("its body is cut short");
@@ -68,10 +68,10 @@ absl::StatusOr<Batch> Batch::Parse(std::string_view content, Buffer body) {
     batch.offsets.push_back(offset);
     end = offset + record.payload_bytes;
   }
-  for (std::uint32_t i = 0; i < counts.settings; ++i) {
-    SettingsPrefix prefix{};
+  for (std::uint32_t i = 0; i < counts.notes; ++i) {
+    NotePrefix prefix{};
     if (!Consume(content, prefix) || prefix.length > content.size()) return cut_short();
-    batch.settings.push_back({std::string(content.substr(0, prefix.length)), prefix.stamp});
+    batch.notes.push_back({std::string(content.substr(0, prefix.length)), prefix.stamp});
     content.remove_prefix(prefix.length);
   }
   if (!content.empty() || end != body.size) return absl::InvalidArgumentError("it is too long");
@@ -90,23 +90,22 @@ std::optional<Record> PeekSoleRecord(std::string_view header) {
   return std::nullopt;
 }
 
-void BatchWriter::Add(Record record, Buffer payload,
-                      const std::shared_ptr<const WireSettings>& settings) {
+void BatchWriter::Add(Record record, Buffer payload, const std::shared_ptr<const Note>& note) {
   const bool alone = payload.size >= kTravelsAlone;
   if (alone && !records_.empty()) Flush();
-  if (settings) {
-    const auto known = std::find(settings_.begin(), settings_.end(), settings);
-    record.settings = static_cast<std::uint16_t>(known - settings_.begin());
-    if (known == settings_.end()) {
-      settings_.push_back(settings);
-      settings_bytes_ += sizeof(SettingsPrefix) + settings->encoded.size();
+  if (note) {
+    const auto known = std::find(notes_.begin(), notes_.end(), note);
+    record.note = static_cast<std::uint16_t>(known - notes_.begin());
+    if (known == notes_.end()) {
+      notes_.push_back(note);
+      note_bytes_ += sizeof(NotePrefix) + note->encoded.size();
     }
   }
   record.payload_bytes = payload.size;
   records_.push_back(record);
   body_bytes_ = NextOffset(body_bytes_, payload.size) + payload.size;
   if (payload.size > 0) payloads_.push_back(std::move(payload));
-  if (alone || body_bytes_ + settings_bytes_ >= kFullBatchBytes ||
+  if (alone || body_bytes_ + note_bytes_ >= kFullBatchBytes ||
       records_.size() >= kFullBatchRecords) {
     Flush();
   }
@@ -116,22 +115,21 @@ void BatchWriter::Flush() {
   if (empty()) return;
   const Counts counts{std::exchange(credit_, 0), newest_stamp_,
                       static_cast<std::uint32_t>(records_.size()),
-                      static_cast<std::uint32_t>(settings_.size())};
+                      static_cast<std::uint32_t>(notes_.size())};
   std::string header = FramePrefix(FrameKind::kBatch);
-  header.reserve(header.size() + sizeof(Counts) + records_.size() * sizeof(Record) +
-                 settings_bytes_);
+  header.reserve(header.size() + sizeof(Counts) + records_.size() * sizeof(Record) + note_bytes_);
   Append(header, &counts);
   Append(header, records_.data(), records_.size());
-  for (const auto& settings : settings_) {
-    const SettingsPrefix prefix{settings->stamp, settings->encoded.size()};
+  for (const auto& note : notes_) {
+    const NotePrefix prefix{note->stamp, note->encoded.size()};
     Append(header, &prefix);
-    header += settings->encoded;
+    header += note->encoded;
   }
   out_->push_back({peer_, {std::move(header), JoinPayloads()}});
   records_.clear();
-  settings_.clear();
+  notes_.clear();
   payloads_.clear();
-  settings_bytes_ = 0;
+  note_bytes_ = 0;
   body_bytes_ = 0;
 }
 

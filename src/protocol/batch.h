@@ -15,54 +15,80 @@
 
 namespace kvstore {
 
-// Tensor traffic, in both directions, is batches of records. A record concerns one block, and its
-// reply is the same record with the block's value or nothing as payload.
+// Tensor traffic is batches of records, each about one block. A client's request gets exactly one
+// answer while its connection lasts: the same record with the block's value or nothing as payload.
 //
-//   header: frame prefix, counts, Record..., (stamp, length, proto::Settings)...
+//   header: frame prefix, counts, Record..., (stamp, length, note)...
 //   body:   the records' payloads, each starting at a multiple of kPayloadAlignment
 
 inline constexpr std::size_t kPayloadAlignment = 8;
 
-enum class Op : std::uint16_t { kInit, kPull, kPush, kPushPull, kSkip, kSkipPull };
+enum class Op : std::uint16_t {
+  // From a client to a block's primary.
+  kInit,
+  kPull,
+  kPush,
+  kPushPull,
+  kSkip,
+  kSkipPull,
+  // Waits for the block's first value. A reader's also waits a moment for `version`.
+  kProbe,
 
+  // The answer of a server that is not the primary, or of a copy that cannot apply an entry.
+  kRefused,
+
+  // Entries, from a primary to a block's other copies.
+  kConfirm,  // No change.
+  kSum,      // A round, by its sum if anyone pushed. The note is a proto::Round.
+  kResult,   // A round, by the new value. The same note.
+  kState,    // The whole block, with the value as payload. The note is a proto::BlockState.
+  kArray,    // One of the other arrays of the next kState, and no entry by itself.
+};
+
+inline bool IsRequest(Op op) { return op <= Op::kProbe; }
 inline bool Pushes(Op op) { return op == Op::kPush || op == Op::kPushPull; }
 inline bool SendsValue(Op op) { return op == Op::kInit || Pushes(op); }
 inline bool Pulls(Op op) { return op == Op::kPull || op == Op::kPushPull || op == Op::kSkipPull; }
-inline bool EntersRound(Op op) { return op != Op::kInit && op != Op::kPull; }
+inline bool EntersRound(Op op) { return Pushes(op) || op == Op::kSkip || op == Op::kSkipPull; }
 
 struct Record {
   KeyId key = 0;
-  // Counts the sender's pushes and skips of this key within `epoch`.
-  std::uint64_t round = 0;
+  // A request: how many pushes and skips of this key its rank has made before.
+  // An answer: how many of them the block has taken in. An entry: the block's mark before it.
+  std::uint64_t sequence = 0;
+  // An answer: how many updates the block has had. An entry: the block's mark after it.
+  std::uint64_t version = 0;
   std::uint64_t payload_bytes = 0;
   std::uint32_t block = 0;
-  // Counts the times that all workers have joined.
+  // Counts the times that all workers have met.
   std::uint32_t epoch = 0;
+  // Differs each time that a record is sent, and comes back in its answer.
+  std::uint32_t ticket = 0;
   Op op = Op::kPull;
-  // A push's index into the batch's settings.
-  std::uint16_t settings = 0;
-  std::uint32_t padding = 0;
+  // An index into the batch's notes.
+  std::uint16_t note = 0;
 };
-static_assert(std::has_unique_object_representations_v<Record> && sizeof(Record) == 40);
+static_assert(std::has_unique_object_representations_v<Record> && sizeof(Record) == 48);
 
 // What a request takes from its sender's window, until the server gives it back.
 inline std::uint64_t CreditFor(Op op, std::size_t block_bytes) {
-  return sizeof(Record) + (op == Op::kSkip ? 0 : block_bytes);
+  return sizeof(Record) + (SendsValue(op) || Pulls(op) ? block_bytes : 0);
 }
 
-struct WireSettings {
-  // A serialised proto::Settings.
+// A protobuf message that records share. A push's is its proto::Settings.
+struct Note {
   std::string encoded;
   // A Lamport time, by which an asynchronous store tells the newest settings.
   std::uint64_t stamp = 0;
 };
 
 struct Batch {
-  // From a server: credit given back, and the newest stamp that it has seen.
+  // To a client: credit given back, and the newest stamp that the server has seen.
+  // To a primary: how many more entries the copy has dealt with.
   std::uint64_t credit = 0;
   std::uint64_t newest_stamp = 0;
   std::vector<Record> records;
-  std::vector<WireSettings> settings;
+  std::vector<Note> notes;
   // Of each record's payload in `body`.
   std::vector<std::size_t> offsets;
   Buffer body;
@@ -79,7 +105,7 @@ struct Batch {
 // The record of a batch that has just one, read before its body arrives.
 std::optional<Record> PeekSoleRecord(std::string_view header);
 
-// A message and the rank of the worker or server that it is for.
+// A message and the server or session that it is for.
 struct Outgoing {
   int to;
   Message message;
@@ -93,7 +119,7 @@ class BatchWriter {
   BatchWriter(int peer, BufferPool& pool, std::vector<Outgoing>& out)
       : peer_(peer), pool_(&pool), out_(&out) {}
 
-  void Add(Record record, Buffer payload, const std::shared_ptr<const WireSettings>& settings = {});
+  void Add(Record record, Buffer payload, const std::shared_ptr<const Note>& note = {});
   void GiveCredit(std::uint64_t bytes) { credit_ += bytes; }
   void NoteStamp(std::uint64_t newest) { newest_stamp_ = newest; }
 
@@ -110,8 +136,8 @@ class BatchWriter {
   std::uint64_t credit_ = 0;
   std::uint64_t newest_stamp_ = 0;
   std::vector<Record> records_;
-  std::vector<std::shared_ptr<const WireSettings>> settings_;
-  std::size_t settings_bytes_ = 0;
+  std::vector<std::shared_ptr<const Note>> notes_;
+  std::size_t note_bytes_ = 0;
   // Those that are not empty.
   std::vector<Buffer> payloads_;
   std::size_t body_bytes_ = 0;

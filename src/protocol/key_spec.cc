@@ -15,16 +15,17 @@ KeyId KeyIdOf(const std::string& name) {
     hash = (hash ^ (hash >> 33)) * factor;
   }
   hash ^= hash >> 33;
-  return hash == kCollectiveKey ? hash + 1 : hash;
+  return IsScratch(hash) ? ~hash : hash;
 }
 
-absl::StatusOr<KeySpec> KeySpec::For(const std::string& name, const NDArray& value, bool unsplit) {
+absl::StatusOr<KeySpec> KeySpec::For(const std::string& name, const NDArray& value, bool unsplit,
+                                     std::size_t block_bytes) {
   proto::Key key;
   key.set_name(name);
   key.set_dtype(static_cast<std::uint32_t>(value.dtype()));
   key.mutable_shape()->Add(value.shape().begin(), value.shape().end());
   key.set_block_elements(unsplit ? std::max<std::int64_t>(value.size(), 1)
-                                 : static_cast<std::int64_t>(kBlockBytes / SizeOf(value.dtype())));
+                                 : static_cast<std::int64_t>(block_bytes / SizeOf(value.dtype())));
   return FromProto(key);
 }
 
@@ -41,7 +42,8 @@ absl::StatusOr<KeySpec> KeySpec::FromProto(const proto::Key& key) {
     return malformed();
   }
   KeySpec spec;
-  spec.id_ = KeyIdOf(key.name());
+  spec.id_ = key.has_scratch() ? key.scratch().epoch() : KeyIdOf(key.name());
+  spec.map_number_ = key.scratch().map_number();
   spec.name_ = key.name();
   spec.dtype_ = static_cast<DType>(key.dtype());
   spec.shape_.assign(key.shape().begin(), key.shape().end());
@@ -65,17 +67,22 @@ proto::Key KeySpec::ToProto() const {
   key.set_dtype(static_cast<std::uint32_t>(dtype_));
   key.mutable_shape()->Add(shape_.begin(), shape_.end());
   key.set_block_elements(block_elements_);
+  if (IsScratch(id_)) {
+    key.mutable_scratch()->set_epoch(static_cast<std::uint32_t>(id_));
+    key.mutable_scratch()->set_map_number(map_number_);
+  }
   return key;
 }
 
-KeySpec KeySpec::AsCollective() const {
+KeySpec KeySpec::AsScratch(const proto::Meeting& meeting) const {
   KeySpec scratch = *this;
-  scratch.id_ = kCollectiveKey;
+  scratch.id_ = meeting.epoch();
+  scratch.map_number_ = meeting.map_number();
   return scratch;
 }
 
 std::string KeySpec::Label() const {
-  return id_ == kCollectiveKey ? name_ : absl::StrFormat("key '%s'", name_);
+  return IsScratch(id_) ? name_ : absl::StrFormat("key '%s'", name_);
 }
 
 absl::Status KeySpec::CheckSameKey(const KeySpec& other) const {

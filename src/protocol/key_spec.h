@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "base/config.h"
 #include "kvstore/ndarray.h"
 #include "protocol/control.pb.h"
 
@@ -14,28 +15,32 @@ namespace kvstore {
 // A key's name on the wire: a hash of its text. Init refuses the rare second name with one hash.
 using KeyId = std::uint64_t;
 
-// The scratch key of Allreduce and Broadcast. No name hashes to it.
-inline constexpr KeyId kCollectiveKey = 0;
+// Each Allreduce and Broadcast has a scratch key, whose id is its epoch. No name hashes to those.
+inline bool IsScratch(KeyId key) { return key >> 32 == 0; }
+
+// With the longest names, that is a quarter of what a header can hold.
+inline constexpr int kKeysInAMessage = 1000;
 
 KeyId KeyIdOf(const std::string& name);
 
 // A key, and how it is cut into blocks: the units of placement, transfer and update.
 class KeySpec {
  public:
-  // Half this size is a tenth slower over ZeroMQ, and twice it slower through shared memory, where
-  // a block from each worker, the weights and the replies should stay in the cache.
-  static constexpr std::size_t kBlockBytes = std::size_t{512} << 10;
+  static constexpr std::size_t kBlockBytes = Tuning::kBlockBytes;
   static constexpr std::size_t kMaxNameBytes = 4096;
 
   // Checks the name.
-  static absl::StatusOr<KeySpec> For(const std::string& name, const NDArray& value, bool unsplit);
+  static absl::StatusOr<KeySpec> For(const std::string& name, const NDArray& value, bool unsplit,
+                                     std::size_t block_bytes = kBlockBytes);
   // Checks everything.
   static absl::StatusOr<KeySpec> FromProto(const proto::Key& key);
   proto::Key ToProto() const;
-  // The same layout, as the scratch key.
-  KeySpec AsCollective() const;
+  // The same layout, as the scratch key of the call that `meeting` has opened.
+  KeySpec AsScratch(const proto::Meeting& meeting) const;
 
   KeyId id() const { return id_; }
+  // Of a scratch key: the number of the map under which its call began.
+  std::uint64_t map_number() const { return map_number_; }
   const std::string& name() const { return name_; }
   DType dtype() const { return dtype_; }
   const Shape& shape() const { return shape_; }
@@ -63,6 +68,7 @@ class KeySpec {
   KeySpec() = default;
 
   KeyId id_ = 0;
+  std::uint64_t map_number_ = 0;
   std::string name_;
   DType dtype_ = DType::kFloat32;
   Shape shape_;

@@ -3,8 +3,9 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
-#include "protocol/placement.h"
+#include "base/status.h"
+#include "scheduler/admission.h"
+#include "scheduler/layout.h"
 
 namespace kvstore {
 namespace {
@@ -12,34 +13,56 @@ namespace {
 // Closing a socket drops what it has not sent, so the scheduler lets the nodes hang up first.
 constexpr Duration kTimeToHangUp = std::chrono::seconds(2);
 
-bool InGroup(std::uint32_t group, Role role) {
-  return (group & static_cast<std::uint32_t>(role)) != 0;
+proto::Control VerdictOf(const Failure& outcome) {
+  proto::Control verdict;
+  if (outcome.status.ok()) {
+    verdict.mutable_job_done();
+  } else {
+    *verdict.mutable_failure() = ToProto(outcome);
+  }
+  return verdict;
 }
 
 }  // namespace
 
-Coordinator::Coordinator(const Config& config, std::uint64_t job_id, Instant now)
-    : config_(config), job_id_(job_id), roster_(config), start_up_(now) {}
+Coordinator::Coordinator(const Config& config, std::uint64_t job_id, std::uint64_t term,
+                         Instant now)
+    : config_(config),
+      job_id_(job_id),
+      term_(term),
+      roster_(config),
+      start_up_(now),
+      isolation_(now) {}
 
 absl::Status Coordinator::OnMessage(Peer from, const proto::Control& message, Instant now) {
-  Roster::Entry* node = roster_.Find(from);
-  if (node == nullptr) {
-    if (!message.has_hello() || message.request_id() == 0) {
-      return absl::InvalidArgumentError("its sender has not joined");
-    }
+  Entry* node = roster_.Find(from);
+  if (node == nullptr && message.has_hello() && message.request_id() != 0) {
     OnHello(from, message, now);
     return absl::OkStatus();
   }
-  if (outcome_ || node->departed) return absl::OkStatus();
-  node->last_heard = now;
+  // A node that has been refused or given up on does not know it at once.
+  if (outcome_ || (node == nullptr && message.has_heartbeat())) return absl::OkStatus();
+  if (node == nullptr) return absl::InvalidArgumentError("its sender is not in the job");
+  node->last_heard = std::max(node->last_heard, now);
+  if (node->seat) isolation_.NoteProgress(now);
+
   if (message.has_heartbeat()) {
-    OnHeartbeat(*node, message, now);
-  } else if (message.has_failure()) {
+    OnHeartbeat(*node, from, message.heartbeat(), now);
+  } else if (message.has_map()) {
+    if (recovery_) return recovery_->Hear(node->incarnation(), message.map());
+  } else if (message.has_failure() && node->role() != Role::kReader) {
     End(FromProto(message.failure()), now);
-  } else if (message.has_barrier() && started_) {
-    return OnBarrier(*node, message, now);
-  } else if (message.has_goodbye() && started_ && node->id.role == Role::kWorker) {
-    OnGoodbye(*node, message, now);
+  } else if (message.has_unreachable()) {
+    if (node->seat) OnUnreachable(*node, message.unreachable(), now);
+  } else if (message.has_drain() && running()) {
+    OnDrain(from, message, now);
+  } else if (message.has_barrier() && node->seat) {
+    const absl::Status arrived = meetings_.Arrive(node->id(), from, message, now);
+    if (absl::IsInternal(arrived)) End({arrived}, now);
+    KV_RETURN_IF_ERROR(arrived);
+    meetings_.Release();
+  } else if (message.has_goodbye() && node->seat && node->role() == Role::kWorker) {
+    OnGoodbye(*node, from, message, now);
   } else {
     return absl::InvalidArgumentError("the scheduler does not expect it from " + node->Name());
   }
@@ -47,116 +70,205 @@ absl::Status Coordinator::OnMessage(Peer from, const proto::Control& message, In
 }
 
 void Coordinator::OnHello(Peer from, const proto::Control& request, Instant now) {
-  const bool failed = outcome_ && !outcome_->status.ok();
-  const absl::Status admitted = failed ? outcome_->status : roster_.Admit(from, request, now);
-  if (!admitted.ok()) {
-    const proto::Hello& hello = request.hello();
-    const Roster::Entry stranger{.id = {static_cast<Role>(hello.role()), -1}, .node = hello.node()};
-    effects_.warnings.push_back(
-        absl::StrFormat("refused %s: %s", stranger.Name(), admitted.message()));
-    effects_.messages.emplace_back(from, ReplyTo(request.request_id(), admitted));
+  const proto::Hello& hello = request.hello();
+  if (const absl::Status fits = CheckHello(hello, now); !fits.ok()) {
+    return Refuse({.hello = hello, .request = std::pair(from, request.request_id())}, fits);
+  }
+  if (outcome_) {
+    effects_.messages.emplace_back(from, VerdictOf(*outcome_));
     return;
   }
-  connected_.insert(from);
-  start_up_.NoteProgress(now);
-  if (roster_.complete()) return Start();
-  proto::Control welcome;
-  welcome.mutable_waiting();
-  effects_.messages.emplace_back(from, welcome);
-}
-
-void Coordinator::Start() {
-  started_ = true;
-  roster_.AssignRanks();
-  proto::Job job;
-  job.set_id(job_id_);
-  job.set_store_type(roster_.store_type());
-  *job.mutable_shard_map() = ShardMap::Even(config_.num_servers).ToProto();
-  for (int rank = 0; rank < config_.num_servers; ++rank) job.add_servers();
-  for (const Roster::Entry& entry : roster_.entries()) {
-    if (entry.id.role == Role::kServer) *job.mutable_servers(entry.id.rank) = entry.node;
+  const Entry& node = roster_.Connect(from, request, now);
+  if (IsFounder(config_, node)) start_up_.NoteProgress(now);
+  if (running()) {
+    Settle(/*changed=*/false, now);
+  } else if (recovery_) {
+    if (recovery_->HeardAll(roster_)) Recover(now);
+  } else if (CanStart(config_, roster_)) {
+    Start(now);
   }
-  for (const Roster::Entry& entry : roster_.entries()) {
-    proto::Control reply = ReplyTo(entry.hello);
-    job.set_rank(entry.id.rank);
-    *reply.mutable_job() = job;
-    effects_.messages.emplace_back(entry.peer, std::move(reply));
+  if (const Entry* kept = roster_.Find(from); kept != nullptr && kept->request) {
+    proto::Control waiting;
+    waiting.mutable_waiting();
+    effects_.messages.emplace_back(from, waiting);
   }
 }
 
-void Coordinator::OnHeartbeat(Roster::Entry& node, const proto::Control& message, Instant now) {
-  effects_.messages.emplace_back(node.peer, message);
-  const std::uint64_t progress = message.heartbeat().progress();
-  if (std::exchange(node.progress, progress) == progress) return;
-  for (auto& [group, barrier] : barriers_) {
-    if (InGroup(group, node.id.role) && !barrier.arrivals.contains(node.id)) {
-      barrier.patience.NoteProgress(now);
-    }
+absl::Status Coordinator::CheckHello(const proto::Hello& hello, Instant now) {
+  KV_RETURN_IF_ERROR(CheckAgrees(config_, hello));
+  if (outcome_) return absl::OkStatus();
+  const proto::Welcome& memory = hello.memory();
+  if (running()) {
+    return !memory.has_map() || memory.map().job_id() == map_.job_id() ? absl::OkStatus()
+                                                                       : OfAnotherJob();
   }
-}
-
-absl::Status Coordinator::OnBarrier(const Roster::Entry& node, const proto::Control& request,
-                                    Instant now) {
-  const std::uint32_t group = request.barrier().group();
-  if (!InGroup(group, node.id.role)) return absl::InvalidArgumentError("it is for another group");
-  Barrier& barrier = barriers_[group];
-  barrier.arrivals[node.id] = {node.peer, request.request_id(), request.barrier().tag()};
-  barrier.patience.NoteProgress(now);
-  ReleaseCompleteBarriers();
+  if (!memory.has_map()) {
+    const bool known = roster_.Find(hello.node().incarnation()) != nullptr;
+    return known || recovery_ ? absl::OkStatus() : CheckFitsLobby(config_, roster_, hello);
+  }
+  if (!recovery_) {
+    KV_RETURN_IF_ERROR(JobMap::FromProto(memory.map()).status());
+    recovery_.emplace(now);
+  }
+  KV_RETURN_IF_ERROR(recovery_->Hear(hello.node().incarnation(), memory.map()));
+  for (const proto::Meeting& meeting : memory.meetings()) meetings_.Recall(meeting);
   return absl::OkStatus();
 }
 
-void Coordinator::OnGoodbye(Roster::Entry& node, const proto::Control& request, Instant now) {
-  node.departed = true;
-  departed_workers_.push_back(node.id.rank);
-  effects_.messages.emplace_back(node.peer, ReplyTo(request.request_id()));
-  ReleaseCompleteBarriers();
-  if (std::ssize(departed_workers_) == config_.num_workers) End({}, now);
+void Coordinator::Refuse(const Entry& entry, const absl::Status& why) {
+  effects_.warnings.push_back(absl::StrFormat("refused %s: %s", entry.Name(), why.message()));
+  effects_.messages.emplace_back(entry.request->first, ReplyTo(entry.request->second, why));
 }
 
-void Coordinator::ReleaseCompleteBarriers() {
-  std::erase_if(barriers_, [this](const auto& item) {
-    const auto& [group, barrier] = item;
-    const auto workers = config_.num_workers - std::ssize(departed_workers_);
-    const auto expected = (InGroup(group, Role::kWorker) ? workers : 0) +
-                          (InGroup(group, Role::kServer) ? config_.num_servers : 0);
-    if (std::ssize(barrier.arrivals) < expected) return false;
+void Coordinator::Start(Instant now) {
+  map_.set_job_id(job_id_);
+  map_.set_replicas(config_.replicas.value_or(2));
+  map_.set_on_worker_death(
+      static_cast<std::uint32_t>(config_.on_worker_death.value_or(WorkerPolicy::kFail)));
+  SeatFounders(config_, roster_, map_);
+  DealShards(map_, config_.tuning.num_shards, config_.num_servers);
+  isolation_.NoteProgress(now);
+  Publish();
+  WelcomeAll();
+  Settle(/*changed=*/false, now);
+}
 
-    proto::Meeting meeting;
-    meeting.mutable_departed_workers()->Add(departed_workers_.begin(), departed_workers_.end());
-    std::set<std::string> tags;
-    for (const auto& [id, arrival] : barrier.arrivals) {
-      if (!tags.insert(arrival.tag).second) continue;
-      proto::Meeting::Call& call = *meeting.add_calls();
-      call.set_tag(arrival.tag);
-      *call.mutable_first_caller() = ToProto(id);
+void Coordinator::Recover(Instant now) {
+  const Recovery recovery = *std::exchange(recovery_, std::nullopt);
+  if (absl::Status lineage = recovery.CheckLineage(); !lineage.ok())
+    return End({std::move(lineage)}, now);
+  map_ = published_ = recovery.newest();
+  *map_.mutable_recovered_from() = map_.version();
+  term_ = std::max(term_, map_.version().term() + 1);
+  effects_.news.push_back(absl::StrFormat("recovered the job from its nodes in %s, at map %d",
+                                          FormatMilliseconds(recovery.waited(now)),
+                                          map_.version().number()));
+  std::vector<Death> deaths;
+  for (const Role role : {Role::kServer, Role::kWorker}) {
+    const auto& seats = role == Role::kWorker ? map_.workers() : map_.servers();
+    for (int index = 0; index < seats.size(); ++index) {
+      if (!IsLive(seats[index])) continue;
+      if (Entry* node = roster_.Find(seats[index].node().incarnation())) {
+        node->seat = index;
+        node->rank = seats[index].rank();
+      } else {
+        deaths.push_back({role, index, "has not come back to the restarted scheduler",
+                          "Look at its log", recovery.waited(now)});
+      }
     }
-    for (const auto& [id, arrival] : barrier.arrivals) {
-      proto::Control reply = ReplyTo(arrival.request);
-      *reply.mutable_meeting() = meeting;
-      effects_.messages.emplace_back(arrival.peer, std::move(reply));
+  }
+  isolation_.NoteProgress(now);
+  moving_ = true;
+  repair_log_.NoteChange(now);
+  Bury(deaths, now);
+}
+
+void Coordinator::Settle(bool changed, Instant now) {
+  if (outcome_) return;
+  if (changed) Publish();
+  // Without the dead, a call may be over, and that lets new workers in.
+  meetings_.Release();
+  AdmitNewcomers(now);
+  WelcomeAll();
+  AnswerDrains();
+
+  const auto count = [&](proto::Seat::State state) {
+    return std::ranges::count(map_.workers(), state, &proto::Seat::state);
+  };
+  const bool waits = static_cast<WorkerPolicy>(map_.on_worker_death()) == WorkerPolicy::kWait;
+  if (count(proto::Seat::PRESENT) > 0 || (waits && count(proto::Seat::DEAD) > 0)) return;
+  if (count(proto::Seat::LEFT) > 0) return End({}, now);
+  const proto::Seat& last = *std::ranges::max_element(map_.workers(), {}, &proto::Seat::since);
+  End({absl::UnavailableError(absl::StrFormat(
+           "every worker has died, and %s was the last. Look at their logs, and restart the job.",
+           Describe(Role::kWorker, last))),
+       NodeId{Role::kWorker, last.rank()}},
+      now);
+}
+
+void Coordinator::AdmitNewcomers(Instant now) {
+  bool admitted = false;
+  for (auto it = roster_.entries().begin(); it != roster_.entries().end();) {
+    Entry& node = *it++;
+    if (node.seat || node.returning || node.role() == Role::kReader) continue;
+    const absl::StatusOr<std::optional<int>> rank = FindRank(map_, roster_, node);
+    if (!rank.ok()) {
+      Refuse(node, rank.status());
+      roster_.Remove(node);
+    } else if (*rank && (node.role() == Role::kServer || !meetings_.CallIsOpen())) {
+      Seat(node, **rank, map_);
+      effects_.news.push_back(node.Name() + " has joined the running job");
+      admitted = true;
+      if (node.role() == Role::kWorker) continue;
+      moving_ = true;
+      repair_log_.NoteChange(now);
     }
-    return true;
-  });
+  }
+  if (admitted) Publish();
+}
+
+void Coordinator::WelcomeAll() {
+  for (auto it = roster_.entries().begin(); it != roster_.entries().end();) {
+    Entry& node = *it++;
+    const bool belongs = node.seat || node.role() == Role::kReader;
+    if (!node.request || (!belongs && !node.returning)) continue;
+    const auto [peer, request] = *std::exchange(node.request, std::nullopt);
+    proto::Control reply = ReplyTo(request);
+    *reply.mutable_welcome()->mutable_map() = published_;
+    if (node.role() != Role::kReader) meetings_.AddLastTo(*reply.mutable_welcome());
+    effects_.messages.emplace_back(peer, std::move(reply));
+    // The map tells it that it is out.
+    if (!belongs) roster_.Remove(node);
+  }
+}
+
+void Coordinator::Publish() {
+  *map_.mutable_version() = ToProto(MapVersion{term_, map_.version().number() + 1});
+  published_ = map_;
+  proto::Control message;
+  *message.mutable_map() = map_;
+  Broadcast(message);
+}
+
+void Coordinator::OnHeartbeat(Entry& node, Peer from, const proto::Heartbeat& heartbeat,
+                              Instant now) {
+  proto::Control echo;
+  echo.mutable_heartbeat();
+  effects_.messages.emplace_back(from, echo);
+  if (node.seat && heartbeat.progress() != node.standing.progress())
+    meetings_.NoteProgress(node.id(), now);
+  const bool news = FromProto(heartbeat.settled()) != FromProto(node.standing.settled()) ||
+                    FromProto(heartbeat.adopted()) != FromProto(node.standing.adopted());
+  node.standing = heartbeat;
+  if (news && running()) MoveOn(now);
+}
+
+void Coordinator::OnGoodbye(const Entry& node, Peer from, const proto::Control& request,
+                            Instant now) {
+  map_.mutable_workers(node.rank)->set_state(proto::Seat::LEFT);
+  effects_.messages.emplace_back(from, ReplyTo(request.request_id()));
+  Settle(/*changed=*/FromProto(request.goodbye().told()) != FromProto(map_.version()), now);
 }
 
 void Coordinator::OnLost(Peer peer, const std::string& reason, Instant now) {
-  connected_.erase(peer);
-  const Roster::Entry* node = roster_.Find(peer);
-  if (node == nullptr || node->departed) return;
-  const char* also = node->id.role == Role::kWorker ? ", or exited without closing its store" : "";
-  Blame(*node,
-        absl::StrFormat("is gone (%s): it crashed or was killed%s. Look at its log, and restart "
-                        "the job.",
-                        reason, also),
-        now);
+  roster_.Disconnect(peer, reason, now);
+  next_deadline_ = std::min(next_deadline_, now + kTimeToRedial);
 }
 
 void Coordinator::OnTick(Instant now) {
+  next_deadline_ = Instant::max();
   if (outcome_) return;
-  CheckHeartbeats(now);
-  if (!started_) CheckStartUp(now);
-  CheckBarriers(now);
+  CheckNodes(now);
+  if (outcome_) return;
+  if (running()) {
+    Settle(/*changed=*/false, now);
+    CheckVacancies(now);
+    if (auto stall = meetings_.CheckStalls(config_.timeout, now)) End(*std::move(stall), now);
+  } else if (!recovery_) {
+    CheckStartUp(now);
+  } else if (recovery_->HeardAll(roster_) || recovery_->waited(now) > config_.heartbeat_timeout) {
+    Recover(now);
+  }
 }
 
 void Coordinator::CheckStartUp(Instant now) {
@@ -166,87 +278,36 @@ void Coordinator::CheckStartUp(Instant now) {
     End({absl::DeadlineExceededError(absl::StrFormat(
             "the job did not start in %s: %s. Start the missing nodes with the same DMLC_* "
             "variables, or raise KVSTORE_TIMEOUT.",
-            FormatSeconds(config_.timeout), roster_.DescribeMissing()))},
+            FormatSeconds(config_.timeout), DescribeMissing(config_, roster_)))},
         now);
   } else if (verdict == Patience::Verdict::kWarn) {
-    effects_.warnings.push_back("waiting to start: " + roster_.DescribeMissing());
+    effects_.warnings.push_back("waiting to start: " + DescribeMissing(config_, roster_));
     proto::Control waiting;
     waiting.mutable_waiting()->set_missing(effects_.warnings.back());
     Broadcast(waiting);
   }
 }
 
-void Coordinator::CheckHeartbeats(Instant now) {
-  for (const Roster::Entry& node : roster_.entries()) {
-    if (node.departed || now - node.last_heard <= node.heartbeat_timeout) continue;
-    Blame(node,
-          absl::StrFormat("has sent no heartbeat for %s: it is frozen or cut off. Look at its "
-                          "host, or raise KVSTORE_HEARTBEAT_TIMEOUT.",
-                          FormatSeconds(now - node.last_heard)),
-          now);
-    connected_.erase(node.peer);
-  }
-}
-
-void Coordinator::CheckBarriers(Instant now) {
-  for (auto& [group, barrier] : barriers_) {
-    const Patience::Verdict verdict =
-        barrier.patience.Check(now, config_.timeout, Patience::kQuietInTraining);
-    if (verdict == Patience::Verdict::kKeepWaiting) continue;
-    std::map<Role, std::vector<int>> absent;
-    for (const Roster::Entry& node : roster_.entries()) {
-      if (InGroup(group, node.id.role) && !node.departed && !barrier.arrivals.contains(node.id)) {
-        absent[node.id.role].push_back(node.id.rank);
-      }
-    }
-    std::vector<std::string> names;
-    for (auto& [role, ranks] : absent) {
-      std::sort(ranks.begin(), ranks.end());
-      names.push_back(DescribeRanks(role, ranks));
-    }
-    const auto& [caller, arrival] = *barrier.arrivals.begin();
-    const std::string message = absl::StrFormat(
-        "%s of %s has waited %s for %s, alive but moving no data. Make every worker reach this "
-        "call, or raise KVSTORE_TIMEOUT.",
-        arrival.tag, Describe(caller), FormatSeconds(barrier.patience.waited(now)),
-        absl::StrJoin(names, " and "));
-    if (verdict == Patience::Verdict::kWarn) {
-      effects_.warnings.push_back(message);
-    } else {
-      const auto& [role, ranks] = *absent.begin();
-      End({absl::DeadlineExceededError(message), NodeId{role, ranks.front()}}, now);
-    }
-  }
-}
-
-void Coordinator::Blame(const Roster::Entry& node, const std::string& what_happened, Instant now) {
-  End({absl::UnavailableError(node.Name() + " " + what_happened),
-       node.id.rank >= 0 ? std::optional(node.id) : std::nullopt},
-      now);
-}
-
 void Coordinator::End(Failure outcome, Instant now) {
   if (outcome_) return;
-  proto::Control verdict;
-  if (outcome.status.ok()) {
-    verdict.mutable_job_done();
-  } else {
-    *verdict.mutable_failure() = ToProto(outcome);
-  }
-  Broadcast(verdict);
+  Broadcast(VerdictOf(outcome));
   outcome_ = std::move(outcome);
   exit_by_ = now + kTimeToHangUp;
 }
 
 void Coordinator::Broadcast(const proto::Control& message) {
-  for (const Roster::Entry& node : roster_.entries()) {
-    if (!node.departed) effects_.messages.emplace_back(node.peer, message);
+  for (const Entry& node : roster_.entries()) {
+    // Its welcome will bring the map.
+    if (message.has_map() && node.request) continue;
+    for (const Peer peer : node.peers) effects_.messages.emplace_back(peer, message);
   }
 }
 
 bool Coordinator::MayExit(Instant now) const {
+  if (!outcome_) return false;
+  const auto gone = [](const Entry& node) { return node.peers.empty(); };
   // After a failed start, nodes that are still on their way should learn of it too.
-  return outcome_ && ((started_ && connected_.empty()) || now >= exit_by_);
+  return now >= exit_by_ || (running() && std::ranges::all_of(roster_.entries(), gone));
 }
 
 }  // namespace kvstore

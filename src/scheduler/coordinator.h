@@ -10,70 +10,113 @@
 
 #include "base/config.h"
 #include "base/patience.h"
+#include "scheduler/effects.h"
+#include "scheduler/meetings.h"
+#include "scheduler/recovery.h"
+#include "scheduler/repair_log.h"
 #include "scheduler/roster.h"
 
 namespace kvstore {
 
-// The scheduler's logic, with no I/O and no clock: events and the time go in, effects come out.
-// It starts the job, runs barriers, watches heartbeats, and tells everyone how the job ended.
+// The scheduler's logic, with no I/O and no clock: events and the time go in, effects come out. It
+// starts or recovers the job, watches the nodes, numbers the maps, and tells everyone how the job
+// ended.
 class Coordinator {
  public:
-  struct Effects {
-    std::vector<std::pair<Peer, proto::Control>> messages;
-    std::vector<std::string> warnings;
-  };
+  // A node whose connection has merely broken dials again at once.
+  static constexpr Duration kTimeToRedial = std::chrono::milliseconds(150);
 
-  // `config` outlives the coordinator.
-  Coordinator(const Config& config, std::uint64_t job_id, Instant now);
+  // `config` outlives the coordinator. `job_id` is for a new job; `term` should be above those of
+  // earlier schedulers.
+  Coordinator(const Config& config, std::uint64_t job_id, std::uint64_t term, Instant now);
 
   // A status that is not OK says why the message was dropped.
   absl::Status OnMessage(Peer from, const proto::Control& message, Instant now);
   void OnLost(Peer peer, const std::string& reason, Instant now);
+  // To be called periodically, and at next_deadline().
   void OnTick(Instant now);
+  Instant next_deadline() const { return next_deadline_; }
 
-  Effects TakeEffects() { return std::exchange(effects_, {}); }
+  SchedulerEffects TakeEffects() { return std::exchange(effects_, {}); }
 
-  // Set once the job has ended; its status is OK if every worker left cleanly.
+  // Set once the job has ended; its status is OK if the workers left cleanly.
   const std::optional<Failure>& outcome() const { return outcome_; }
   // Whether every node has hung up since, or has had its time to.
   bool MayExit(Instant now) const;
 
  private:
-  struct Barrier {
-    struct Arrival {
-      Peer peer;
-      std::uint64_t request;
-      std::string tag;
-    };
-    std::map<NodeId, Arrival> arrivals;
-    Patience patience;
+  using Entry = Roster::Entry;
+
+  struct Death {
+    Role role;
+    int seat;
+    // "is gone (...)", and what to do about it.
+    std::string what_happened;
+    std::string remedy;
+    Duration detection{};
+  };
+  struct Drain {
+    Peer peer;
+    std::uint64_t request;
+    ServerId server;
   };
 
+  // Coming and going: coordinator.cc.
   void OnHello(Peer from, const proto::Control& request, Instant now);
-  void OnHeartbeat(Roster::Entry& node, const proto::Control& message, Instant now);
-  absl::Status OnBarrier(const Roster::Entry& node, const proto::Control& request, Instant now);
-  void OnGoodbye(Roster::Entry& node, const proto::Control& request, Instant now);
-
-  void Start();
-  void ReleaseCompleteBarriers();
+  absl::Status CheckHello(const proto::Hello& hello, Instant now);
+  void Refuse(const Entry& entry, const absl::Status& why);
+  void Start(Instant now);
+  void Recover(Instant now);
+  void AdmitNewcomers(Instant now);
+  void WelcomeAll();
+  void OnHeartbeat(Entry& node, Peer from, const proto::Heartbeat& heartbeat, Instant now);
+  void OnGoodbye(const Entry& node, Peer from, const proto::Control& request, Instant now);
   void CheckStartUp(Instant now);
-  void CheckHeartbeats(Instant now);
-  void CheckBarriers(Instant now);
-  void Blame(const Roster::Entry& node, const std::string& what_happened, Instant now);
+
+  // Deaths and moves: failover.cc.
+  void CheckNodes(Instant now);
+  bool IsIsolated(Instant now);
+  std::optional<Death> Diagnose(const Entry& node, Instant now);
+  void OnUnreachable(const Entry& reporter, const proto::Unreachable& report, Instant now);
+  void Bury(const std::vector<Death>& deaths, Instant now);
+  void BuryWorker(const Death& death, Instant now);
+  void BuryServers(const std::vector<Death>& deaths, Instant now);
+  void CheckVacancies(Instant now);
+  std::set<ServerId> SettledServers() const;
+  void MoveOn(Instant now);
+  void OnDrain(Peer from, const proto::Control& request, Instant now);
+  void AnswerDrains();
+
+  // Draws the consequences of a change: a new map if it is `changed`, welcomes, meetings, the end.
+  void Settle(bool changed, Instant now);
+  void Publish();
   void End(Failure outcome, Instant now);
   void Broadcast(const proto::Control& message);
+  bool running() const { return published_.has_version(); }
 
   const Config& config_;
-  std::uint64_t job_id_;
+  const std::uint64_t job_id_;
+  std::uint64_t term_;
+  SchedulerEffects effects_;
   Roster roster_;
-  bool started_ = false;
+  // Differs from what is published only by workers that have left, which their servers know.
+  proto::JobMap map_;
+  proto::JobMap published_;
+  Meetings meetings_{map_, effects_};
+  RepairLog repair_log_{map_, effects_};
+  std::optional<Recovery> recovery_;
+  // The servers have changed since the shards last reached their places.
+  bool moving_ = false;
+  std::vector<Drain> drains_;
+
   Patience start_up_;
-  std::map<std::uint32_t, Barrier> barriers_;
-  std::vector<int> departed_workers_;
-  std::set<Peer> connected_;
+  // Since any node was heard.
+  Patience isolation_;
+  // Since each dead worker that the job waits for died.
+  std::map<int, Patience> vacancies_;
+  Instant next_deadline_ = Instant::max();
   std::optional<Failure> outcome_;
   Instant exit_by_;
-  Effects effects_;
 };
 
 }  // namespace kvstore

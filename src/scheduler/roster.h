@@ -1,63 +1,68 @@
 #pragma once
 
 #include <cstdint>
+#include <list>
 #include <map>
+#include <optional>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "base/config.h"
 #include "node/event_loop.h"
-#include "protocol/control.h"
+#include "protocol/job_map.h"
 
 namespace kvstore {
 
-// Who is in the job, and under which rank.
+// The processes that the scheduler is in touch with, whether or not they have a seat in the map.
 class Roster {
  public:
   struct Entry {
-    // The rank is -1 until AssignRanks, unless the node asked for one.
-    NodeId id;
-    Peer peer;
-    proto::Node node;
-    // Its Hello's request id.
-    std::uint64_t hello = 0;
-    Duration heartbeat_timeout{};
+    // Without its memory.
+    proto::Hello hello;
+    // -1 until it has a seat, unless it asked for one.
+    int rank = -1;
+    // A worker's rank or a server's id.
+    std::optional<int> seat;
+    // It has been in the job under an earlier scheduler.
+    bool returning = false;
+    // More than one, if it has found this scheduler silent and dialled again.
+    std::set<Peer> peers;
+    // Its Hello, until that is answered.
+    std::optional<std::pair<Peer, std::uint64_t>> request;
+    Instant arrived;
     Instant last_heard;
-    std::uint64_t progress = 0;
-    bool departed = false;
+    Duration heartbeat_timeout{};
+    // When its last connection closed, and why.
+    Instant hung_up;
+    std::string hang_up_reason;
+    proto::Heartbeat standing;
 
+    Role role() const { return static_cast<Role>(hello.role()); }
+    NodeId id() const { return {role(), rank}; }
+    std::uint64_t incarnation() const { return hello.node().incarnation(); }
     std::string Name() const;
   };
 
   explicit Roster(const Config& config) : config_(config) {}
 
-  // Refuses, with a message for the node, one that does not fit this job.
-  absl::Status Admit(Peer peer, const proto::Control& request, Instant now);
-
-  bool complete() const;
-  // "missing worker 1; joined: worker 0 (host a, pid 7), ...".
-  std::string DescribeMissing() const;
-  // Gives the nodes that asked for none the free ranks, in the order that they came.
-  void AssignRanks();
+  // Makes an entry, unless the process has one.
+  Entry& Connect(Peer peer, const proto::Control& request, Instant now);
+  void Disconnect(Peer peer, const std::string& reason, Instant now);
+  void Remove(const Entry& entry);
 
   Entry* Find(Peer peer);
-  std::vector<Entry>& entries() { return entries_; }
-  const std::vector<Entry>& entries() const { return entries_; }
-  const std::string& store_type() const { return store_type_; }
+  Entry* Find(std::uint64_t incarnation);
+  // In the order that they came.
+  std::list<Entry>& entries() { return entries_; }
+  const std::list<Entry>& entries() const { return entries_; }
 
  private:
-  absl::Status CheckFits(const proto::Hello& hello) const;
-  int Declared(Role role) const;
-  int Joined(Role role) const;
-  std::vector<int> FreeRanks(Role role) const;
-
   const Config& config_;
-  std::vector<Entry> entries_;
-  std::map<Peer, std::size_t> by_peer_;
-  std::map<NodeId, std::size_t> by_id_;
-  std::map<Role, int> joined_;
-  std::string store_type_;
+  std::list<Entry> entries_;
+  std::map<Peer, Entry*> by_peer_;
+  std::map<std::uint64_t, std::list<Entry>::iterator> by_incarnation_;
 };
 
 }  // namespace kvstore

@@ -1,6 +1,6 @@
 #include "scheduler/scheduler.h"
 
-#include <random>
+#include <algorithm>
 #include <utility>
 
 #include "base/status.h"
@@ -9,26 +9,24 @@
 #include "node/listen.h"
 #include "node/ticker.h"
 #include "scheduler/coordinator.h"
-#include "van/catalog.h"
 
 namespace kvstore {
 namespace {
 
-std::uint64_t NewJobId() {
-  std::random_device source;
-  return std::uniform_int_distribution<std::uint64_t>()(source);
-}
-
 // Connects a Coordinator to the network, the clock and the log.
 class Scheduler final : private EventLoop::Handler {
  public:
-  Scheduler(const Config& config, std::unique_ptr<Van> van)
-      : coordinator_(config, NewJobId(), Clock::now()) {
+  Scheduler(const Config& config, Host& host, std::unique_ptr<Van> van)
+      : host_(host),
+        loop_(host.clock()),
+        coordinator_(config, host.Random(), host.CalendarMicroseconds(), loop_.Now()) {
     loop_.AddVan(std::move(van));
   }
 
   absl::Status Run() {
-    KV_RETURN_IF_ERROR(loop_.Run(*this));
+    absl::Status thrown;
+    host_.Run(loop_, *this, [&](absl::Status status) { thrown = std::move(status); })->Join();
+    KV_RETURN_IF_ERROR(thrown);
     return coordinator_.outcome()->status;
   }
 
@@ -42,35 +40,38 @@ class Scheduler final : private EventLoop::Handler {
   }
 
   Instant OnTurn(Instant now) override {
-    if (ticker_.Due(now)) coordinator_.OnTick(now);
+    if (ticker_.Due(now) || now >= coordinator_.next_deadline()) coordinator_.OnTick(now);
     // Before the nodes hear of it, so that kvlaunch has this line when they exit. It reads it to
     // tell the first failure from those that followed.
     const std::optional<Failure>& outcome = coordinator_.outcome();
-    if (outcome && outcome->culprit && !std::exchange(culprit_logged_, true)) {
-      LOG(ERROR) << "job failed at " << Describe(*outcome->culprit) << ": ending the other nodes";
+    if (outcome && !outcome->status.ok() && !std::exchange(failure_logged_, true)) {
+      const std::string where = outcome->culprit ? " at " + Describe(*outcome->culprit) : "";
+      LOG(ERROR) << "job failed" << where << ": ending the other nodes";
     }
-    const Coordinator::Effects effects = coordinator_.TakeEffects();
+    const SchedulerEffects effects = coordinator_.TakeEffects();
     for (const std::string& warning : effects.warnings) LOG(WARNING) << warning;
+    for (const std::string& news : effects.news) LOG(INFO) << news;
     for (const auto& [peer, message] : effects.messages) loop_.Send(peer, message);
     if (coordinator_.MayExit(now)) loop_.Stop();
-    return ticker_.next();
+    return std::min(ticker_.next(), coordinator_.next_deadline());
   }
 
-  Coordinator coordinator_;
+  Host& host_;
   EventLoop loop_;
+  Coordinator coordinator_;
   Ticker ticker_;
-  bool culprit_logged_ = false;
+  bool failure_logged_ = false;
 };
 
 }  // namespace
 
-absl::Status RunScheduler(const Config& config) {
-  std::unique_ptr<Van> van = MakeZmqVan();
+absl::Status RunScheduler(const Config& config, Host& host) {
+  std::unique_ptr<Van> van = host.MakeControlVan();
   const absl::StatusOr<Listening> listening = Listen(*van, config);
   KV_RETURN_IF_ERROR(listening.status());
   LOG(INFO) << "scheduler listens at " << listening->bound << " for " << config.num_workers
             << " worker(s) and " << config.num_servers << " server(s)";
-  return Scheduler(config, std::move(van)).Run();
+  return Scheduler(config, host, std::move(van)).Run();
 }
 
 }  // namespace kvstore

@@ -1,3 +1,4 @@
 kvstore_module(server
-  SOURCES key_directory.cc server.cc shard_store.cc
-  DEPS kv_node)
+  SOURCES checkpoint_desk.cc follower.cc key_directory.cc primary.cc replicator.cc rounds.cc server.cc
+          sessions.cc shard_store.cc
+  DEPS kv_checkpoint kv_node)

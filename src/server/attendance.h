@@ -5,15 +5,24 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
-#include "protocol/control.pb.h"
-#include "protocol/key_spec.h"
+#include "protocol/job_map.h"
 
 namespace kvstore {
 
-// Which workers a round need not wait for, because they have joined or closed.
+// Which workers a round need not wait for, because they have joined, closed or died. A worker
+// repeats its notice on each new connection, so no other server needs a copy of this.
 class Attendance {
  public:
-  explicit Attendance(int num_workers) : workers_(num_workers) {}
+  void SetMap(const JobMap& map) {
+    workers_.resize(map.proto().workers_size());
+    shrinks_ = map.on_worker_death() == WorkerPolicy::kShrink;
+    for (int rank = 0; rank < std::ssize(workers_); ++rank) {
+      const proto::Seat& seat = map.worker(rank);
+      Worker& worker = workers_[rank];
+      if (worker.since != seat.since()) worker = {.since = seat.since()};
+      worker.state = seat.state();
+    }
+  }
 
   void SitOut(int rank, const proto::SitOut& notice) {
     Worker& worker = workers_[rank];
@@ -23,24 +32,38 @@ class Attendance {
   }
 
   void Release(int rank, KeyId key) { workers_[rank].busy.erase(key); }
+  void SayGoodbye(int rank) { workers_[rank].said_goodbye = true; }
 
-  // Once true for a key and epoch, it stays true while any round of that epoch is open.
-  bool Absent(int rank, KeyId key, std::uint32_t epoch) const {
+  // Once true for a key and epoch, it stays true while any round of that epoch is open and the map
+  // is the same.
+  bool Absent(int rank, const KeySpec& key, std::uint32_t epoch) const {
     const Worker& worker = workers_[rank];
-    if (worker.epoch == epoch) return !worker.busy.contains(key);
+    if (Gone(rank)) return true;
+    // A collective call goes on without a worker that dies in it, and is then made again.
+    if (IsScratch(key.id()) && worker.since > key.map_number()) return true;
+    if (worker.epoch == epoch) return !worker.busy.contains(key.id());
     return worker.for_good && worker.epoch < epoch;
   }
 
-  bool Closed(int rank) const { return workers_[rank].for_good; }
+  // Rounds go on without it, and a newcomer would go on from where they have got to.
+  bool Vacant(int rank) const { return shrinks_ && workers_[rank].state == proto::Seat::DEAD; }
+  bool SaidGoodbye(int rank) const { return workers_[rank].said_goodbye; }
+  bool Gone(int rank) const {
+    return workers_[rank].state == proto::Seat::LEFT || SaidGoodbye(rank) || Vacant(rank);
+  }
 
  private:
   struct Worker {
+    std::uint64_t since = 0;
+    proto::Seat::State state = proto::Seat::PRESENT;
     std::optional<std::uint32_t> epoch;
     bool for_good = false;
+    bool said_goodbye = false;
     absl::flat_hash_set<KeyId> busy;
   };
 
   std::vector<Worker> workers_;
+  bool shrinks_ = false;
 };
 
 }  // namespace kvstore

@@ -1,49 +1,73 @@
 #include "server/key_directory.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 
 namespace kvstore {
 
-void KeyDirectory::Declare(int rank, const proto::Control& request, Instant now) {
-  absl::StatusOr<KeySpec> spec = KeySpec::FromProto(request.declare().key());
-  if (!spec.ok()) return context_.Send(rank, ReplyTo(request.request_id(), spec.status()));
-  if (rank != 0) {
-    Waiter waiter{rank, request.request_id(), request.declare().epoch(), *std::move(spec),
-                  Patience(now)};
-    if (!TryAnswer(waiter)) waiters_.push_back(std::move(waiter));
-    return;
+absl::Status KeyDirectory::Introduce(const proto::Keys& keys, Instant now) {
+  for (const proto::Key& key : keys.keys()) {
+    absl::StatusOr<KeySpec> spec = KeySpec::FromProto(key);
+    KV_RETURN_IF_ERROR(spec.status());
+    if (IsScratch(spec->id())) {
+      ReplaceScratch(*std::move(spec));
+    } else if (const StoredKey* known = Find(spec->id())) {
+      // Whoever introduces a key has looked for it first.
+      if (const absl::Status same = known->spec->CheckSameKey(*spec); !same.ok())
+        context_.FailHere(same);
+    } else {
+      Add(std::make_shared<KeySpec>(*std::move(spec)), now);
+    }
   }
-  std::unique_ptr<StoredKey>& key = keys_[spec->id()];
-  if (!key) key = std::make_unique<StoredKey>(*spec, context_.options.map, context_.options.server);
-  Answer(rank, request.request_id(), *key, *spec);
-  // Every server hears of each key, also one that gets none of its blocks.
+  return absl::OkStatus();
+}
+
+StoredKey& KeyDirectory::Add(std::shared_ptr<const KeySpec> spec, Instant now) {
+  StoredKey*& key = by_id_[spec->id()];
+  if (key != nullptr) return *key;
+  key = named_.emplace_back(std::make_unique<StoredKey>(StoredKey{std::move(spec)})).get();
   for (Waiter& waiter : waiters_) waiter.patience.NoteProgress(now);
   AnswerWaiters();
+  return *key;
 }
 
-void KeyDirectory::Fill(StoredKey& key, Block& block, const std::byte* value, Instant now) {
-  if (block.parameter) return;
-  block.parameter.emplace(key.spec.dtype(), key.spec.ElementCount(block.index), value,
-                          context_.pool);
-  for (Waiter& waiter : waiters_) waiter.patience.NoteProgress(now);
-  if (--key.unfilled == 0) AnswerWaiters();
+// All workers have finished the last collective call when any of them begins the next.
+void KeyDirectory::ReplaceScratch(KeySpec spec) {
+  const auto age = [](const KeySpec& key) { return std::pair(key.map_number(), key.id()); };
+  if (scratch_ && age(spec) <= age(*scratch_->spec)) return;
+  if (scratch_) by_id_.erase(scratch_->spec->id());
+  scratch_ = std::make_unique<StoredKey>(StoredKey{std::make_shared<KeySpec>(std::move(spec))});
+  by_id_[scratch_->spec->id()] = scratch_.get();
 }
 
-absl::Status KeyDirectory::DeclareCollective(const proto::Declare& collective) {
-  // Every worker sends this, and has finished the last collective call when any of them does.
-  if (collective_epoch_ >= collective.epoch()) return absl::OkStatus();
-  const absl::StatusOr<KeySpec> spec = KeySpec::FromProto(collective.key());
-  KV_RETURN_IF_ERROR(spec.status());
-  collective_epoch_ = collective.epoch();
-  std::unique_ptr<StoredKey>& key = keys_[kCollectiveKey];
-  key = std::make_unique<StoredKey>(spec->AsCollective(), context_.options.map,
-                                    context_.options.server);
-  for (Block& block : key->blocks) {
-    block.parameter.emplace(spec->dtype(), spec->ElementCount(block.index), nullptr, context_.pool);
+Target KeyDirectory::FindOrAdd(StoredKey& key, std::uint32_t index) {
+  const auto [entry, added] = key.blocks.try_emplace(index);
+  if (added) {
+    entry->second.index = index;
+    entry->second.taken.resize(context_.num_workers());
   }
-  key->unfilled = 0;
-  return absl::OkStatus();
+  return {&key, &entry->second};
+}
+
+void KeyDirectory::OnFind(SessionId session, int rank, const proto::Control& request, Instant now) {
+  absl::StatusOr<KeySpec> spec = KeySpec::FromProto(request.find_key().key());
+  if (!spec.ok())
+    return context_.sessions.Send(session, ReplyTo(request.request_id(), spec.status()));
+  Waiter waiter{session,          rank,         request.request_id(), request.find_key().epoch(),
+                *std::move(spec), Patience(now)};
+  if (!TryAnswer(waiter)) waiters_.push_back(std::move(waiter));
+}
+
+void KeyDirectory::OnList(SessionId session, const proto::Control& request) {
+  proto::Control reply = ReplyTo(request.request_id());
+  proto::Keys& page = *reply.mutable_keys();
+  for (std::uint64_t i = request.list_keys().skip();
+       i < named_.size() && page.keys_size() < kKeysInAMessage; ++i) {
+    *page.add_keys() = named_[i]->spec->ToProto();
+  }
+  context_.sessions.Send(session, reply);
 }
 
 void KeyDirectory::AnswerWaiters() {
@@ -51,38 +75,38 @@ void KeyDirectory::AnswerWaiters() {
 }
 
 bool KeyDirectory::TryAnswer(const Waiter& waiter) {
+  proto::Control reply = ReplyTo(waiter.request);
   if (const StoredKey* key = Find(waiter.spec.id())) {
-    if (key->unfilled == 0) Answer(waiter.rank, waiter.request, *key, waiter.spec);
-    return key->unfilled == 0;
+    *reply.mutable_keys()->add_keys() = key->spec->ToProto();
+  } else if (waiter.rank > 0 && !context_.attendance.Absent(0, waiter.spec, waiter.epoch)) {
+    return false;
   }
-  if (!context_.attendance.Absent(0, waiter.spec.id(), waiter.epoch)) return false;
-  const absl::Status never = absl::NotFoundError(absl::StrFormat(
-      "%s gets its first value from worker 0, which has %s without calling Init for it. Call Init "
-      "with the same keys on every worker.",
-      waiter.spec.Label(),
-      context_.attendance.Closed(0) ? "closed" : "entered Join or a collective call"));
-  context_.Send(waiter.rank, ReplyTo(waiter.request, never));
+  context_.sessions.Send(waiter.session, reply);
   return true;
 }
 
-void KeyDirectory::Answer(int rank, std::uint64_t request, const StoredKey& key,
-                          const KeySpec& asked) {
-  proto::Control reply = ReplyTo(request, key.spec.CheckSameKey(asked));
-  *reply.mutable_declared()->mutable_key() = key.spec.ToProto();
-  reply.mutable_declared()->set_needs_value(key.unfilled > 0);
-  context_.Send(rank, reply);
+void KeyDirectory::Forget(SessionId session) {
+  waiters_.remove_if([&](const Waiter& waiter) { return waiter.session == session; });
+}
+
+bool KeyDirectory::Waits(SessionId session) const {
+  return std::ranges::count(waiters_, session, &Waiter::session) > 0;
 }
 
 void KeyDirectory::CheckStalls(Instant now) {
   for (Waiter& waiter : waiters_) {
     context_.CheckStall(waiter.patience, now, [&](const std::string& waited) {
-      return std::pair(
-          absl::StrFormat("%s: Init of worker %d has waited %s for worker 0's value. Call Init "
-                          "with the same keys on every worker, or raise KVSTORE_TIMEOUT.",
-                          waiter.spec.Label(), waiter.rank, waited),
-          0);
+      return DescribeStalledInit(waiter.spec, waiter.rank, waited);
     });
   }
+}
+
+std::pair<std::string, int> DescribeStalledInit(const KeySpec& key, int rank,
+                                                const std::string& waited) {
+  return {absl::StrFormat("%s: Init of worker %d has waited %s for worker 0's value. Call Init "
+                          "with the same keys on every worker, or raise KVSTORE_TIMEOUT.",
+                          key.Label(), rank, waited),
+          0};
 }
 
 }  // namespace kvstore

@@ -1,48 +1,58 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <list>
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "base/memory.h"
-#include "protocol/control.h"
 #include "server/shard_context.h"
 #include "server/stored_key.h"
 
 namespace kvstore {
 
-// A server's keys, and how they come to be: rank 0 declares a key and fills it, and the other
-// workers' declarations are answered once it has.
+// A server's keys. Rank 0 makes a key by introducing it, and the other workers wait here to find
+// it. Every server hears of every key, from workers and from other servers, even with none of its
+// blocks.
 class KeyDirectory {
  public:
-  using Keys = absl::flat_hash_map<KeyId, std::unique_ptr<StoredKey>>;
-
   explicit KeyDirectory(ShardContext& context) : context_(context) {}
 
-  void Declare(int rank, const proto::Control& request, Instant now);
-  void Fill(StoredKey& key, Block& block, const std::byte* value, Instant now);
-  absl::Status DeclareCollective(const proto::Declare& collective);
+  absl::Status Introduce(const proto::Keys& keys, Instant now);
+  StoredKey& Add(std::shared_ptr<const KeySpec> spec, Instant now);
+  void OnFind(SessionId session, int rank, const proto::Control& request, Instant now);
+  void OnList(SessionId session, const proto::Control& request);
 
-  // Answers the declarations whose keys are now filled, or that rank 0 can no longer satisfy.
+  // Answers those who wait for a key that now exists, or that rank 0 can no longer make.
   void AnswerWaiters();
+  void Forget(SessionId session);
   void CheckStalls(Instant now);
-  bool Waits(int rank) const {
-    return std::any_of(waiters_.begin(), waiters_.end(),
-                       [&](const Waiter& waiter) { return waiter.rank == rank; });
-  }
+  bool Waits(SessionId session) const;
 
   StoredKey* Find(KeyId id) {
-    const auto found = keys_.find(id);
-    return found == keys_.end() ? nullptr : found->second.get();
+    const auto found = by_id_.find(id);
+    return found == by_id_.end() ? nullptr : found->second;
   }
-  const Keys& keys() const { return keys_; }
+  // Its block is null if there is none.
+  Target Find(KeyId id, std::uint32_t index) {
+    StoredKey* key = Find(id);
+    return {key, key != nullptr ? key->Find(index) : nullptr};
+  }
+  Target FindOrAdd(StoredKey& key, std::uint32_t index);
+
+  // In the order that they came, and without the scratch key.
+  const std::vector<std::unique_ptr<StoredKey>>& named() const { return named_; }
+  const StoredKey* scratch() const { return scratch_.get(); }
+
+  template <typename Visitor>
+  void ForEachKey(const Visitor& visit) {
+    for (const auto& key : named_) visit(*key);
+    if (scratch_) visit(*scratch_);
+  }
 
  private:
   struct Waiter {
+    SessionId session;
     int rank;
     std::uint64_t request;
     std::uint32_t epoch;
@@ -50,14 +60,19 @@ class KeyDirectory {
     Patience patience;
   };
 
+  void ReplaceScratch(KeySpec spec);
   // Returns false if the waiter must wait on.
   bool TryAnswer(const Waiter& waiter);
-  void Answer(int rank, std::uint64_t request, const StoredKey& key, const KeySpec& asked);
 
   ShardContext& context_;
-  Keys keys_;
+  std::vector<std::unique_ptr<StoredKey>> named_;
+  std::unique_ptr<StoredKey> scratch_;
+  absl::flat_hash_map<KeyId, StoredKey*> by_id_;
   std::list<Waiter> waiters_;
-  std::optional<std::uint32_t> collective_epoch_;
 };
+
+// "key 'w': Init of worker 1 has waited ...", and whom to blame.
+std::pair<std::string, int> DescribeStalledInit(const KeySpec& key, int rank,
+                                                const std::string& waited);
 
 }  // namespace kvstore

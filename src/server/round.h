@@ -3,52 +3,52 @@
 #include <algorithm>
 #include <memory>
 #include <utility>
-#include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "kvstore/buffer.h"
 #include "node/rule_cache.h"
-#include "protocol/batch.h"
+#include "server/sessions.h"
 
 namespace kvstore {
 
 // One worker's push or skip of one block.
-struct Contribution {
-  int rank = 0;
-  Record record;
+struct Contribution : Request {
+  // While credit is owed, it still lies where the van put it.
   Buffer gradient;
   // Null for a skip.
   std::shared_ptr<const BoundSettings> settings;
-  // Not yet given back: the gradient still lies where the van put it.
-  std::uint64_t credit = 0;
-  bool in_grace = false;
+  std::uint64_t stamp = 0;
+  // Not 0 within its grace.
+  std::uint64_t grace = 0;
 };
 
-// A block's open synchronous round. It counts distinct workers, not messages.
+// A block's open synchronous round. It counts distinct workers, not messages. Only the primary has
+// it: if that dies, the workers send their pushes again.
 class Round {
  public:
   using Contributions = absl::InlinedVector<Contribution, 2>;
 
-  explicit Round(int num_workers) : arrived_(num_workers, false) {}
+  Round(int num_workers, std::uint32_t epoch) : index_of_(num_workers, kMissing), epoch_(epoch) {}
 
-  bool Has(int rank) const { return arrived_[rank]; }
+  std::uint32_t epoch() const { return epoch_; }
 
-  // Returns its index.
-  std::size_t Add(Contribution contribution) {
-    arrived_[contribution.rank] = true;
-    contributions_.push_back(std::move(contribution));
-    return contributions_.size() - 1;
+  Contribution* Find(int rank) {
+    return index_of_[rank] == kMissing ? nullptr : &contributions_[index_of_[rank]];
   }
-  Contribution& at(std::size_t index) { return contributions_[index]; }
+
+  void Add(Contribution contribution) {
+    index_of_[contribution.rank] = static_cast<int>(contributions_.size());
+    contributions_.push_back(std::move(contribution));
+  }
 
   // Whether every worker has arrived or is `absent(rank)`. Over a whole round, linear in workers.
   template <typename Absent>
   bool Complete(const Absent& absent) {
-    while (first_missing_ < std::ssize(arrived_) &&
-           (Has(first_missing_) || absent(first_missing_))) {
+    while (first_missing_ < std::ssize(index_of_) &&
+           (index_of_[first_missing_] != kMissing || absent(first_missing_))) {
       ++first_missing_;
     }
-    return first_missing_ == std::ssize(arrived_);
+    return first_missing_ == std::ssize(index_of_);
   }
 
   // Ordered by rank, so that the order of arrival cannot change a sum.
@@ -59,8 +59,11 @@ class Round {
   }
 
  private:
-  absl::InlinedVector<bool, 16> arrived_;
+  static constexpr int kMissing = -1;
+
+  absl::InlinedVector<int, 4> index_of_;
   Contributions contributions_;
+  std::uint32_t epoch_;
   int first_missing_ = 0;
 };
 

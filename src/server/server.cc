@@ -2,18 +2,17 @@
 
 #include <unistd.h>
 
-#include <future>
 #include <map>
-#include <thread>
 #include <utility>
 
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "glog/logging.h"
-#include "node/event_loop.h"
 #include "node/listen.h"
 #include "node/member.h"
+#include "node/server_links.h"
 #include "node/ticker.h"
+#include "server/checkpoint_desk.h"
 #include "server/shard_store.h"
 #include "van/catalog.h"
 
@@ -21,45 +20,79 @@ namespace kvstore {
 namespace {
 
 constexpr Duration kTimeToStop = std::chrono::seconds(2);
+// For a worker that has not had the answer to its goodbye.
+constexpr Duration kLinger = std::chrono::seconds(1);
 
 std::uint64_t PhysicalMemory() {
   return static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES)) *
          static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE));
 }
 
-// Connects a ShardStore to the workers, the clock and the log.
-class Server final : private EventLoop::Handler {
+// Connects a ShardStore to its clients, the other servers, the scheduler, the clock and the log.
+class Server final : private EventLoop::Handler, private ServerLinks::Owner {
  public:
-  explicit Server(const Config& config) : config_(config), member_(config) {}
+  Server(const Config& config, Host& host)
+      : config_(config),
+        host_(host),
+        member_(config, host),
+        loop_(host.clock(), EventLoop::kDataPathSpin) {}
 
   absl::Status Join(const Registry& registry);
-  // Until the job ends.
-  void Serve();
+  // Until the job ends. The thread keeps `owner`, which keeps this.
+  std::unique_ptr<Host::Thread> Serve(std::shared_ptr<Server> owner);
   const std::shared_ptr<Completion>& ended() const { return member_.ended(); }
 
  private:
+  struct Caller {
+    Peer peer;
+    Role role;
+    std::uint64_t incarnation;
+  };
+
   absl::Status OnControl(Peer from, const proto::Control& message, Instant now) override;
-  absl::Status OnBatch(Peer from, Batch batch, Instant now) override;
+  absl::Status OnBatch(Peer from, Batch&& batch, Instant now) override;
   Buffer Place(Peer from, std::string_view header, std::size_t size) override;
   void OnLost(Peer peer, const absl::Status& reason, Instant now) override;
   Instant OnTurn(Instant now) override;
 
-  absl::Status Attach(Peer from, const proto::Attach& attach);
+  void OnLinkUp(ServerId server, std::uint64_t window) override {
+    store_->replicator().OnLinkUp(server, window);
+  }
+  void OnLinkDown(ServerId server) override {
+    store_->replicator().OnLinkDown(server);
+    std::erase_if(store_->effects().to_servers,
+                  [&](const Outgoing& each) { return each.to == server; });
+  }
+  bool Awaits(ServerId server) override { return store_->replicator().Awaits(server); }
+  std::string DescribeAwaited(ServerId /*server*/) override { return "its copy of a block"; }
+
+  absl::Status Offer(const proto::JobMap& map);
+  void Adopt(const std::shared_ptr<const JobMap>& map);
+  absl::Status Attach(Peer from, const proto::Attach& attach, Instant now);
+  void Hang(SessionId session, Instant now);
+  void CheckAbandoned(Instant now);
   void CarryOutEffects();
-  NodeId self() const { return {Role::kServer, job_.rank()}; }
+  const JobMap& map() const { return *store_->map(); }
 
   const Config config_;
+  Host& host_;
   Member member_;
-  proto::Job job_;
-  EventLoop loop_{EventLoop::kDataPathSpin};
-  std::optional<std::size_t> shm_van_;
+  EventLoop loop_;
+  ServerLinks::Vans vans_;
   Ticker ticker_;
+  ServerId id_ = kNoServer;
+  NodeId self_{Role::kServer, -1};
   std::optional<ShardStore> store_;
-  // Workers that have attached and not said goodbye.
-  std::map<Peer, int> rank_of_;
-  std::vector<std::optional<Peer>> peer_of_;
-  int attached_ = 0;
-  int attached_by_shm_ = 0;
+  std::optional<ServerLinks> links_;
+  std::optional<CheckpointDesk> desk_;
+
+  std::map<SessionId, Caller> callers_;
+  std::map<Peer, SessionId> session_at_;
+  // By incarnation, for the workers and servers of the map.
+  std::map<std::uint64_t, std::uint64_t> last_attempt_;
+  bool greeted_ = false;
+  // Since this server last had a worker or a scheduler.
+  Patience loneliness_;
   bool failed_ = false;
 };
 
@@ -68,105 +101,209 @@ absl::Status Server::Join(const Registry& registry) {
   KV_RETURN_IF_ERROR(network.status());
   const absl::StatusOr<Listening> listening = Listen(**network, config_);
   KV_RETURN_IF_ERROR(listening.status());
-  loop_.AddVan(*std::move(network));
+  vans_.network = loop_.AddVan(*std::move(network));
 
   proto::Hello hello;
   proto::Node& node = *hello.mutable_node();
   node.set_address(listening->advertised);
   node.set_memory(config_.server_memory.value_or(PhysicalMemory()));
+  for (const std::string& name : UpdaterCatalog(registry).UserUpdaterNames())
+    node.add_updaters(name);
   if (config_.shm) {
     std::unique_ptr<Van> shm = MakeShmVan();
     node.set_shm_address(shm->Listen(""));
-    shm_van_ = loop_.AddVan(std::move(shm));
+    vans_.shm = loop_.AddVan(std::move(shm));
   }
   LOG(INFO) << "server listens at " << listening->bound << " and advertises "
             << listening->advertised << " (van " << config_.van << ")";
 
-  absl::StatusOr<proto::Job> job = member_.Join(std::move(hello));
-  KV_RETURN_IF_ERROR(job.status());
-  job_ = *std::move(job);
-  absl::StatusOr<ShardMap> map = ShardMap::FromProto(job_.shard_map(), config_.num_servers);
-  KV_RETURN_IF_ERROR(map.status());
-  store_.emplace(ShardOptions{.server = job_.rank(),
-                              .num_workers = config_.num_workers,
-                              .synchronous = job_.store_type() != "dist_async",
-                              .map = *std::move(map),
-                              .timeout = config_.timeout},
-                 registry);
-  peer_of_.resize(config_.num_workers);
+  const absl::StatusOr<Member::Admission> admission = member_.Join(std::move(hello));
+  KV_RETURN_IF_ERROR(admission.status());
+  id_ = admission->seat;
+  self_.rank = admission->map->server(id_).rank();
+  store_.emplace(config_, id_, admission->map, registry);
+  store_->effects().standing_changed = true;
+  links_.emplace(config_, self_, loop_, vans_, member_, static_cast<ServerLinks::Owner&>(*this));
+  links_->SetMap(admission->map, loop_.Now());
+  desk_.emplace(id_, *store_, loop_, host_);
+  loneliness_.NoteProgress(loop_.Now());
   return absl::OkStatus();
 }
 
-void Server::Serve() {
+std::unique_ptr<Host::Thread> Server::Serve(std::shared_ptr<Server> owner) {
+  member_.WatchMaps([this, mailbox = loop_.mailbox()](const std::shared_ptr<const JobMap>& map) {
+    mailbox->Post([this, map] { Adopt(map); });
+  });
   ended()->OnDone([this, mailbox = loop_.mailbox()](const absl::Status& /*outcome*/) {
     mailbox->Post([this] { loop_.Stop(); });
   });
-  const absl::Status status = loop_.Run(*this);
-  if (!status.ok()) member_.Report({WithContext(status, Describe(self())), self()});
+  return host_.Run(loop_, *this, [this, owner = std::move(owner)](const absl::Status& thrown) {
+    if (!thrown.ok()) member_.Report({WithContext(thrown, Describe(self_)), self_});
+  });
+}
+
+absl::Status Server::Offer(const proto::JobMap& offered) {
+  if (!map().Precedes(offered)) return absl::OkStatus();
+  const auto parsed = JobMap::FromProto(offered);
+  KV_RETURN_IF_ERROR(parsed.status());
+  member_.Offer(*parsed);
+  Adopt(*parsed);
+  return absl::OkStatus();
+}
+
+void Server::Adopt(const std::shared_ptr<const JobMap>& next) {
+  if (failed_ || !map().Precedes(next->proto())) return;
+  const Instant now = loop_.Now();
+  // Those that it drops get it too: they may be only asleep.
+  for (const auto& [session, caller] : callers_) loop_.Send(caller.peer, next->message());
+  if (const std::optional<int> seat = FindSeat(next->proto(), Role::kServer, member_.incarnation());
+      seat != id_ || !next->Serves(id_)) {
+    // The member says why this server ends.
+    failed_ = true;
+    return;
+  }
+  if (absl::Status follows = next->CheckFollows(map()); !follows.ok()) {
+    failed_ = true;
+    return member_.Report({std::move(follows)});
+  }
+  const auto stays = [&](Role role, std::uint64_t incarnation) {
+    const std::optional<int> seat = FindSeat(next->proto(), role, incarnation);
+    return seat && IsLive(SeatOf(next->proto(), role, *seat));
+  };
+  for (auto it = callers_.begin(); it != callers_.end();) {
+    const auto [session, caller] = *it++;
+    if (caller.role != Role::kReader && !stays(caller.role, caller.incarnation)) Hang(session, now);
+  }
+  std::erase_if(last_attempt_, [&](const auto& each) {
+    return !stays(Role::kWorker, each.first) && !stays(Role::kServer, each.first);
+  });
+  links_->SetMap(next, now);
+  store_->SetMap(next, now);
 }
 
 absl::Status Server::OnControl(Peer from, const proto::Control& message, Instant now) {
   if (message.has_attach()) {
-    loop_.Send(from, ReplyTo(message.request_id(), Attach(from, message.attach())));
+    const absl::Status attached = Attach(from, message.attach(), now);
+    if (!failed_) loop_.Send(from, ReplyTo(message.request_id(), attached));
     return absl::OkStatus();
   }
-  const auto worker = rank_of_.find(from);
-  if (worker == rank_of_.end()) return absl::InvalidArgumentError("its sender is not in the job");
-  if (message.has_goodbye()) {
-    rank_of_.erase(worker);
-    loop_.Send(from, ReplyTo(message.request_id()));
+  const auto session = session_at_.find(from);
+  const bool known = session != session_at_.end();
+  if (message.has_map())
+    return known || links_->Has(from) ? Offer(message.map()) : absl::OkStatus();
+  if (!known) return absl::InvalidArgumentError("its sender is not in the job");
+  if (failed_) return absl::OkStatus();
+  if (message.has_checkpoint() && callers_.at(session->second).role == Role::kWorker) {
+    desk_->Accept(session->second, message);
     return absl::OkStatus();
   }
-  return store_->OnControl(worker->second, message, now);
+  return store_->OnControl(session->second, message, now);
 }
 
-absl::Status Server::Attach(Peer from, const proto::Attach& attach) {
-  if (attach.job_id() != job_.id()) {
+absl::Status Server::Attach(Peer from, const proto::Attach& attach, Instant now) {
+  if (attach.map().job_id() != map().proto().job_id()) {
     return absl::FailedPreconditionError("a server of another job is at that address");
   }
-  if (attach.server() != job_.rank()) {
-    return absl::FailedPreconditionError(Describe(self()) + " is at that address");
+  KV_RETURN_IF_ERROR(Offer(attach.map()));
+  if (FromProto(attach.map().version()) < map().version()) loop_.Send(from, map().message());
+  if (attach.server() != id_) {
+    return absl::FailedPreconditionError(Describe(Role::kServer, map().server(id_)) +
+                                         " is at that address");
   }
-  const int rank = attach.worker();
-  if (rank < 0 || rank >= config_.num_workers || peer_of_[rank] || rank_of_.contains(from)) {
-    return absl::FailedPreconditionError(absl::StrFormat("rank %d is not free there", rank));
+  const auto role = static_cast<Role>(attach.role());
+  const std::optional<int> seat = FindSeat(map().proto(), role, attach.incarnation());
+  if (role != Role::kReader) {
+    if (!seat || !IsLive(SeatOf(map().proto(), role, *seat))) {
+      return absl::FailedPreconditionError("the job has gone on without this node");
+    }
+    std::uint64_t& last = last_attempt_[attach.incarnation()];
+    if (attach.attempt() <= last)
+      return absl::FailedPreconditionError("it has connected again since");
+    last = attach.attempt();
   }
-  rank_of_[from] = rank;
-  peer_of_[rank] = from;
-  if (from.van == shm_van_) ++attached_by_shm_;
-  LOG_IF(INFO, ++attached_ == config_.num_workers)
-      << Describe(self()) << " serves " << attached_ << " worker(s), " << attached_by_shm_
-      << " through shared memory";
+  if (session_at_.contains(from)) return absl::FailedPreconditionError("it has attached already");
+  const auto earlier = std::ranges::find_if(
+      callers_, [&](const auto& each) { return each.second.incarnation == attach.incarnation(); });
+  if (earlier != callers_.end() && role != Role::kReader) Hang(earlier->first, now);
+
+  const SessionId session = store_->Open(role, seat.value_or(-1));
+  callers_.emplace(session, Caller{from, role, attach.incarnation()});
+  session_at_[from] = session;
+  int workers = 0;
+  int by_shm = 0;
+  for (const auto& [id, caller] : callers_) {
+    workers += caller.role == Role::kWorker;
+    by_shm += caller.role == Role::kWorker && caller.peer.van == vans_.shm;
+  }
+  if (workers < config_.num_workers || std::exchange(greeted_, true)) return absl::OkStatus();
+  LOG(INFO) << Describe(self_) << " serves " << workers << " worker(s), " << by_shm
+            << " through shared memory";
   return absl::OkStatus();
 }
 
-absl::Status Server::OnBatch(Peer from, Batch batch, Instant now) {
-  const auto worker = rank_of_.find(from);
-  if (worker == rank_of_.end()) return absl::InvalidArgumentError("its sender is not in the job");
+void Server::Hang(SessionId session, Instant now) {
+  const Peer peer = callers_.extract(session).mapped().peer;
+  session_at_.erase(peer);
+  loop_.Disconnect(peer);
+  store_->Close(session, now);
+}
+
+absl::Status Server::OnBatch(Peer from, Batch&& batch, Instant now) {
   if (failed_) return absl::OkStatus();
-  KV_RETURN_IF_ERROR(store_->OnBatch(worker->second, std::move(batch), now));
+  if (const auto session = session_at_.find(from); session != session_at_.end()) {
+    KV_RETURN_IF_ERROR(store_->OnBatch(session->second, std::move(batch), now));
+  } else if (const std::optional<ServerId> follower = links_->ServerAt(from)) {
+    KV_RETURN_IF_ERROR(store_->replicator().OnConfirmation(*follower, batch));
+    links_->NoteHeard(*follower, now);
+  } else {
+    return absl::InvalidArgumentError("its sender is not in the job");
+  }
   // At once, while the new weights are still in the cache.
   CarryOutEffects();
   return absl::OkStatus();
 }
 
 Buffer Server::Place(Peer from, std::string_view header, std::size_t size) {
-  return rank_of_.contains(from) ? store_->Place(header, size) : Buffer{};
+  return session_at_.contains(from) ? store_->Place(header, size) : Buffer{};
 }
 
-void Server::OnLost(Peer peer, const absl::Status& reason, Instant /*now*/) {
-  const auto worker = rank_of_.extract(peer);
-  if (!worker) return;
-  const NodeId lost{Role::kWorker, worker.mapped()};
-  member_.ReportLostPeer({LostConnection(Describe(self()), Describe(lost), reason), lost});
+// Whoever dialled dials again. Whether it has died is for the scheduler to say.
+void Server::OnLost(Peer peer, const absl::Status& reason, Instant now) {
+  if (const auto session = session_at_.find(peer); session != session_at_.end()) {
+    Hang(session->second, now);
+  } else {
+    links_->OnLost(peer, reason, now);
+  }
 }
 
 Instant Server::OnTurn(Instant now) {
-  if (ticker_.Due(now)) store_->CheckStalls(now);
-  const std::optional<Instant> next_parking = store_->Park(now);
+  const bool tick = ticker_.Due(now);
+  if (failed_) return ticker_.next();
+  if (tick) {
+    store_->CheckStalls(now);
+    links_->CheckSilences(now);
+    desk_->ReportProgress();
+    CheckAbandoned(now);
+  }
+  const Instant next_parking = store_->Park(now).value_or(Instant::max());
   store_->Flush();
   CarryOutEffects();
-  return std::min(ticker_.next(), next_parking.value_or(Instant::max()));
+  return std::min({ticker_.next(), next_parking, links_->KeepConnecting(now)});
+}
+
+// With no scheduler, nobody else will say that the job is over.
+void Server::CheckAbandoned(Instant now) {
+  const auto works = [](const auto& each) { return each.second.role == Role::kWorker; };
+  if (!member_.scheduler_away() || std::ranges::any_of(callers_, works))
+    return loneliness_.NoteProgress(now);
+  if (store_->AllWorkersGone() && loneliness_.waited(now) >= kLinger) {
+    member_.Quit(absl::OkStatus());
+  } else if (loneliness_.waited(now) >= config_.timeout) {
+    member_.Quit(absl::UnavailableError(
+        absl::StrFormat("neither a worker nor %s has been heard from for %s. Look at their logs, "
+                        "and restart the job.",
+                        member_.SchedulerName(), FormatSeconds(loneliness_.waited(now)))));
+  }
 }
 
 void Server::CarryOutEffects() {
@@ -176,29 +313,33 @@ void Server::CarryOutEffects() {
   effects.warnings.clear();
   // After a failed update, a block's value is in doubt and must not be read.
   if (!failed_) {
-    for (auto& [rank, message] : effects.messages) loop_.Send(*peer_of_[rank], std::move(message));
+    for (auto& [server, message] : effects.to_servers)
+      loop_.Send(*links_->PeerOf(server), std::move(message));
+    for (auto& [session, message] : effects.to_sessions) {
+      if (const auto caller = callers_.find(session); caller != callers_.end()) {
+        loop_.Send(caller->second.peer, std::move(message));
+      }
+    }
+    if (std::exchange(effects.standing_changed, false)) member_.SetStanding(store_->standing());
   }
-  effects.messages.clear();
+  effects.to_servers.clear();
+  effects.to_sessions.clear();
 }
 
 }  // namespace
 
-absl::Status RunServer(const Config& config, const Registry& registry) {
-  const auto server = std::make_shared<Server>(config);
-  KV_RETURN_IF_ERROR(server->Join(registry));
-
-  // On its own thread, so that a user's updater that never returns cannot keep the caller.
-  std::packaged_task<void()> serve([server] { server->Serve(); });
-  const std::future<void> stopped = serve.get_future();
-  std::thread thread(std::move(serve));
-  const absl::Status outcome = server->ended()->Wait();
-  if (stopped.wait_for(kTimeToStop) == std::future_status::ready) {
-    thread.join();
-  } else {
-    LOG(ERROR) << "the job has ended, but an update is still running. Look for an endless loop in "
-                  "the updater.";
-    thread.detach();
+absl::Status RunServer(const Config& config, const Registry& registry, Host& host) {
+  const auto server = std::make_shared<Server>(config, host);
+  if (absl::Status joined = server->Join(registry); !joined.ok()) {
+    // A replacement can come just as the job ends well.
+    return server->ended()->done() ? server->ended()->status() : joined;
   }
+  // On its own thread, so that a user's updater that never returns cannot keep the caller.
+  const std::unique_ptr<Host::Thread> thread = server->Serve(server);
+  absl::Status outcome = server->ended()->Wait();
+  const bool stopped = thread->JoinWithin(kTimeToStop);
+  LOG_IF(ERROR, !stopped) << "the job has ended, but an update is still running. Look for an "
+                             "endless loop in the updater.";
   return outcome;
 }
 

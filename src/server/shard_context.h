@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -7,40 +8,41 @@
 
 #include "base/memory.h"
 #include "base/patience.h"
-#include "protocol/batch.h"
-#include "protocol/control.h"
-#include "protocol/placement.h"
+#include "node/rule_cache.h"
+#include "protocol/job_map.h"
 #include "server/attendance.h"
+#include "server/sessions.h"
 
 namespace kvstore {
 
-struct ShardOptions {
-  int server = 0;
-  int num_workers = 1;
-  bool synchronous = true;
-  ShardMap map;
-  Duration timeout{};
-};
-
-// What the server's logic wants done. Messages are addressed by worker rank.
+// What the server's logic wants done.
 struct ShardEffects {
-  std::vector<Outgoing> messages;
+  std::vector<Outgoing> to_sessions;
+  std::vector<Outgoing> to_servers;
   std::vector<std::string> warnings;
   // The first reason to end the job.
   std::optional<Failure> failure;
+  // The scheduler should hear ShardStore::standing() soon.
+  bool standing_changed = false;
 };
 
 // What the parts of one ShardStore share.
 struct ShardContext {
-  explicit ShardContext(ShardOptions shard_options)
-      : options(std::move(shard_options)), attendance(options.num_workers) {}
-
-  void Send(int rank, const proto::Control& message) {
-    effects.messages.push_back({rank, Encode(message)});
+  ShardContext(const Config& job_config, ServerId id, std::shared_ptr<const JobMap> first_map,
+               const Registry& registry)
+      : config(job_config), self(id), map(std::move(first_map)), rules(registry) {
+    attendance.SetMap(*map);
   }
+
+  int num_workers() const { return map->proto().workers_size(); }
+  bool Leads(KeyId key, std::uint32_t block) const { return map->PrimaryOf(key, block) == self; }
+  bool HasRounds(const KeySpec& key) const { return map->synchronous() || IsScratch(key.id()); }
 
   void Fail(Failure failure) {
     if (!effects.failure) effects.failure = std::move(failure);
+  }
+  void FailHere(absl::Status status) {
+    Fail({std::move(status), NodeId{Role::kServer, map->server(self).rank()}});
   }
 
   // Warns of a long wait, and in the end fails the job. `describe(time waited)` gives the message
@@ -48,9 +50,11 @@ struct ShardContext {
   template <typename Describer>
   void CheckStall(Patience& patience, Instant now, const Describer& describe) {
     const Patience::Verdict verdict =
-        patience.Check(now, options.timeout, Patience::kQuietInTraining);
+        patience.Check(now, config.timeout, Patience::kQuietInTraining);
     if (verdict == Patience::Verdict::kKeepWaiting) return;
     const auto [message, culprit] = describe(FormatSeconds(patience.waited(now)));
+    // The scheduler keeps the deadline for a dead worker's replacement, and says so.
+    if (!IsLive(map->worker(culprit))) return patience.NoteProgress(now);
     if (verdict == Patience::Verdict::kWarn) {
       effects.warnings.push_back(message);
     } else {
@@ -58,10 +62,14 @@ struct ShardContext {
     }
   }
 
-  const ShardOptions options;
+  const Config& config;
+  const ServerId self;
+  std::shared_ptr<const JobMap> map;
+  RuleCache rules;
   BufferPool pool;
   Attendance attendance;
   ShardEffects effects;
+  Sessions sessions{pool, effects.to_sessions};
 };
 
 }  // namespace kvstore

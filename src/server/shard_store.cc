@@ -1,6 +1,7 @@
 #include "server/shard_store.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "absl/container/inlined_vector.h"
@@ -12,25 +13,46 @@ namespace {
 
 constexpr Duration kSlowestKeepAlive = std::chrono::seconds(1);
 
-// Larger gradients were placed in the server's own memory.
-bool MayBeBorrowed(std::size_t bytes) { return bytes > 0 && bytes <= KeySpec::kBlockBytes; }
-
 }  // namespace
 
-ShardStore::ShardStore(ShardOptions options, const Registry& registry)
-    : context_(std::move(options)),
-      directory_(context_),
-      rules_(registry),
-      paces_(context_.options.num_workers) {
-  for (int rank = 0; rank < context_.options.num_workers; ++rank) {
-    writers_.emplace_back(rank, context_.pool, context_.effects.messages);
-  }
+void ShardStore::SetMap(std::shared_ptr<const JobMap> map, Instant now) {
+  const std::shared_ptr<const JobMap> earlier = std::exchange(context_.map, std::move(map));
+  context_.attendance.SetMap(*context_.map);
+  replicator_.OnMap(*earlier);
+  primary_.OnMap();
+  rounds_.Review(now);
+  directory_.AnswerWaiters();
+  directory_.ForEachKey([&](StoredKey& key) {
+    std::erase_if(key.blocks, [&](const auto& each) {
+      return !context_.map->CopiesOf(key.spec->id(), each.first).Has(context_.self);
+    });
+  });
+  context_.effects.standing_changed = true;
 }
 
-absl::Status ShardStore::OnBatch(int rank, Batch batch, Instant now) {
+void ShardStore::Close(SessionId session, Instant now) {
+  const bool worker = context_.sessions.Find(session)->role == Role::kWorker;
+  context_.sessions.Close(session);
+  directory_.Forget(session);
+  if (worker) rounds_.Review(now);
+}
+
+absl::Status ShardStore::OnBatch(SessionId from, Batch batch, Instant now) {
+  if (reinterpret_cast<std::uintptr_t>(batch.body.data) % kPayloadAlignment != 0) {
+    batch.body = context_.pool.CopyOf(batch.body);
+  }
+  const Sessions::Session& session = *context_.sessions.Find(from);
+  if (session.role != Role::kServer) return OnRequests(from, session.seat, batch, now);
+  if (absl::Status applied = follower_.OnEntries(from, batch); !applied.ok())
+    context_.FailHere(std::move(applied));
+  return absl::OkStatus();
+}
+
+absl::Status ShardStore::OnRequests(SessionId from, int rank, const Batch& batch, Instant now) {
+  if (rank < 0 && !batch.notes.empty()) return absl::InvalidArgumentError("a reader only pulls");
   Settings settings;
-  for (const WireSettings& wire : batch.settings) {
-    auto bound = rules_.Bind(wire.encoded);
+  for (const Note& note : batch.notes) {
+    auto bound = context_.rules.Bind(note.encoded);
     if (absl::IsDataLoss(bound.status())) return bound.status();
     if (!bound.ok()) {
       // SetLearningRate does not ask the servers, so an updater's own check can refuse only here.
@@ -39,249 +61,135 @@ absl::Status ShardStore::OnBatch(int rank, Batch batch, Instant now) {
     }
     settings.push_back(*std::move(bound));
   }
-  absl::InlinedVector<Target, 1> targets;
-  targets.reserve(batch.records.size());
+  absl::InlinedVector<StoredKey*, 1> keys;
+  keys.reserve(batch.records.size());
   for (const Record& record : batch.records) {
-    const absl::StatusOr<Target> target = Check(rank, record, settings);
-    KV_RETURN_IF_ERROR(target.status());
-    targets.push_back(*target);
+    const absl::StatusOr<StoredKey*> key = Check(rank, record, settings);
+    KV_RETURN_IF_ERROR(key.status());
+    keys.push_back(*key);
   }
 
-  if (reinterpret_cast<std::uintptr_t>(batch.body.data) % kPayloadAlignment != 0) {
-    batch.body = context_.pool.CopyOf(batch.body);
-  }
-  for (const WireSettings& wire : batch.settings)
-    newest_stamp_ = std::max(newest_stamp_, wire.stamp);
-  for (std::size_t i = 0; i < targets.size(); ++i) {
+  for (const Note& note : batch.notes) context_.sessions.NoteStamp(note.stamp);
+  for (std::size_t i = 0; i < keys.size() && !context_.effects.failure; ++i) {
     const Record& record = batch.records[i];
-    const auto [key, block] = targets[i];
-    Contribution request{.rank = rank,
-                         .record = record,
-                         .credit = CreditFor(record.op, key->spec.ByteCount(record.block))};
+    Contribution request{
+        {from, rank, record, CreditFor(record.op, keys[i]->spec->ByteCount(record.block))}};
+    if (!context_.Leads(record.key, record.block)) {
+      context_.sessions.Refuse(request);
+      continue;
+    }
+    if (SendsValue(record.op)) request.gradient = batch.Payload(i);
     if (Pushes(record.op)) {
-      request.gradient = batch.Payload(i);
-      request.settings = settings[record.settings];
+      request.settings = settings[record.note];
+      request.stamp = batch.notes[record.note].stamp;
     }
-    if (EntersRound(record.op) && IsSynchronous(*key)) {
-      Contribute(targets[i], std::move(request), now);
-    } else if (Pushes(record.op)) {
-      ApplyAtOnce(targets[i], request, batch.settings[record.settings].stamp);
-    } else {
-      if (record.op == Op::kInit) directory_.Fill(*key, *block, batch.PayloadData(i), now);
-      Reply(*block, request);
-    }
+    Serve(directory_.FindOrAdd(*keys[i], record.block), std::move(request), now);
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<StoredKey*> ShardStore::Check(int rank, const Record& record,
+                                             const Settings& settings) {
+  StoredKey* key = directory_.Find(record.key);
+  if (key == nullptr || record.block >= key->spec->num_blocks()) {
+    return absl::NotFoundError("there is no such block");
+  }
+  const KeySpec& spec = *key->spec;
+  const auto refuse = [&](const char* why) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s, block %d, from %s: %s", spec.Label(), record.block,
+                        rank < 0 ? "a reader" : Describe(NodeId{Role::kWorker, rank}), why));
+  };
+  if (!IsRequest(record.op)) return refuse("it is no request");
+  if (rank < 0 && (IsScratch(record.key) || (record.op != Op::kPull && record.op != Op::kProbe))) {
+    return refuse("a reader only pulls");
+  }
+  if (record.payload_bytes != (SendsValue(record.op) ? spec.ByteCount(record.block) : 0)) {
+    return refuse("its size is wrong");
+  }
+  if (record.op == Op::kInit && rank != 0) return refuse("the first value comes from worker 0");
+  if (Pushes(record.op)) {
+    if (record.note >= settings.size()) return refuse("it has no settings");
+    if (settings[record.note]->rule->traits().whole_tensor && spec.num_blocks() > 1) {
+      return refuse("its updater needs the whole tensor");
+    }
+  }
+  return key;
+}
+
+void ShardStore::Serve(Target target, Contribution request, Instant now) {
+  const Block& block = *target.block;
+  const Record& record = request.record;
+  if (record.op == Op::kInit && !block.parameter)
+    return primary_.Fill(target, request, request.gradient.data, now);
+  if (!EntersRound(record.op)) return primary_.Read(target, request, now);
+
+  const std::uint64_t taken = block.taken[request.rank];
+  if (context_.config.tuning.detect_duplicates && record.sequence < taken) {
+    return primary_.Read(target, request, now);
+  }
+  // The last line of defence: a worker sends a block's next push only when the last is confirmed.
+  if (record.sequence > taken || (!block.parameter && !IsScratch(record.key))) {
+    return context_.FailHere(absl::DataLossError(absl::StrFormat(
+        "%s, block %d: worker %d has had %d pushes acknowledged, but this copy has taken %d%s. "
+        "Restart the job from a checkpoint, and report this as a bug.",
+        target.spec().Label(), record.block, request.rank, record.sequence, taken,
+        block.parameter ? "" : " and has no value")));
+  }
+  if (context_.HasRounds(target.spec())) return rounds_.Contribute(target, std::move(request), now);
+  primary_.Apply(target, {&request, 1});
 }
 
 Buffer ShardStore::Place(std::string_view header, std::size_t size) {
   if (size <= KeySpec::kBlockBytes) return {};
   const std::optional<Record> record = PeekSoleRecord(header);
   const StoredKey* key = record ? directory_.Find(record->key) : nullptr;
-  return key != nullptr && size == key->spec.nbytes() ? context_.pool.Take(size) : Buffer{};
-}
-
-absl::StatusOr<ShardStore::Target> ShardStore::Check(int rank, const Record& record,
-                                                     const Settings& settings) {
-  StoredKey* key = directory_.Find(record.key);
-  Block* block = key != nullptr ? key->Find(record.block) : nullptr;
-  if (block == nullptr) return absl::NotFoundError("this server holds no such block");
-  const auto refuse = [&](const char* why) {
-    return absl::InvalidArgumentError(absl::StrFormat("%s, block %d, from worker %d: %s",
-                                                      key->spec.Label(), record.block, rank, why));
-  };
-  if (record.payload_bytes != (SendsValue(record.op) ? key->spec.ByteCount(record.block) : 0)) {
-    return refuse("its size is wrong");
-  }
-  if (record.op == Op::kInit ? rank != 0 : !block->parameter) {
-    return refuse("the first value must come first, and from worker 0");
-  }
-  if (Pushes(record.op)) {
-    if (record.settings >= settings.size()) return refuse("it has no settings");
-    if (settings[record.settings]->rule->traits().whole_tensor && key->spec.num_blocks() > 1) {
-      return refuse("its updater needs the whole tensor");
-    }
-  }
-  if (EntersRound(record.op) && IsSynchronous(*key)) {
-    const bool current = record.epoch == block->epoch && record.round == block->round;
-    const bool starts_epoch = record.epoch > block->epoch && record.round == 0 && !block->open;
-    if (!current && !starts_epoch) return refuse("its round is not open");
-  }
-  return Target{key, block};
-}
-
-bool ShardStore::IsSynchronous(const StoredKey& key) const {
-  return context_.options.synchronous || key.spec.id() == kCollectiveKey;
-}
-
-void ShardStore::Contribute(Target target, Contribution contribution, Instant now) {
-  const auto [key, block] = target;
-  const int rank = contribution.rank;
-  const Record record = contribution.record;
-  if (!block->open && record.epoch > block->epoch) {
-    block->epoch = record.epoch;
-    block->round = 0;
-  }
-  // A duplicate counts once, even if its twin in the same batch has just closed the round.
-  if (record.epoch != block->epoch || record.round != block->round ||
-      (block->open && block->open->Has(rank))) {
-    return WriterTo(rank).GiveCredit(contribution.credit);
-  }
-  if (!block->open) {
-    block->open.emplace(context_.options.num_workers);
-    ++key->open_rounds;
-  }
-  key->patience.NoteProgress(now);
-  const std::size_t index = block->open->Add(std::move(contribution));
-  Pace& pace = paces_[rank];
-  ++pace.waiting;
-  CloseIfComplete(target);
-  if (!block->open) return;
-  if (pace.ahead || !MayBeBorrowed(record.payload_bytes)) {
-    Park(block->open->at(index));
-  } else {
-    block->open->at(index).in_grace = true;
-    if (pace.unparked++ == 0) ++workers_unparked_;
-    unparked_.push_back(
-        {now + kGraceBeforeParking, record.key, record.block, record.epoch, record.round, index});
-  }
-}
-
-void ShardStore::CloseIfComplete(Target target) {
-  StoredKey& key = *target.key;
-  Block& block = *target.block;
-  const auto absent = [&](int rank) {
-    return context_.attendance.Absent(rank, key.spec.id(), block.epoch);
-  };
-  if (!block.open || !block.open->Complete(absent)) return;
-  Round::Contributions round = std::move(*block.open).Close();
-  block.open.reset();
-  --key.open_rounds;
-  ++block.round;
-  ++block.rounds_closed;
-
-  absl::InlinedVector<const std::byte*, 16> gradients;
-  const Contribution* first = nullptr;
-  for (Contribution& contribution : round) {
-    EndGrace(contribution);
-    --paces_[contribution.rank].waiting;
-    paces_[contribution.rank].ahead = false;
-    if (!contribution.settings) continue;
-    if (first == nullptr) first = &contribution;
-    WarnIfSettingsDiffer(key, *first, contribution);
-    gradients.push_back(contribution.gradient.data);
-  }
-  if (first != nullptr && !Update(target, *first->settings->rule, gradients)) return;
-  for (const Contribution& contribution : round) Reply(block, contribution);
-}
-
-void ShardStore::CloseCompleteRounds(StoredKey& key) {
-  if (key.open_rounds == 0) return;
-  for (Block& block : key.blocks) CloseIfComplete({&key, &block});
-}
-
-void ShardStore::WarnIfSettingsDiffer(const StoredKey& key, const Contribution& first,
-                                      const Contribution& other) {
-  if (first.settings == other.settings || warned_of_settings_ ||
-      first.settings->encoded == other.settings->encoded) {
-    return;
-  }
-  warned_of_settings_ = true;
-  context_.effects.warnings.push_back(absl::StrFormat(
-      "%s: worker %d pushed with %s, but worker %d with %s. The lowest rank's settings apply, now "
-      "and whenever workers disagree. Make the same optimizer calls on every worker.",
-      key.spec.Label(), first.rank, first.settings->Describe(), other.rank,
-      other.settings->Describe()));
-}
-
-void ShardStore::ApplyAtOnce(Target target, const Contribution& push, std::uint64_t stamp) {
-  Block& block = *target.block;
-  if (const std::pair age(stamp, -push.rank);
-      !block.settings || age > block.stamp_and_negated_rank) {
-    block.settings = push.settings;
-    block.stamp_and_negated_rank = age;
-  }
-  const std::byte* gradient = push.gradient.data;
-  if (Update(target, *block.settings->rule, {&gradient, 1})) Reply(block, push);
-}
-
-bool ShardStore::Update(Target target, const Rule& rule, Gradients gradients) {
-  const KeySpec& spec = target.key->spec;
-  const BlockInfo info{spec.name(), spec.shape(), spec.ElementOffset(target.block->index)};
-  const absl::Status status = target.block->parameter->Update(rule, info, gradients);
-  if (!status.ok()) context_.Fail({status, NodeId{Role::kServer, context_.options.server}});
-  return status.ok();
-}
-
-std::optional<Instant> ShardStore::Park(Instant now) {
-  for (; !unparked_.empty(); unparked_.pop_front()) {
-    const Unparked& oldest = unparked_.front();
-    StoredKey* key = directory_.Find(oldest.key);
-    Block* block = key != nullptr ? key->Find(oldest.block) : nullptr;
-    if (block == nullptr || !block->open || block->epoch != oldest.epoch ||
-        block->round != oldest.round) {
-      continue;
-    }
-    Contribution& contribution = block->open->at(oldest.index);
-    Pace& pace = paces_[contribution.rank];
-    pace.ahead |= now >= oldest.until || workers_unparked_ == context_.options.num_workers;
-    if (!pace.ahead) return oldest.until;
-    EndGrace(contribution);
-    Park(contribution);
-  }
-  return std::nullopt;
-}
-
-void ShardStore::Park(Contribution& contribution) {
-  Buffer& gradient = contribution.gradient;
-  if (gradient.size == 0) gradient = {};
-  if (MayBeBorrowed(gradient.size)) gradient = context_.pool.CopyOf(gradient);
-  WriterTo(contribution.rank).GiveCredit(std::exchange(contribution.credit, 0));
-}
-
-void ShardStore::EndGrace(Contribution& contribution) {
-  if (std::exchange(contribution.in_grace, false) && --paces_[contribution.rank].unparked == 0) {
-    --workers_unparked_;
-  }
-}
-
-void ShardStore::Reply(const Block& block, const Contribution& request) {
-  BatchWriter& writer = WriterTo(request.rank);
-  writer.GiveCredit(request.credit);
-  writer.NoteStamp(newest_stamp_);
-  writer.Add(request.record, Pulls(request.record.op) ? block.parameter->value() : Buffer{});
-}
-
-BatchWriter& ShardStore::WriterTo(int rank) {
-  if (writers_[rank].empty()) unflushed_.push_back(rank);
-  return writers_[rank];
+  // A half type's sums and state are twice its size.
+  return key != nullptr && size <= 2 * key->spec->ByteCount(0) ? context_.pool.Take(size)
+                                                               : Buffer{};
 }
 
 void ShardStore::Flush() {
-  for (const int rank : unflushed_) writers_[rank].Flush();
-  unflushed_.clear();
+  replicator_.Flush();
+  context_.sessions.Flush();
 }
 
-absl::Status ShardStore::OnControl(int rank, const proto::Control& message, Instant now) {
+absl::Status ShardStore::OnControl(SessionId from, const proto::Control& message, Instant now) {
+  const Sessions::Session& session = *context_.sessions.Find(from);
+  if (message.has_introduce()) return directory_.Introduce(message.introduce(), now);
+  if (message.has_list_keys()) {
+    directory_.OnList(from, message);
+    return absl::OkStatus();
+  }
+  if (session.role == Role::kWorker) return OnWorkerControl(from, session.seat, message, now);
+  return absl::InvalidArgumentError("a server expects it only from a worker");
+}
+
+absl::Status ShardStore::OnWorkerControl(SessionId from, int rank, const proto::Control& message,
+                                         Instant now) {
   switch (message.body_case()) {
     case proto::Control::kCheckSettings:
-      OnCheckSettings(rank, message);
+      OnCheckSettings(from, message);
       break;
-    case proto::Control::kDeclare:
-      directory_.Declare(rank, message, now);
+    case proto::Control::kFindKey:
+      directory_.OnFind(from, rank, message, now);
       break;
-    case proto::Control::kCollective:
-      return directory_.DeclareCollective(message.collective());
     case proto::Control::kSitOut:
       context_.attendance.SitOut(rank, message.sit_out());
-      for (const auto& [id, key] : directory_.keys()) CloseCompleteRounds(*key);
+      directory_.ForEachKey([&](StoredKey& key) { rounds_.CloseCompleteRounds(key); });
       directory_.AnswerWaiters();
       break;
     case proto::Control::kRelease:
       for (const KeyId id : message.release().keys()) {
         context_.attendance.Release(rank, id);
-        if (StoredKey* key = directory_.Find(id)) CloseCompleteRounds(*key);
+        if (StoredKey* key = directory_.Find(id)) rounds_.CloseCompleteRounds(*key);
       }
+      break;
+    case proto::Control::kGoodbye:
+      context_.attendance.SayGoodbye(rank);
+      context_.effects.standing_changed = true;
+      directory_.ForEachKey([&](StoredKey& key) { rounds_.CloseCompleteRounds(key); });
+      context_.sessions.Send(from, ReplyTo(message.request_id()));
       break;
     default:
       return absl::InvalidArgumentError("a server does not expect it from a worker");
@@ -289,8 +197,8 @@ absl::Status ShardStore::OnControl(int rank, const proto::Control& message, Inst
   return absl::OkStatus();
 }
 
-void ShardStore::OnCheckSettings(int rank, const proto::Control& request) {
-  const auto bound = rules_.Bind(request.check_settings().SerializeAsString());
+void ShardStore::OnCheckSettings(SessionId from, const proto::Control& request) {
+  const auto bound = context_.rules.Bind(request.check_settings().SerializeAsString());
   proto::Control reply = ReplyTo(request.request_id(), bound.status());
   if (bound.ok()) {
     const RuleTraits& traits = (*bound)->rule->traits();
@@ -299,57 +207,91 @@ void ShardStore::OnCheckSettings(int rank, const proto::Control& request) {
     answer.set_accepts_integers(traits.accepts_integers);
     answer.set_has_learning_rate(traits.has_learning_rate);
     answer.set_num_states(traits.num_states);
-    answer.set_newest_stamp(newest_stamp_);
+    answer.set_newest_stamp(context_.sessions.newest_stamp());
   }
-  context_.Send(rank, reply);
+  context_.sessions.Send(from, reply);
 }
 
 void ShardStore::CheckStalls(Instant now) {
   const std::vector<std::string>& warnings = context_.effects.warnings;
   const std::size_t earlier_warnings = warnings.size();
+  std::set<SessionId> reading;
   directory_.CheckStalls(now);
-  CheckRoundStalls(now);
+  primary_.CheckWaits(now, reading);
+  rounds_.CheckStalls(now);
 
   const bool warned = warnings.size() > earlier_warnings;
   if (!warned && now < next_keep_alive_) return;
-  next_keep_alive_ = now + std::min(context_.options.timeout / 8, kSlowestKeepAlive);
+  const Config& config = context_.config;
+  next_keep_alive_ =
+      now + std::min({config.timeout / 8, config.heartbeat_timeout / 4, kSlowestKeepAlive});
   proto::Control notice;
   notice.mutable_waiting()->set_missing(warned ? warnings.back() : "");
-  for (int rank = 0; rank < context_.options.num_workers; ++rank) {
-    if (paces_[rank].waiting > 0 || directory_.Waits(rank)) context_.Send(rank, notice);
+  for (const auto& [id, session] : context_.sessions.all()) {
+    if (session.role == Role::kWorker && (rounds_.Waits(session.seat) || directory_.Waits(id) ||
+                                          reading.contains(id) || replicator_.HoldsAnswers())) {
+      context_.sessions.Send(id, notice);
+    }
   }
 }
 
-void ShardStore::CheckRoundStalls(Instant now) {
-  // A late worker stalls all its keys at once; one of them tells the story.
-  const std::size_t earlier_warnings = context_.effects.warnings.size();
-  for (const auto& entry : directory_.keys()) {
-    StoredKey& key = *entry.second;
-    if (key.open_rounds == 0) continue;
-    context_.CheckStall(key.patience, now, [&](const std::string& waited) {
-      const Block& block = *std::find_if(key.blocks.begin(), key.blocks.end(),
-                                         [](const Block& each) { return each.open.has_value(); });
-      std::vector<int> missing;
-      for (int rank = 0; rank < context_.options.num_workers; ++rank) {
-        if (!block.open->Has(rank) &&
-            !context_.attendance.Absent(rank, key.spec.id(), block.epoch)) {
-          missing.push_back(rank);
-        }
-      }
-      return std::pair(
-          absl::StrFormat("%s, round %d: no push from %s for %s. Make every worker Push or Skip "
-                          "each key every step, or Join when it runs out of data; or raise "
-                          "KVSTORE_TIMEOUT.",
-                          key.spec.Label(), block.rounds_closed + 1,
-                          DescribeRanks(Role::kWorker, missing), waited),
-          missing.front());
-    });
+proto::Heartbeat ShardStore::standing() const {
+  const JobMap& map = *context_.map;
+  proto::Heartbeat standing;
+  *standing.mutable_adopted() = map.proto().version();
+  if (replicator_.settled()) *standing.mutable_settled() = map.proto().version();
+  for (int rank = 0; rank < context_.num_workers(); ++rank) {
+    if (IsLive(map.worker(rank)) && context_.attendance.SaidGoodbye(rank)) {
+      standing.add_departed(map.worker(rank).node().incarnation());
+    }
   }
-  std::vector<std::string>& warnings = context_.effects.warnings;
-  if (const std::size_t stalled = warnings.size() - earlier_warnings; stalled > 1) {
-    warnings.resize(earlier_warnings + 1);
-    absl::StrAppendFormat(&warnings.back(), " %d more keys wait too.", stalled - 1);
+  return standing;
+}
+
+bool ShardStore::AllWorkersGone() const {
+  for (int rank = 0; rank < context_.num_workers(); ++rank) {
+    if (!context_.attendance.Gone(rank)) return false;
   }
+  return true;
+}
+
+std::vector<std::shared_ptr<const KeySpec>> ShardStore::Keys() const {
+  std::vector<std::shared_ptr<const KeySpec>> keys;
+  for (const auto& key : directory_.named()) keys.push_back(key->spec);
+  return keys;
+}
+
+std::vector<SavedBlock> ShardStore::Snapshot() const {
+  std::vector<SavedBlock> blocks;
+  for (const auto& key : directory_.named()) {
+    for (const auto& [index, block] : key->blocks) {
+      if (!block.parameter || !context_.Leads(key->spec->id(), index)) continue;
+      blocks.push_back({key->spec, index, block.parameter->image(), std::ranges::max(block.taken)});
+    }
+  }
+  return blocks;
+}
+
+void ShardStore::Load(std::vector<SavedBlock> blocks, Instant now, std::function<void(bool)> done) {
+  struct Tally {
+    std::function<void(bool)> done;
+    std::size_t left;
+    bool confirmed = true;
+  };
+  const auto count =
+      [tally = std::make_shared<Tally>(Tally{std::move(done), blocks.size() + 1})](bool confirmed) {
+        tally->confirmed &= confirmed;
+        if (--tally->left == 0) tally->done(tally->confirmed);
+      };
+  for (SavedBlock& saved : blocks) {
+    if (!context_.Leads(saved.key->id(), saved.block)) {
+      count(false);
+      continue;
+    }
+    const Target target = directory_.FindOrAdd(directory_.Add(saved.key, now), saved.block);
+    primary_.Load(target, std::move(saved.image), saved.rounds, count);
+  }
+  count(true);
 }
 
 }  // namespace kvstore

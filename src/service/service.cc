@@ -10,7 +10,8 @@ bool RunServiceRole(const Registry& registry, const Options& config) {
   const Role role = ValueOrThrow(ReadRole(config)).value_or(Role::kWorker);
   if (role == Role::kWorker) return false;
   const Config parsed = ValueOrThrow(ReadConfig(config));
-  ThrowIfError(role == Role::kScheduler ? RunScheduler(parsed) : RunServer(parsed, registry));
+  ThrowIfError(role == Role::kScheduler ? RunScheduler(parsed, ThisMachine())
+                                        : RunServer(parsed, registry, ThisMachine()));
   return true;
 }
 

@@ -39,4 +39,11 @@ absl::StatusOr<std::shared_ptr<const Rule>> UpdaterCatalog::Bind(const std::stri
       ", or add yours with Registry::AddUpdater or as a plug-in (kvstored --plugin PATH)."));
 }
 
+std::vector<std::string> UpdaterCatalog::UserUpdaterNames() const {
+  std::vector<std::string> names;
+  names.reserve(updaters_.size());
+  for (const auto& entry : updaters_) names.push_back(entry.first);
+  return names;
+}
+
 }  // namespace kvstore

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/memory.h"
@@ -26,6 +27,8 @@ class UpdaterCatalog {
   // accepted. Every rule takes the boolean option "mean".
   absl::StatusOr<std::shared_ptr<const Rule>> Bind(const std::string& name,
                                                    const Options& options) const;
+
+  std::vector<std::string> UserUpdaterNames() const;
 
  private:
   std::map<std::string, std::shared_ptr<const Updater>> updaters_;

@@ -57,9 +57,7 @@ const Stored* At(const std::byte* gradient, std::int64_t begin) {
 template <typename Stored, typename T>
 void SumInto(T* out, Gradients terms, std::int64_t begin, std::int64_t size) {
   const Stored* first = At<Stored>(terms[0], begin);
-  if constexpr (!std::is_same_v<T, Stored>) {
-    if (terms.size() == 1) return ForEach(size, LoadOne<T, Stored>{first, out});
-  }
+  if (terms.size() == 1) return ForEach(size, LoadOne<T, Stored>{first, out});
   ForEach(size, AddTwo<T, Stored, Stored>{first, At<Stored>(terms[1], begin), out});
   for (const std::byte* term : terms.subspan(2)) {
     ForEach(size, AddTwo<T, T, Stored>{out, At<Stored>(term, begin), out});
@@ -71,12 +69,15 @@ void SumInto(T* out, Gradients terms, std::int64_t begin, std::int64_t size) {
 template <typename T>
 GradientSum<T>::GradientSum(const BlockUpdate& update, SumOptions options)
     : gradients_(update.gradients),
-      dtype_(update.dtype),
+      dtype_(update.gradient_dtype),
       is_half_(ComputeDType(dtype_) != dtype_),
-      tile_size_(is_half_ || gradients_.size() > 2 ? std::ssize(partial_) : update.count) {
+      contributors_(static_cast<T>(update.contributors)),
+      divides_(std::is_floating_point_v<T> && options.mean &&
+               !std::has_single_bit(static_cast<unsigned>(update.contributors))),
+      tile_size_(is_half_ || divides_ || gradients_.size() > 2 ? std::ssize(partial_)
+                                                               : update.count) {
   if constexpr (std::is_floating_point_v<T>) {
-    divides_ = options.mean && !std::has_single_bit(gradients_.size());
-    if (options.mean && !divides_) scale_ /= static_cast<T>(gradients_.size());
+    if (options.mean && !divides_) scale_ /= contributors_;
     if (options.negate) scale_ = -scale_;
   }
 }
@@ -87,7 +88,7 @@ PendingSum<T> GradientSum<T>::Tile(std::int64_t begin, std::int64_t size) {
   if (is_half_ || divides_) {
     Accumulate(num_terms, begin, size);
     if constexpr (std::is_floating_point_v<T>) {
-      if (divides_) ForEach(size, Divide<T>{partial_.data(), static_cast<T>(num_terms)});
+      if (divides_) ForEach(size, Divide<T>{partial_.data(), contributors_});
     }
     return {partial_.data(), nullptr, scale_};
   }
@@ -114,7 +115,8 @@ template class GradientSum<std::uint32_t>;
 template class GradientSum<std::uint64_t>;
 
 void StoreGradient(const BlockUpdate& update, bool mean, DType out_dtype, std::byte* out) {
-  if (update.gradients.size() == 1 && out_dtype == update.dtype) {
+  if (update.gradients.size() == 1 && out_dtype == update.gradient_dtype &&
+      (!mean || update.contributors == 1)) {
     std::copy_n(update.gradients[0], update.count * SizeOf(out_dtype), out);
     return;
   }

@@ -51,7 +51,8 @@ class GradientSum {
   Gradients gradients_;
   DType dtype_;
   bool is_half_;
-  bool divides_ = false;
+  T contributors_;
+  bool divides_;
   T scale_ = 1;
   std::int64_t tile_size_;
   alignas(64) std::array<T, 4096 / sizeof(T)> partial_;

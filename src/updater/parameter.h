@@ -2,13 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "base/memory.h"
 #include "kvstore/buffer.h"
 #include "kvstore/dtype.h"
+#include "updater/block_image.h"
 #include "updater/rule.h"
 
 namespace kvstore {
@@ -18,31 +17,40 @@ class Parameter {
  public:
   // Copies `initial`, or starts from zeros if it is null. `pool` outlives the parameter.
   Parameter(DType dtype, std::int64_t count, const std::byte* initial, BufferPool& pool);
+  Parameter(DType dtype, std::int64_t count, BlockImage image, BufferPool& pool);
 
-  // A snapshot, with no copy: while it is held, the next update works on a copy instead.
-  const Buffer& value() const { return value_; }
+  // Snapshots, with no copy: while an array is held, the next update works on a copy instead.
+  const Buffer& value() const { return image_.value; }
+  const BlockImage& image() const { return image_; }
+  bool HasOnlyValue() const;
+  // Of each array but the value.
+  std::size_t ComputeBytes() const;
 
   // Applies one round. A rule of another name than the last starts with fresh state, at step 1.
   // Fails if the rule does, or if it does not accept the type.
   absl::Status Update(const Rule& rule, const BlockInfo& block, Gradients gradients);
 
+  // Update in two steps, with the same bits, so that another copy can be sent the sum.
+  Buffer Sum(const BlockInfo& block, Gradients gradients) const;
+  absl::Status UpdateWithSum(const Rule& rule, const BlockInfo& block, const std::byte* sum,
+                             int contributors);
+
+  // Repeats another copy's Update, after which that copy had only `value`.
+  void TakeResult(const Rule& rule, const std::byte* value);
+
  private:
+  void BeginStep(const Rule& rule);
+  // `update` need only say what the gradients are.
+  absl::Status Apply(const Rule& rule, BlockUpdate update);
+  std::byte* Writable(Buffer& array);
   // Returns whether it made any array.
   bool GrowState(const Rule& rule);
   void MakeMaster();
-  std::size_t ComputeBytes() const;
 
   DType dtype_;
   std::int64_t count_;
   BufferPool* pool_;
-  Buffer value_;
-  // For the half types, the value in float32, so that small updates add up.
-  Buffer master_;
-  // By slot, as Rule::Apply takes them.
-  std::vector<std::byte*> state_;
-  std::vector<Buffer> state_memory_;
-  std::string rule_name_;
-  std::int64_t step_ = 0;
+  BlockImage image_;
 };
 
 }  // namespace kvstore

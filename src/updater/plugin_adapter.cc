@@ -38,7 +38,8 @@ class ExportedUpdater {
                     .defaults = defaults_.data(),
                     .num_defaults = defaults_.size(),
                     .num_states = updater_.num_states,
-                    .whole_tensor = updater_.whole_tensor ? 1 : 0};
+                    .whole_tensor = updater_.whole_tensor ? 1 : 0,
+                    .deterministic = updater_.deterministic ? 1 : 0};
   }
   ExportedUpdater(const ExportedUpdater&) = delete;
   ExportedUpdater& operator=(const ExportedUpdater&) = delete;
@@ -59,7 +60,8 @@ class ExportedUpdater {
                          .step = given->step,
                          .hyperparameters = hyperparameters,
                          .weight = wrap(given->weight),
-                         .gradient = wrap(given->gradient)};
+                         .gradient = wrap(given->gradient),
+                         .contributors = given->contributors};
       for (int i = 0; i < self.updater_.num_states; ++i)
         args.state.push_back(wrap(given->state[i]));
       RunUpdater(self.updater_, args);

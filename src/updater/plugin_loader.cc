@@ -25,7 +25,7 @@ static_assert(KVSTORE_FLOAT64 == static_cast<int>(DType::kFloat64));
 // Where the structs ended at first. A field added later is read only if struct_size covers it.
 constexpr std::size_t kMinPluginSize = offsetof(KVStorePlugin, num_updaters) + sizeof(std::size_t);
 constexpr std::size_t kMinUpdaterSize =
-    offsetof(KVStoreUpdater, whole_tensor) + sizeof(std::int32_t);
+    offsetof(KVStoreUpdater, deterministic) + sizeof(std::int32_t);
 
 using Library = std::shared_ptr<void>;
 
@@ -57,6 +57,7 @@ class ForeignUpdater {
         .weight = elements(args.weight),
         .gradient = elements(args.gradient),
         .state = state.data(),
+        .contributors = args.contributors,
     };
     ThrowIfFailed(updater_->update(updater_->context, &plugin_args));
   }
@@ -143,7 +144,8 @@ absl::StatusOr<NamedUpdater> Import(const Library& library, const KVStoreUpdater
   Updater updater = {.update = [foreign](UpdateArgs& args) { foreign.Update(args); },
                      .defaults = *std::move(defaults),
                      .num_states = declared->num_states,
-                     .whole_tensor = declared->whole_tensor != 0};
+                     .whole_tensor = declared->whole_tensor != 0,
+                     .deterministic = declared->deterministic != 0};
   if (declared->check != nullptr) {
     updater.check = [foreign](const Options& hyperparameters) { foreign.Check(hyperparameters); };
   }

@@ -19,7 +19,7 @@ struct BlockInfo {
   std::int64_t offset;
 };
 
-// A round's pushes to one block, in rank order and of the key's type. At least one.
+// A round's pushes to one block, in rank order. At least one.
 using Gradients = std::span<const std::byte* const>;
 
 // What a rule works on. The compute type is float32 for the half types, else `dtype` itself.
@@ -29,18 +29,22 @@ struct BlockUpdate {
   std::int64_t count;
   // From 1.
   std::int64_t step;
+  // Either the pushes, of the key's type, or their sum alone, of the compute type.
   Gradients gradients;
+  DType gradient_dtype;
+  int contributors;
   // These are of the compute type.
   std::byte* weight;
   std::span<std::byte* const> state;
 };
 
-// What a worker must know of a rule to refuse a call before it is sent.
+// What others must know of a rule: a worker, for one, to refuse a call before it is sent.
 struct RuleTraits {
   bool whole_tensor = false;
   bool accepts_integers = false;
   bool has_learning_rate = false;
   int num_states = 0;
+  bool deterministic = true;
 };
 
 // An optimizer with its hyperparameters bound: sums a round's pushes and applies them. Immutable.

@@ -20,7 +20,8 @@ RuleTraits TraitsOf(const Updater& updater) {
   };
   return {.whole_tensor = updater.whole_tensor,
           .has_learning_rate = std::ranges::any_of(updater.defaults, is_learning_rate),
-          .num_states = updater.num_states};
+          .num_states = updater.num_states,
+          .deterministic = updater.deterministic};
 }
 
 class UserRule final : public Rule {
@@ -45,7 +46,8 @@ class UserRule final : public Rule {
                          .step = update.step,
                          .hyperparameters = hyperparameters_,
                          .weight = NDArray::Wrap(update.weight, shape, dtype),
-                         .gradient = NDArray::Wrap(gradient.data, shape, dtype)};
+                         .gradient = NDArray::Wrap(gradient.data, shape, dtype),
+                         .contributors = update.contributors};
       for (std::byte* state : update.state)
         args.state.push_back(NDArray::Wrap(state, shape, dtype));
       RunUpdater(*updater_, args);

@@ -3,15 +3,20 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/completion.h"
 #include "kvstore/kvstore.h"
+#include "kvstore/reader.h"
+#include "node/host.h"
 #include "protocol/batch.h"
 #include "protocol/key_spec.h"
 #include "updater/rule.h"
 
 namespace kvstore {
+
+struct Reading;
 
 // One transfer of one key, already checked against the key. The arrays are lent for the call.
 struct Call {
@@ -20,8 +25,11 @@ struct Call {
   const NDArray* source = nullptr;
   const NDArray* target = nullptr;
   // Of a push.
-  std::shared_ptr<const WireSettings> settings;
+  std::shared_ptr<const Note> settings;
   int priority = 0;
+  // See Transfer.
+  std::uint64_t wanted_version = 0;
+  std::shared_ptr<Reading> reading;
 };
 
 // Where a KVStore's keys live. Thread-safe.
@@ -32,6 +40,8 @@ class Backend {
   virtual int rank() const = 0;
   virtual int num_workers() const = 0;
   virtual int num_servers() const = 0;
+  virtual bool restarted() const = 0;
+  virtual std::size_t block_bytes() const = 0;
 
   // Why the store has failed for good, if it has.
   virtual absl::Status health() const = 0;
@@ -52,6 +62,14 @@ class Backend {
   virtual absl::Status Barrier() = 0;
   virtual absl::Status Broadcast(const NDArray& array, int root) = 0;
   virtual absl::Status Allreduce(const NDArray& array, ReduceOp op) = 0;
+  virtual absl::StatusOr<ResumePoint> Resume(
+      const std::vector<std::shared_ptr<const KeySpec>>& keys) = 0;
+
+  // `step` is not 0 for a periodic save, which a restarted worker may find done. Returns if it
+  // saved.
+  virtual absl::StatusOr<bool> Save(const std::string& path, const std::string& blob,
+                                    std::int64_t step) = 0;
+  virtual absl::StatusOr<std::string> Load(const std::string& path) = 0;
 
   // One of these is the last call.
   virtual absl::Status Close() = 0;
@@ -66,7 +84,15 @@ std::unique_ptr<Backend> MakeLocalBackend(const Registry& registry);
 
 // Blocks until the job has started.
 absl::StatusOr<std::unique_ptr<Backend>> MakeDistBackend(const std::string& type,
-                                                         const Registry& registry,
-                                                         const Options& variables);
+                                                         const Registry& registry, Config config,
+                                                         Host& host);
+
+// Makes the public handles, also on a simulated host.
+class StoreAccess {
+ public:
+  static std::unique_ptr<KVStore> Wrap(std::string type, std::unique_ptr<Backend> backend);
+  // Throws Error.
+  static std::unique_ptr<Reader> Connect(Config config, const Registry& registry, Host& host);
+};
 
 }  // namespace kvstore

@@ -5,101 +5,96 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "ndarray/access.h"
-#include "node/member.h"
 #include "updater/catalog.h"
-#include "van/catalog.h"
 #include "worker/backend.h"
-#include "worker/engine.h"
+#include "worker/checkpoint_leader.h"
+#include "worker/client.h"
+#include "worker/collectives.h"
 #include "worker/server_memory.h"
 
 namespace kvstore {
 namespace {
 
-constexpr const char* kJoin = "Join()";
-
 // The distributed stores' steps that take several messages: starting, Init, collectives, closing.
 class DistBackend final : public Backend {
  public:
-  DistBackend(Config config, std::string type)
-      : config_(std::move(config)), type_(std::move(type)), member_(config_) {}
+  DistBackend(Config config, Host& host) : client_(std::move(config), host) {}
 
-  absl::Status Connect(const Registry& registry);
+  absl::Status Connect(const Registry& registry, const std::string& type);
 
-  int rank() const override { return job_.rank(); }
-  int num_workers() const override { return config_.num_workers; }
-  int num_servers() const override { return config_.num_servers; }
-  absl::Status health() const override { return engine_->health(); }
-  std::uint64_t newest_stamp() const override { return engine_->newest_stamp(); }
+  int rank() const override { return client_.admission.seat; }
+  int num_workers() const override { return client_.config.num_workers; }
+  int num_servers() const override { return client_.engine->num_servers(); }
+  bool restarted() const override { return first_map().worker(rank()).since() > 1; }
+  std::size_t block_bytes() const override { return client_.config.tuning.block_bytes; }
+  absl::Status health() const override { return client_.engine->health(); }
+  std::uint64_t newest_stamp() const override { return client_.engine->newest_stamp(); }
 
   absl::StatusOr<RuleTraits> CheckSettings(const proto::Settings& settings) override;
   absl::StatusOr<std::shared_ptr<const KeySpec>> Init(const KeySpec& key, const NDArray& value,
                                                       const RuleTraits& optimizer) override;
-
   absl::StatusOr<std::shared_ptr<Completion>> Start(const Call& call) override {
-    // Asynchronous stores have no rounds to skip.
-    if (call.op == Op::kSkip && !synchronous()) return Completion::All({});
-    return engine_->Start(call);
+    return engine().Start(call);
   }
-  absl::Status WaitAll() override { return engine_->WaitAll(); }
+  absl::Status WaitAll() override { return engine().WaitAll(); }
 
-  absl::Status Join() override {
-    const std::lock_guard lock(turn_);
-    return Meet(kJoin).status();
-  }
-  absl::Status Barrier() override {
-    const std::lock_guard lock(turn_);
-    return Meet("Barrier()").status();
-  }
+  absl::Status Join() override { return Make({proto::Barrier::JOIN, "Join()"}); }
+  absl::Status Barrier() override { return Make({proto::Barrier::WHOLE, "Barrier()"}); }
   absl::Status Broadcast(const NDArray& array, int root) override;
   absl::Status Allreduce(const NDArray& array, ReduceOp op) override;
+  absl::StatusOr<ResumePoint> Resume(
+      const std::vector<std::shared_ptr<const KeySpec>>& keys) override;
+  absl::StatusOr<bool> Save(const std::string& path, const std::string& blob,
+                            std::int64_t step) override;
+  absl::StatusOr<std::string> Load(const std::string& path) override;
 
   absl::Status Close() override;
   void Abandon(const std::string& why) override;
 
  private:
-  bool synchronous() const { return type_ != "dist_async"; }
-  absl::StatusOr<proto::Meeting> Meet(const std::string& tag);
-  absl::Status Exchange(const std::string& tag, const char* rule, Op op, const NDArray& array);
-  absl::Status Run(const Call& call);
-  absl::Status Leave();
+  // One synchronous round on a scratch key.
+  struct Exchange {
+    std::string tag;
+    const char* rule;
+    Op op;
+    std::optional<int> root;
+  };
 
-  const Config config_;
-  const std::string type_;
-  Member member_;
-  proto::Job job_;
-  std::optional<Engine> engine_;
+  Engine& engine() { return *client_.engine; }
+  const JobMap& first_map() const { return *client_.admission.map; }
+  bool survives_workers() const { return first_map().on_worker_death() != WorkerPolicy::kFail; }
+
+  absl::StatusOr<KeySpec> FindKey(const KeySpec& key);
+  absl::Status Make(const Collectives::Call& call);
+  absl::Status Make(const Exchange& exchange, const NDArray& array);
+  absl::Status Run(const Exchange& exchange, const proto::Meeting& meeting, const NDArray& source,
+                   const NDArray& target);
+
+  Client client_;
 
   // Init, collective calls and Close take turns.
   std::mutex turn_;
-  std::uint32_t epoch_ = 0;
+  std::optional<Collectives> collectives_;
   std::optional<ServerMemory> memory_;
 };
 
-absl::Status DistBackend::Connect(const Registry& registry) {
-  absl::StatusOr<std::unique_ptr<Van>> network = VanCatalog::MakeNetworkVan(registry, config_.van);
-  KV_RETURN_IF_ERROR(network.status());
-  proto::Hello hello;
-  hello.set_store_type(type_);
-  absl::StatusOr<proto::Job> job = member_.Join(std::move(hello));
-  KV_RETURN_IF_ERROR(job.status());
-  job_ = *std::move(job);
-  const absl::StatusOr<ShardMap> map = ShardMap::FromProto(job_.shard_map(), job_.servers_size());
-  KV_RETURN_IF_ERROR(map.status());
-  memory_.emplace(job_, *map, synchronous() ? config_.num_workers - 1 : 0);
-  engine_.emplace(config_, job_, *map, member_, *std::move(network));
-  return engine_->Connect();
+absl::Status DistBackend::Connect(const Registry& registry, const std::string& type) {
+  KV_RETURN_IF_ERROR(client_.Connect(registry, type));
+  collectives_.emplace(client_.member, engine(), client_.admission);
+  memory_.emplace(client_.admission.map, first_map().synchronous() ? num_workers() - 1 : 0);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<RuleTraits> DistBackend::CheckSettings(const proto::Settings& settings) {
   proto::Control request;
   *request.mutable_check_settings() = settings;
-  const auto replies = engine_->Ask(request);
-  KV_RETURN_IF_ERROR(replies.status());
-  for (const proto::Control& reply : *replies) engine_->NoteStamp(reply.traits().newest_stamp());
-  const proto::Traits& traits = replies->front().traits();
+  const auto all = engine().Ask(std::move(request));
+  KV_RETURN_IF_ERROR(all.status());
+  for (const proto::Control& reply : all->replies)
+    engine().NoteStamp(reply.traits().newest_stamp());
+  const proto::Traits& traits = all->replies.front().traits();
   return RuleTraits{.whole_tensor = traits.whole_tensor(),
                     .accepts_integers = traits.accepts_integers(),
                     .has_learning_rate = traits.has_learning_rate(),
@@ -111,140 +106,189 @@ absl::StatusOr<std::shared_ptr<const KeySpec>> DistBackend::Init(const KeySpec& 
                                                                  const RuleTraits& optimizer) {
   const std::lock_guard lock(turn_);
   const absl::StatusOr<ServerMemory::Needs> needs = memory_->With(key, optimizer);
-  KV_RETURN_IF_ERROR(needs.status());
-  proto::Control request;
-  *request.mutable_declare()->mutable_key() = key.ToProto();
-  request.mutable_declare()->set_epoch(epoch_);
-  const auto replies = engine_->Ask(request);
-  KV_RETURN_IF_ERROR(replies.status());
-  absl::StatusOr<KeySpec> stored = KeySpec::FromProto(replies->front().declared().key());
+  // A restarted worker may find fewer servers than the keys were made for.
+  if (!restarted()) KV_RETURN_IF_ERROR(needs.status());
+  absl::StatusOr<KeySpec> stored = FindKey(key);
   KV_RETURN_IF_ERROR(stored.status());
   KV_RETURN_IF_ERROR(stored->CheckSameKey(key));
-  memory_->Accept(*needs);
+  if (needs.ok()) memory_->Accept(*needs);
 
-  const auto spec = std::make_shared<const KeySpec>(*std::move(stored));
-  if (std::any_of(replies->begin(), replies->end(),
-                  [](const proto::Control& reply) { return reply.declared().needs_value(); })) {
-    KV_RETURN_IF_ERROR(Run({.key = spec, .op = Op::kInit, .source = &value}));
-  }
+  // A block that has a value ignores rank 0's.
+  auto spec = std::make_shared<const KeySpec>(*std::move(stored));
+  const absl::StatusOr<Reading> reading =
+      client_.Run(rank() == 0 ? Call{.key = spec, .op = Op::kInit, .source = &value}
+                              : Call{.key = spec, .op = Op::kProbe});
+  KV_RETURN_IF_ERROR(reading.status());
+  engine().SetSequence(spec->id(), reading->taken);
   return spec;
 }
 
-absl::StatusOr<proto::Meeting> DistBackend::Meet(const std::string& tag) {
-  while (true) {
-    KV_RETURN_IF_ERROR(engine_->SitOut(/*for_good=*/false));
-    absl::StatusOr<proto::Meeting> meeting =
-        member_.Barrier(static_cast<std::uint32_t>(Role::kWorker), tag);
-    if (!meeting.ok()) return engine_->AwaitStop();
-    engine_->Resume();
-    ++epoch_;
-    // Settings made from here on are newer than any that a worker made before the meeting.
-    engine_->NoteStamp(std::uint64_t{epoch_} << 32);
-
-    const auto& calls = meeting->calls();
-    if (tag == kJoin || calls.size() == 1) return meeting;
-    // Workers that only joined go on, and have yet to make this call.
-    if (std::any_of(calls.begin(), calls.end(),
-                    [](const auto& call) { return call.tag() == kJoin; })) {
-      continue;
-    }
-    const auto describe = [](std::string* out, const proto::Meeting::Call& call) {
-      absl::StrAppend(out, Describe(FromProto(call.first_caller())), " called ", call.tag());
-    };
-    return absl::FailedPreconditionError(
-        absl::StrJoin(calls, ", but ", describe) +
-        ". Make the same collective calls, in the same order, on every worker.");
+// A server that has only just joined may not have heard of the key, so one that has is enough.
+absl::StatusOr<KeySpec> DistBackend::FindKey(const KeySpec& key) {
+  proto::Control request;
+  *request.mutable_find_key()->mutable_key() = key.ToProto();
+  request.mutable_find_key()->set_epoch(collectives_->epoch());
+  const auto all = engine().Ask(std::move(request));
+  KV_RETURN_IF_ERROR(all.status());
+  for (const proto::Control& reply : all->replies) {
+    if (!reply.keys().keys().empty()) return KeySpec::FromProto(reply.keys().keys(0));
   }
+  if (rank() == 0) return key;
+  return absl::NotFoundError(absl::StrFormat(
+      "%s gets its first value from worker 0, which has closed, died or entered Join or a "
+      "collective "
+      "call without calling Init for it. Call Init with the same keys on every worker.",
+      key.Label()));
+}
+
+absl::StatusOr<ResumePoint> DistBackend::Resume(
+    const std::vector<std::shared_ptr<const KeySpec>>& keys) {
+  const std::lock_guard lock(turn_);
+  const auto reading = std::make_shared<Reading>();
+  std::vector<std::shared_ptr<Completion>> probes;
+  for (const auto& key : keys) {
+    const auto probe = engine().Start({.key = key, .op = Op::kProbe, .reading = reading});
+    KV_RETURN_IF_ERROR(probe.status());
+    probes.push_back(*probe);
+  }
+  KV_RETURN_IF_ERROR(Completion::All(probes)->Wait());
+  // The keys that were further will take the pushes up to there for duplicates.
+  for (std::size_t i = 0; restarted() && i < keys.size(); ++i)
+    engine().SetSequence(keys[i]->id(), reading->taken);
+  return ResumePoint{static_cast<std::int64_t>(reading->taken), collectives_->completed_calls()};
+}
+
+absl::Status DistBackend::Make(const Collectives::Call& call) {
+  const std::lock_guard lock(turn_);
+  return collectives_->Make(call).status();
 }
 
 absl::Status DistBackend::Broadcast(const NDArray& array, int root) {
-  const std::string tag =
-      absl::StrFormat("Broadcast(%s, root %d)", Describe(array.dtype(), array.shape()), root);
-  const std::lock_guard lock(turn_);
-  const absl::StatusOr<proto::Meeting> meeting = Meet(tag);
-  KV_RETURN_IF_ERROR(meeting.status());
-  const auto& departed = meeting->departed_workers();
-  if (std::find(departed.begin(), departed.end(), root) != departed.end()) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "%s: worker %d has closed. Choose a root that is still in the job.", tag, root));
-  }
-  return Exchange(tag, "assign", rank() == root ? Op::kPush : Op::kSkipPull, array);
+  return Make(
+      {absl::StrFormat("Broadcast(%s, root %d)", Describe(array.dtype(), array.shape()), root),
+       "assign", rank() == root ? Op::kPush : Op::kSkipPull, root},
+      array);
 }
 
 absl::Status DistBackend::Allreduce(const NDArray& array, ReduceOp op) {
   static constexpr std::array<std::pair<const char*, const char*>, 3> kNameAndRule = {
       {{"sum", "assign"}, {"min", kMinRule}, {"max", kMaxRule}}};
   const auto [name, rule] = kNameAndRule.at(static_cast<std::size_t>(op));
-  const std::string tag =
-      absl::StrFormat("Allreduce(%s, %s)", Describe(array.dtype(), array.shape()), name);
+  return Make({absl::StrFormat("Allreduce(%s, %s)", Describe(array.dtype(), array.shape()), name),
+               rule, Op::kPushPull},
+              array);
+}
+
+absl::Status DistBackend::Make(const Exchange& exchange, const NDArray& array) {
   const std::lock_guard lock(turn_);
-  KV_RETURN_IF_ERROR(Meet(tag).status());
-  return Exchange(tag, rule, Op::kPushPull, array);
-}
-
-// One synchronous round on the scratch key.
-absl::Status DistBackend::Exchange(const std::string& tag, const char* rule, Op op,
-                                   const NDArray& array) {
-  const absl::StatusOr<KeySpec> key = KeySpec::For(tag, array, /*unsplit=*/false);
-  KV_RETURN_IF_ERROR(key.status());
-  proto::Control declaration;
-  *declaration.mutable_collective()->mutable_key() = key->ToProto();
-  declaration.mutable_collective()->set_epoch(epoch_);
-  engine_->Tell(std::move(declaration));
-
-  Call call{.key = std::make_shared<KeySpec>(key->AsCollective()), .op = op};
-  if (Pushes(op)) {
-    call.source = &array;
-    call.settings =
-        std::make_shared<WireSettings>(WireSettings{ToProto(rule, {}).SerializeAsString()});
+  if (!survives_workers()) {
+    const absl::StatusOr<proto::Meeting> meeting =
+        collectives_->Make({proto::Barrier::WHOLE, exchange.tag});
+    KV_RETURN_IF_ERROR(meeting.status());
+    return Run(exchange, *meeting, array, array);
   }
-  if (Pulls(op)) call.target = &array;
-  return Run(call);
+  // If a worker dies in the round, some blocks lack it. So the array stays as it is until all have
+  // met again.
+  const NDArray result =
+      NDArray::Empty(Pulls(exchange.op) ? array.shape() : Shape{0}, array.dtype());
+  const auto work = [&](const proto::Meeting& opening, proto::Outcome&) {
+    return Run(exchange, opening, array, result);
+  };
+  KV_RETURN_IF_ERROR(collectives_->Make({proto::Barrier::OPEN, exchange.tag, work}).status());
+  if (Pulls(exchange.op)) NDArray(array).CopyFrom(result);
+  return absl::OkStatus();
 }
 
-absl::Status DistBackend::Run(const Call& call) {
-  const auto done = engine_->Start(call);
-  KV_RETURN_IF_ERROR(done.status());
-  return (*done)->Wait();
+absl::Status DistBackend::Run(const Exchange& exchange, const proto::Meeting& meeting,
+                              const NDArray& source, const NDArray& target) {
+  if (exchange.root && std::ranges::count(meeting.absent_workers(), *exchange.root) > 0) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("%s: worker %d has closed or died. Choose a root that is still in the job.",
+                        exchange.tag, *exchange.root));
+  }
+  const absl::StatusOr<KeySpec> key =
+      KeySpec::For(exchange.tag, source, /*unsplit=*/false, block_bytes());
+  KV_RETURN_IF_ERROR(key.status());
+  Call call{.key = std::make_shared<KeySpec>(key->AsScratch(meeting)), .op = exchange.op};
+  if (Pushes(call.op)) {
+    call.source = &source;
+    call.settings = std::make_shared<Note>(Note{ToProto(exchange.rule, {}).SerializeAsString()});
+  }
+  if (Pulls(call.op)) call.target = &target;
+  absl::Status ran = client_.Run(call).status();
+  // The others cannot finish the round without this worker.
+  return ran.ok() || !health().ok() ? ran : engine().FailJob(WithContext(ran, exchange.tag));
+}
+
+absl::StatusOr<bool> DistBackend::Save(const std::string& path, const std::string& blob,
+                                       std::int64_t step) {
+  const std::optional<proto::Meeting>& before = client_.admission.meeting;
+  if (step > 0 && before && step <= before->last_periodic_step()) return false;
+  const auto work = [&](const proto::Meeting& opening, proto::Outcome&) {
+    if (opening.leader() != rank()) return absl::OkStatus();
+    return CheckpointLeader(engine(), first_map().num_shards(), path).Save(blob);
+  };
+  KV_RETURN_IF_ERROR(
+      Make({step > 0 ? proto::Barrier::PERIODIC : proto::Barrier::OPEN, "Save()", work, step}));
+  return true;
+}
+
+absl::StatusOr<std::string> DistBackend::Load(const std::string& path) {
+  std::string blob;
+  bool begun = false;
+  const auto work = [&](const proto::Meeting& opening, proto::Outcome& outcome) {
+    const bool again = std::exchange(begun, true);
+    if (opening.leader() != rank()) return absl::OkStatus();
+    auto loaded = CheckpointLeader(engine(), first_map().num_shards(), path).Load(again);
+    if (loaded.ok()) *outcome.mutable_loaded() = std::move(*loaded);
+    return loaded.status();
+  };
+  const auto on_done = [&](const proto::Outcome& outcome) {
+    const proto::CheckpointResult& loaded = outcome.loaded();
+    for (int i = 0; i < std::min(loaded.keys_size(), loaded.rounds_size()); ++i) {
+      engine().SetSequence(loaded.keys(i), loaded.rounds(i));
+    }
+    blob = loaded.blob();
+  };
+  KV_RETURN_IF_ERROR(
+      Make({.kind = proto::Barrier::OPEN, .tag = "Load()", .work = work, .on_done = on_done}));
+  return blob;
 }
 
 absl::Status DistBackend::Close() {
   const std::lock_guard lock(turn_);
-  const absl::Status left = Leave();
-  engine_->Stop();
-  KV_RETURN_IF_ERROR(left);
-  return member_.Leave();
-}
-
-absl::Status DistBackend::Leave() {
-  KV_RETURN_IF_ERROR(engine_->SitOut(/*for_good=*/true));
+  const absl::Status drained = engine().SitOut(/*for_good=*/true);
   proto::Control goodbye;
   goodbye.mutable_goodbye();
-  return engine_->Ask(goodbye).status();
+  const absl::StatusOr<Questions::Replies> told = drained.ok() ? engine().Ask(goodbye) : drained;
+  engine().Stop();
+  if (told.ok()) return client_.member.Leave(told->asked_under);
+  // A restarted scheduler can hear of the goodbye from one server before the others have answered.
+  const Completion& ended = *client_.member.ended();
+  return drained.ok() && ended.done() ? ended.status() : told.status();
 }
 
 void DistBackend::Abandon(const std::string& why) {
   const NodeId self{Role::kWorker, rank()};
-  member_.Report({absl::AbortedError(Describe(self) + " " + why), self});
-  member_.ended()->Wait().IgnoreError();
-  engine_->Stop();
+  const absl::Status failure = absl::AbortedError(Describe(self) + " " + why);
+  survives_workers() ? client_.member.Quit(failure) : client_.member.Report({failure, self});
+  client_.member.ended()->Wait().IgnoreError();
+  engine().Stop();
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeDistBackend(const std::string& type,
-                                                         const Registry& registry,
-                                                         const Options& variables) {
-  absl::StatusOr<Config> config = ReadConfig(variables);
-  KV_RETURN_IF_ERROR(config.status());
-  if (config->role != Role::kWorker) {
+                                                         const Registry& registry, Config config,
+                                                         Host& host) {
+  if (config.role != Role::kWorker) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "DMLC_ROLE is %s, and only a worker creates a store. Start the program with "
         "`if (kvstore::RunServiceRole()) return 0;`, or run kvstored in this role.",
-        NameOf(config->role)));
+        NameOf(config.role)));
   }
-  auto backend = std::make_unique<DistBackend>(*std::move(config), type);
-  KV_RETURN_IF_ERROR(backend->Connect(registry));
+  auto backend = std::make_unique<DistBackend>(std::move(config), host);
+  KV_RETURN_IF_ERROR(backend->Connect(registry, type));
   return backend;
 }
 

@@ -1,51 +1,70 @@
 #include "worker/engine.h"
 
+#include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "glog/logging.h"
 #include "ndarray/access.h"
-#include "node/pending_reply.h"
+#include "van/catalog.h"
 
 namespace kvstore {
 namespace {
 
+constexpr Duration kRecallPoll = std::chrono::milliseconds(1);
+
+ServerLinks::Vans AddVans(EventLoop& loop, std::unique_ptr<Van> network, bool shm) {
+  ServerLinks::Vans vans{.network = loop.AddVan(std::move(network))};
+  if (shm) vans.shm = loop.AddVan(MakeShmVan());
+  return vans;
+}
+
 absl::Status WaitFor(const Ledger::Completions& completions) {
   absl::Status status;
   // Later ones first: then the caller sleeps about once, not once for each.
-  for (auto it = completions.rbegin(); it != completions.rend(); ++it) {
-    status.Update((*it)->Wait(Completion::Stage::kSettled));
+  for (const auto& completion : std::views::reverse(completions)) {
+    status.Update(completion->Wait(Completion::Stage::kSettled));
   }
   return status;
 }
 
 }  // namespace
 
-Engine::Engine(const Config& config, const proto::Job& job, ShardMap map, Member& member,
+Engine::Engine(const Config& config, Host& host, Member& member, const Member::Admission& admission,
                std::unique_ptr<Van> network)
-    : config_(config),
-      self_{Role::kWorker, job.rank()},
+    : host_(host),
+      self_{config.role, admission.seat},
       member_(member),
-      map_(std::move(map)),
-      links_(config, job, loop_, std::move(network)) {}
+      num_servers_(static_cast<int>(LiveServers(admission.map->proto()).size())),
+      loop_(host.clock(), EventLoop::kDataPathSpin),
+      links_(config, self_, loop_, AddVans(loop_, std::move(network), config.shm), member, *this),
+      pipeline_(std::in_place, admission.map, admission.epoch()) {
+  links_.SetMap(admission.map, loop_.Now());
+}
 
 absl::Status Engine::Connect() {
+  loop_.mailbox()->Post(ForbidBlockingOnThisThread);
+  member_.WatchMaps([this, mailbox = loop_.mailbox()](const std::shared_ptr<const JobMap>& map) {
+    mailbox->Post([this, map] { Adopt(map); });
+  });
   member_.ended()->OnDone([this, mailbox = loop_.mailbox()](const absl::Status& verdict) {
     mailbox->Post([this, verdict] {
       // The program may be in a long step, and not see the error for a while.
-      LOG_IF(ERROR, !verdict.ok()) << "the job has failed: " << verdict.message();
+      LOG_IF(ERROR, !verdict.ok()) << "the store has failed: " << verdict.message();
       StopWith(verdict);
+      if (self_.role == Role::kReader) StopWith(absl::UnavailableError("the job has ended."));
     });
   });
-  thread_ = std::thread([this] { Run(); });
+  thread_ = host_.Run(loop_, *this, [this](const absl::Status& thrown) { OnStopped(thrown); });
   return connected_.Wait();
 }
 
 void Engine::Stop() {
-  if (!thread_.joinable()) return;
+  if (!thread_) return;
   loop_.mailbox()->Post([this] { StopWith(absl::OkStatus()); });
-  thread_.join();
+  std::exchange(thread_, nullptr)->Join();
 }
 
 void Engine::StopWith(const absl::Status& status) {
@@ -53,15 +72,15 @@ void Engine::StopWith(const absl::Status& status) {
   loop_.Stop();
 }
 
-void Engine::Run() {
-  ForbidBlockingOnThisThread();
-  if (const absl::Status thrown = loop_.Run(*this); !thrown.ok()) {
+void Engine::OnStopped(const absl::Status& thrown) {
+  if (!thrown.ok()) {
     outcome_ = WithContext(thrown, Describe(self_));
     member_.Report({outcome_, self_});
   }
   outcome_.Update(member_.health());
   outcome_.Update(StoreIsClosed());
   pipeline_.reset();
+  questions_.DropAll();
   Ledger::Completions unfinished;
   {
     const std::lock_guard lock(mutex_);
@@ -81,11 +100,13 @@ absl::StatusOr<std::shared_ptr<Completion>> Engine::Start(const Call& call) {
                                                             .op = call.op,
                                                             .settings = call.settings,
                                                             .priority = call.priority,
+                                                            .wanted_version = call.wanted_version,
+                                                            .reading = call.reading,
                                                             .done = done});
   if (call.source != nullptr) transfer->source = ArrayAccess::Bytes(*call.source);
   if (call.target != nullptr) transfer->target = ArrayAccess::Bytes(*call.target);
   std::unique_lock lock(mutex_);
-  Ledger::Account& account = ledger_.For(call.key->id());
+  Ledger::Account& account = ledger_.For(IsScratch(call.key->id()) ? 0 : call.key->id());
   while (const std::shared_ptr<Completion> oldest = account.Backlog(*call.key)) {
     if (!MayBlock()) break;
     lock.unlock();
@@ -143,7 +164,8 @@ absl::Status Engine::SitOut(bool for_good) {
   std::unique_lock lock(mutex_);
   KV_RETURN_IF_ERROR(refusal_);
   if (for_good) refusal_ = StoreIsClosed();
-  const Ledger::Completions unfinished = ledger_.Unsettled();
+  const Ledger::Completions unfinished =
+      std::exchange(holding_, true) ? Ledger::Completions{} : ledger_.Unsettled();
   loop_.mailbox()->Post([this, for_good] {
     pipeline_->SitOut(for_good);
     CarryOutEffects();
@@ -152,39 +174,35 @@ absl::Status Engine::SitOut(bool for_good) {
   return WaitFor(unfinished);
 }
 
+void Engine::NextEpoch() {
+  loop_.mailbox()->Post([this] { pipeline_->NextEpoch(); });
+}
+
 void Engine::Resume() {
+  const std::lock_guard lock(mutex_);
+  holding_ = false;
   loop_.mailbox()->Post([this] { pipeline_->Resume(); });
 }
 
-absl::StatusOr<std::vector<proto::Control>> Engine::Ask(const proto::Control& request) {
-  std::vector<PendingReply> pending(config_.num_servers);
-  for (int server = 0; server < config_.num_servers; ++server) {
-    loop_.mailbox()->Post([this, server, request, callback = pending[server].MakeCallback()] {
-      loop_.Request(links_.PeerOf(server), request, [this, server, callback](auto reply) {
-        silences_[server].NoteProgress(loop_.Now());
-        callback(std::move(reply));
-      });
-    });
-  }
-  std::vector<proto::Control> replies;
-  absl::Status refusal;
-  for (int server = 0; server < config_.num_servers; ++server) {
-    absl::StatusOr<proto::Control> reply = pending[server].Take();
-    if (absl::IsCancelled(reply.status())) return AwaitStop();
-    refusal.Update(reply.status());
-    if (reply.ok()) replies.push_back(*std::move(reply));
-  }
-  KV_RETURN_IF_ERROR(refusal);
+void Engine::SetSequence(KeyId key, std::uint64_t sequence) {
+  loop_.mailbox()->Post([this, key, sequence] { pipeline_->SetSequence(key, sequence); });
+}
+
+absl::StatusOr<Questions::Replies> Engine::Ask(proto::Control request, Questions::Whom whom) {
+  Handoff<Questions::Replies> pending;
+  loop_.mailbox()->Post([this, request = std::move(request), whom, giver = pending.MakeGiver()] {
+    CarryOutEffects();
+    questions_.Ask(request, whom, giver, pipeline_->map());
+  });
+  absl::StatusOr<Questions::Replies> replies = pending.Take();
+  if (absl::IsCancelled(replies.status())) return AwaitStop();
   member_.NoteProgress();
   return replies;
 }
 
-void Engine::Tell(proto::Control message) {
-  loop_.mailbox()->Post([this, message = std::move(message)] {
-    for (int server = 0; server < config_.num_servers; ++server) {
-      loop_.Send(links_.PeerOf(server), message);
-    }
-  });
+absl::Status Engine::FailJob(const absl::Status& why) {
+  member_.Report({why});
+  return AwaitStop();
 }
 
 void Engine::NoteStamp(std::uint64_t stamp) {
@@ -193,85 +211,84 @@ void Engine::NoteStamp(std::uint64_t stamp) {
   }
 }
 
-absl::Status Engine::OnControl(Peer from, const proto::Control& message, Instant now) {
-  const std::optional<int> server = links_.ServerAt(from);
-  if (!server || !pipeline_ || !message.has_waiting()) {
-    return absl::InvalidArgumentError("a worker does not expect it");
+void Engine::Adopt(const std::shared_ptr<const JobMap>& map) {
+  if (!pipeline_->map().Precedes(map->proto())) return;
+  if (absl::Status follows = map->CheckFollows(pipeline_->map()); !follows.ok()) {
+    // A node that this map drops has no say, and its member knows why it ends.
+    member_.Report({follows});
+    return StopWith(follows);
   }
-  silences_[*server].NoteProgress(now);
+  links_.SetMap(map, loop_.Now());
+  pipeline_->SetMap(map);
+  questions_.SetMap(*map);
+  num_servers_ = static_cast<int>(LiveServers(map->proto()).size());
+}
+
+absl::Status Engine::OnControl(Peer from, const proto::Control& message, Instant now) {
+  if (message.has_map() && links_.Has(from)) {
+    if (!pipeline_->map().Precedes(message.map())) return absl::OkStatus();
+    const auto map = JobMap::FromProto(message.map());
+    KV_RETURN_IF_ERROR(map.status());
+    member_.Offer(*map);
+    Adopt(*map);
+    return absl::OkStatus();
+  }
+  const std::optional<ServerId> server = links_.ServerAt(from);
+  if (!server || !message.has_waiting())
+    return absl::InvalidArgumentError("a client does not expect it");
+  links_.NoteHeard(*server, now);
   LOG_IF(WARNING, !message.waiting().missing().empty()) << message.waiting().missing();
   return absl::OkStatus();
 }
 
-absl::Status Engine::OnBatch(Peer from, Batch batch, Instant now) {
-  const std::optional<int> server = links_.ServerAt(from);
-  if (!server || !pipeline_) return absl::InvalidArgumentError("it answers no request");
-  KV_RETURN_IF_ERROR(pipeline_->OnBatch(*server, batch));
-  silences_[*server].NoteProgress(now);
+absl::Status Engine::OnBatch(Peer from, Batch&& batch, Instant now) {
+  const std::optional<ServerId> server = links_.ServerAt(from);
+  if (!server) return absl::InvalidArgumentError("it answers no request");
+  if (!outcome_.ok()) return absl::OkStatus();
+  pipeline_->OnBatch(*server, batch);
+  links_.NoteHeard(*server, now);
   NoteStamp(batch.newest_stamp);
   member_.NoteProgress();
   return absl::OkStatus();
 }
 
 Buffer Engine::Place(Peer from, std::string_view header, std::size_t size) {
-  const std::optional<int> server = links_.ServerAt(from);
-  return server && pipeline_ ? pipeline_->Place(*server, header, size) : Buffer{};
+  const std::optional<ServerId> server = links_.ServerAt(from);
+  return server ? pipeline_->Place(*server, header, size) : Buffer{};
 }
 
 void Engine::OnLost(Peer peer, const absl::Status& reason, Instant now) {
   links_.OnLost(peer, reason, now);
 }
 
-Instant Engine::OnTurn(Instant now) {
-  const bool tick = ticker_.Due(now);
-  if (links_.failure()) {
-    if (!std::exchange(reported_, true)) member_.ReportLostPeer(*links_.failure());
-  } else if (!links_.ready()) {
-    links_.KeepConnecting(now);
-  } else if (!pipeline_) {
-    pipeline_.emplace(map_, links_.Windows());
-    silences_.resize(config_.num_servers, Patience(now));
-    connected_.Finish(absl::OkStatus());
-  }
-  if (pipeline_) {
-    if (tick) CheckSilences(now);
-    pipeline_->Flush();
-    CarryOutEffects();
-  }
-  return ticker_.next();
+void Engine::OnLinkUp(ServerId server, std::uint64_t window) {
+  pipeline_->OnLinkUp(server, window);
+  CarryOutEffects();
+  questions_.OnLinkUp(server);
 }
 
-// A server that waits for other workers says so, and keeps that deadline itself.
-void Engine::CheckSilences(Instant now) {
-  for (int server = 0; server < config_.num_servers; ++server) {
-    Patience& silence = silences_[server];
-    const bool transferring = pipeline_->Awaits(server);
-    if (!transferring && !loop_.AwaitsReply(links_.PeerOf(server))) {
-      silence.NoteProgress(now);
-      continue;
-    }
-    // This wait has its own deadline, with a better message than a barrier's.
-    member_.NoteProgress();
-    const Patience::Verdict verdict =
-        silence.Check(now, config_.timeout, Patience::kQuietInTraining);
-    if (verdict == Patience::Verdict::kKeepWaiting) continue;
-    const std::string message = absl::StrFormat(
-        "%s has waited %s for %s to answer about %s, though its heartbeats go on. Look for a stuck "
-        "updater there, or raise KVSTORE_TIMEOUT.",
-        Describe(self_), FormatSeconds(silence.waited(now)), links_.NameOf(server),
-        transferring ? pipeline_->AwaitedKey(server) : "a request");
-    if (verdict == Patience::Verdict::kWarn) {
-      LOG(WARNING) << message;
-    } else {
-      member_.Report({absl::DeadlineExceededError(message), NodeId{Role::kServer, server}});
-    }
-  }
+bool Engine::Awaits(ServerId server) {
+  return pipeline_->Awaits(server) || questions_.Awaits(server);
+}
+
+std::string Engine::DescribeAwaited(ServerId server) {
+  return pipeline_->Awaits(server) ? pipeline_->AwaitedKey(server) : "a request";
+}
+
+Instant Engine::OnTurn(Instant now) {
+  if (ticker_.Due(now)) links_.CheckSilences(now);
+  const Instant next_attempt = links_.KeepConnecting(now);
+  if (!connected_.done() && links_.AllUp()) connected_.Finish(absl::OkStatus());
+  pipeline_->Flush();
+  CarryOutEffects();
+  return std::min(
+      {ticker_.next(), next_attempt, pipeline_->recalling() ? now + kRecallPoll : Instant::max()});
 }
 
 void Engine::CarryOutEffects() {
   Pipeline::Effects& effects = pipeline_->effects();
   for (auto& [server, message] : effects.messages) {
-    loop_.Send(links_.PeerOf(server), std::move(message));
+    loop_.Send(*links_.PeerOf(server), std::move(message));
   }
   effects.messages.clear();
   for (const auto& completion : effects.finished) completion->Finish(absl::OkStatus());

@@ -4,27 +4,26 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <optional>
-#include <thread>
 #include <vector>
 
-#include "node/event_loop.h"
 #include "node/member.h"
+#include "node/server_links.h"
 #include "node/ticker.h"
 #include "worker/backend.h"
 #include "worker/ledger.h"
 #include "worker/pipeline.h"
-#include "worker/server_links.h"
+#include "worker/questions.h"
 
 namespace kvstore {
 
-// A worker's data thread, which connects a Pipeline to the servers, the clock and the callers. When
-// the job fails, it shuts the vans and only then fails the transfers, so that nothing touches an
-// array whose future has resolved. Thread-safe; each caller's calls take effect in order.
-class Engine final : private EventLoop::Handler {
+// A worker's or reader's data thread, which connects a Pipeline to the servers, the clock and the
+// callers. When the job fails, it shuts the vans and only then fails the transfers, so that nothing
+// touches an array whose future has resolved. Thread-safe; each caller's calls take effect in
+// order.
+class Engine final : private EventLoop::Handler, private ServerLinks::Owner {
  public:
   // The references outlive the engine.
-  Engine(const Config& config, const proto::Job& job, ShardMap map, Member& member,
+  Engine(const Config& config, Host& host, Member& member, const Member::Admission& admission,
          std::unique_ptr<Van> network);
   ~Engine() override { Stop(); }
 
@@ -42,36 +41,47 @@ class Engine final : private EventLoop::Handler {
   // Also for the transfers' callbacks, and for what those start.
   absl::Status WaitAll();
 
-  // See Pipeline. SitOut returns once this worker's earlier transfers have ended.
+  // See Pipeline. SitOut returns once this worker's transfers that are not held have ended.
   absl::Status SitOut(bool for_good);
+  void NextEpoch();
   void Resume();
+  void SetSequence(KeyId key, std::uint64_t sequence);
 
-  // Sends to every server. Ask returns their replies by rank, or the first refusal.
-  absl::StatusOr<std::vector<proto::Control>> Ask(const proto::Control& request);
-  void Tell(proto::Control message);
+  // See Questions.
+  absl::StatusOr<Questions::Replies> Ask(proto::Control request,
+                                         Questions::Whom whom = Questions::Whom::kAllServers);
+  // Ends the job, and returns why it has ended.
+  absl::Status FailJob(const absl::Status& why);
 
+  int num_servers() const { return num_servers_.load(std::memory_order_relaxed); }
   void NoteStamp(std::uint64_t stamp);
   std::uint64_t newest_stamp() const { return newest_stamp_.load(std::memory_order_relaxed); }
 
  private:
   absl::Status OnControl(Peer from, const proto::Control& message, Instant now) override;
-  absl::Status OnBatch(Peer from, Batch batch, Instant now) override;
+  absl::Status OnBatch(Peer from, Batch&& batch, Instant now) override;
   Buffer Place(Peer from, std::string_view header, std::size_t size) override;
   void OnLost(Peer peer, const absl::Status& reason, Instant now) override;
   Instant OnTurn(Instant now) override;
 
-  void Run();
+  void OnLinkUp(ServerId server, std::uint64_t window) override;
+  void OnLinkDown(ServerId server) override { pipeline_->OnLinkDown(server); }
+  bool Awaits(ServerId server) override;
+  std::string DescribeAwaited(ServerId server) override;
+
+  void OnStopped(const absl::Status& thrown);
+  void Adopt(const std::shared_ptr<const JobMap>& map);
   void StopWith(const absl::Status& status);
   void Enqueue(const std::shared_ptr<Transfer>& transfer, const Ledger::Completions& after);
-  void CheckSilences(Instant now);
   void CarryOutEffects();
 
-  const Config& config_;
+  Host& host_;
   const NodeId self_;
   Member& member_;
   Completion connected_;
   Completion stopped_;
   std::atomic<std::uint64_t> newest_stamp_ = 0;
+  std::atomic<int> num_servers_ = 0;
 
   // Held while a transfer is entered with its arrays, the ledger and the loop, so that all three
   // see one order.
@@ -80,19 +90,17 @@ class Engine final : private EventLoop::Handler {
   // Why no more transfers are taken.
   absl::Status refusal_;
   std::uint64_t started_by_callbacks_ = 0;
+  bool holding_ = false;
 
   // The thread's own.
-  ShardMap map_;
-  EventLoop loop_{EventLoop::kDataPathSpin};
+  EventLoop loop_;
   Ticker ticker_;
   ServerLinks links_;
+  Questions questions_{loop_, links_};
   std::optional<Pipeline> pipeline_;
-  // For each server, since it was last heard from or had nothing to answer.
-  std::vector<Patience> silences_;
-  bool reported_ = false;
   absl::Status outcome_;
 
-  std::thread thread_;
+  std::unique_ptr<Host::Thread> thread_;
 };
 
 }  // namespace kvstore

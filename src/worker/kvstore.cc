@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <exception>
+#include <filesystem>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -10,6 +11,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/str_format.h"
 #include "base/status.h"
+#include "checkpoint/writer.h"
 #include "glog/logging.h"
 #include "protocol/control.h"
 #include "worker/backend.h"
@@ -31,6 +33,16 @@ void CheckOnePerKey(std::span<const Key> keys, std::span<const NDArray> arrays) 
   throw Error(ErrorCode::kInvalidArgument,
               absl::StrFormat("got %d keys and %d arrays. Pass one array for each key.",
                               keys.size(), arrays.size()));
+}
+
+// Servers have working directories of their own.
+std::string AbsolutePath(const std::string& path) {
+  std::error_code error;
+  const std::filesystem::path absolute = std::filesystem::absolute(path, error);
+  if (!error && path.find('\0') == std::string::npos) return absolute;
+  throw Error(
+      ErrorCode::kInvalidArgument,
+      "'" + path + "' is not a path. Give a checkpoint a directory that every server sees.");
 }
 
 }  // namespace
@@ -83,7 +95,8 @@ class KVStore::Impl {
     for (std::size_t i = 0; i < keys.size(); ++i) {
       const auto [known, traits] = Lookup(keys[i].name());
       const bool unsplit = options.unsplit || traits.whole_tensor;
-      specs.push_back(ValueOrThrow(KeySpec::For(keys[i].name(), values[i], unsplit)));
+      specs.push_back(
+          ValueOrThrow(KeySpec::For(keys[i].name(), values[i], unsplit, backend.block_bytes())));
       if (known) ThrowIfError(known->CheckSameKey(specs.back()));
     }
     for (std::size_t i = 0; i < keys.size(); ++i) {
@@ -120,6 +133,32 @@ class KVStore::Impl {
     parts.reserve(calls.size());
     for (const Call& call : calls) parts.push_back(ValueOrThrow(backend.Start(call)));
     return Future(Completion::All(parts));
+  }
+
+  ResumePoint Resume(const std::vector<Key>& keys) {
+    Backend& backend = OpenToBlock();
+    if (keys.empty()) {
+      throw Error(ErrorCode::kInvalidArgument,
+                  "Resume got no keys. Give those that every step pushes.");
+    }
+    std::vector<std::shared_ptr<const KeySpec>> specs;
+    specs.reserve(keys.size());
+    for (const Key& key : keys) {
+      const std::lock_guard lock(mutex_);
+      specs.push_back(
+          ValueOrThrow(keys_.MakeCall(key.name(), Op::kProbe, nullptr, nullptr, 0)).key);
+    }
+    return ValueOrThrow(backend.Resume(specs));
+  }
+
+  bool Save(const std::string& path, const std::string& blob, std::int64_t step) {
+    if (blob.size() > kMaxBlobBytes) {
+      throw Error(ErrorCode::kInvalidArgument,
+                  absl::StrFormat("a checkpoint's blob has %d bytes. Keep it under %d MiB, and put "
+                                  "tensors in keys.",
+                                  blob.size(), kMaxBlobBytes >> 20));
+    }
+    return ValueOrThrow(OpenToBlock().Save(AbsolutePath(path), blob, step));
   }
 
   bool ExceptionIsUnwinding() const { return std::uncaught_exceptions() > exceptions_at_start_; }
@@ -166,13 +205,18 @@ std::unique_ptr<KVStore> KVStore::Create(std::string_view type, const Registry& 
     backend = MakeLocalBackend(registry);
   } else if (name == "dist_sync" || name == "dist_async") {
     ThrowIfError(CheckMayBlock());
-    backend = ValueOrThrow(MakeDistBackend(name, registry, config));
+    backend = ValueOrThrow(
+        MakeDistBackend(name, registry, ValueOrThrow(ReadConfig(config)), ThisMachine()));
   } else {
     throw Error(ErrorCode::kInvalidArgument,
                 "'" + name + "' is not a store type. Use local, dist_sync or dist_async.");
   }
+  return StoreAccess::Wrap(std::move(name), std::move(backend));
+}
+
+std::unique_ptr<KVStore> StoreAccess::Wrap(std::string type, std::unique_ptr<Backend> backend) {
   return std::unique_ptr<KVStore>(
-      new KVStore(std::make_unique<Impl>(std::move(name), std::move(backend))));
+      new KVStore(std::make_unique<KVStore::Impl>(std::move(type), std::move(backend))));
 }
 
 KVStore::KVStore(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
@@ -191,6 +235,7 @@ const std::string& KVStore::type() const { return impl_->type(); }
 int KVStore::rank() const { return impl_->backend().rank(); }
 int KVStore::num_workers() const { return impl_->backend().num_workers(); }
 int KVStore::num_servers() const { return impl_->backend().num_servers(); }
+bool KVStore::restarted() const { return impl_->backend().restarted(); }
 
 void KVStore::SetOptimizer(const std::string& name, const Options& options) {
   impl_->SetOptimizer(std::nullopt, name, options);
@@ -264,6 +309,25 @@ void KVStore::Broadcast(const NDArray& array, int root) {
 void KVStore::Allreduce(const NDArray& array, ReduceOp op) {
   ThrowIfError(impl_->OpenToBlock().Allreduce(array, op));
 }
+
+void KVStore::Save(const std::string& path, const std::string& blob) { impl_->Save(path, blob, 0); }
+
+bool KVStore::SaveEvery(std::int64_t period, std::int64_t step, const std::string& path,
+                        const std::string& blob) {
+  if (period < 1 || step < 0) {
+    throw Error(ErrorCode::kInvalidArgument,
+                absl::StrFormat("SaveEvery got period %d and step %d. Give a period of 1 or more, "
+                                "and count steps from 0.",
+                                period, step));
+  }
+  return step > 0 && step % period == 0 && impl_->Save(path, blob, step);
+}
+
+std::string KVStore::Load(const std::string& path) {
+  return ValueOrThrow(impl_->OpenToBlock().Load(AbsolutePath(path)));
+}
+
+ResumePoint KVStore::Resume(const std::vector<Key>& keys) { return impl_->Resume(keys); }
 
 void KVStore::Close() {
   ThrowIfError(CheckMayBlock());

@@ -1,10 +1,12 @@
 #include <algorithm>
+#include <limits>
 #include <mutex>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "base/status.h"
+#include "checkpoint/restore.h"
 #include "ndarray/access.h"
 #include "node/rule_cache.h"
 #include "updater/parameter.h"
@@ -24,6 +26,8 @@ class LocalBackend final : public Backend {
   int rank() const override { return 0; }
   int num_workers() const override { return 1; }
   int num_servers() const override { return 0; }
+  bool restarted() const override { return false; }
+  std::size_t block_bytes() const override { return KeySpec::kBlockBytes; }
   std::uint64_t newest_stamp() const override { return 0; }
 
   absl::Status health() const override {
@@ -69,9 +73,64 @@ class LocalBackend final : public Backend {
 
   absl::Status WaitAll() override { return health(); }
   absl::Status Join() override { return health(); }
-  absl::Status Barrier() override { return health(); }
-  absl::Status Broadcast(const NDArray& /*array*/, int /*root*/) override { return health(); }
-  absl::Status Allreduce(const NDArray& /*array*/, ReduceOp /*op*/) override { return health(); }
+  absl::Status Barrier() override {
+    const std::lock_guard lock(mutex_);
+    ++collective_calls_;
+    return failure_;
+  }
+  absl::Status Broadcast(const NDArray& /*array*/, int /*root*/) override { return Barrier(); }
+  absl::Status Allreduce(const NDArray& /*array*/, ReduceOp /*op*/) override { return Barrier(); }
+
+  absl::StatusOr<ResumePoint> Resume(
+      const std::vector<std::shared_ptr<const KeySpec>>& keys) override {
+    const std::lock_guard lock(mutex_);
+    std::uint64_t steps = std::numeric_limits<std::int64_t>::max();
+    for (const auto& key : keys) steps = std::min(steps, keys_.at(key->id()).rounds);
+    return ResumePoint{static_cast<std::int64_t>(steps), collective_calls_};
+  }
+
+  absl::StatusOr<bool> Save(const std::string& path, const std::string& blob,
+                            std::int64_t step) override {
+    const std::lock_guard lock(mutex_);
+    if (step == 0) ++collective_calls_;
+    std::vector<SavedBlock> blocks;
+    for (const auto& [id, key] : keys_) {
+      for (std::uint32_t block = 0; block < key.blocks.size(); ++block) {
+        blocks.push_back({key.spec, block, key.blocks[block].image(), key.rounds});
+      }
+    }
+    const absl::StatusOr<std::string> folder = BeginSave(path);
+    KV_RETURN_IF_ERROR(folder.status());
+    const absl::StatusOr<std::string> receipt = WritePart(path, *folder, 0, blocks, {});
+    const absl::Status saved =
+        receipt.ok() ? PublishSave(path, *folder, {*receipt}, blob) : receipt.status();
+    if (saved.ok()) return true;
+    DiscardSave(path, *folder);
+    return saved;
+  }
+
+  absl::StatusOr<std::string> Load(const std::string& path) override {
+    const std::lock_guard lock(mutex_);
+    ++collective_calls_;
+    const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(path);
+    KV_RETURN_IF_ERROR(checkpoint.status());
+    std::vector<std::shared_ptr<const KeySpec>> existing;
+    existing.reserve(keys_.size());
+    for (const auto& [id, key] : keys_) existing.push_back(key.spec);
+    std::unordered_map<KeyId, Entry> loaded;
+    const auto take = [&](SavedBlock saved) {
+      Entry& key =
+          loaded.try_emplace(saved.key->id(), Entry{saved.key, {}, saved.rounds}).first->second;
+      key.blocks.emplace_back(key.spec->dtype(), key.spec->ElementCount(saved.block),
+                              std::move(saved.image), pool_);
+      return true;
+    };
+    KV_RETURN_IF_ERROR(
+        ReadBlocks(*checkpoint, existing, [](KeyId, std::uint32_t) { return true; }, take));
+    for (auto& [id, key] : loaded) keys_[id] = std::move(key);
+    return checkpoint->blob();
+  }
+
   absl::Status Close() override { return health(); }
   void Abandon(const std::string& /*why*/) override {}
 
@@ -79,11 +138,13 @@ class LocalBackend final : public Backend {
   struct Entry {
     std::shared_ptr<const KeySpec> spec;
     std::vector<Parameter> blocks;
+    std::uint64_t rounds = 0;
   };
 
   void Run(const Call& call, const std::byte* source, std::byte* target) {
     const KeySpec& key = *call.key;
     std::vector<Parameter>& blocks = keys_.at(key.id()).blocks;
+    if (EntersRound(call.op)) ++keys_.at(key.id()).rounds;
     const auto settings =
         Pushes(call.op) ? ValueOrThrow(rules_.Bind(call.settings->encoded)) : nullptr;
     for (std::uint32_t block = 0; block < key.num_blocks(); ++block) {
@@ -105,6 +166,7 @@ class LocalBackend final : public Backend {
   BufferPool pool_;
   RuleCache rules_;
   std::unordered_map<KeyId, Entry> keys_;
+  std::int64_t collective_calls_ = 0;
 };
 
 }  // namespace

@@ -11,7 +11,7 @@ namespace kvstore {
 
 Optimizer::Optimizer(std::string optimizer_name, Options hyperparameters, RuleTraits rule_traits,
                      std::uint64_t lamport_time)
-    : WireSettings{ToProto(optimizer_name, hyperparameters).SerializeAsString(), lamport_time},
+    : Note{ToProto(optimizer_name, hyperparameters).SerializeAsString(), lamport_time},
       name(std::move(optimizer_name)),
       options(std::move(hyperparameters)),
       traits(rule_traits) {}

@@ -14,7 +14,7 @@
 namespace kvstore {
 
 // An optimizer as a worker has set it. Never changed: a queued push keeps the one it was made with.
-struct Optimizer : WireSettings {
+struct Optimizer : Note {
   Optimizer(std::string optimizer_name, Options hyperparameters, RuleTraits rule_traits,
             std::uint64_t lamport_time);
 

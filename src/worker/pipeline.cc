@@ -3,34 +3,81 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/container/inlined_vector.h"
-
 namespace kvstore {
 
-Pipeline::Pipeline(ShardMap map, const std::vector<std::uint64_t>& windows) : map_(std::move(map)) {
-  for (const std::uint64_t window : windows) {
-    const auto server = static_cast<int>(links_.size());
-    links_.push_back({.writer = BatchWriter(server, pool_, effects_.messages), .window = window});
+Pipeline::Pipeline(std::shared_ptr<const JobMap> map, std::uint32_t epoch) : epoch_(epoch) {
+  SetMap(std::move(map));
+}
+
+// What has been sent stays out: a server that no longer leads a block refuses it.
+void Pipeline::SetMap(std::shared_ptr<const JobMap> map) {
+  map_ = std::move(map);
+  std::vector<Ready> ready;
+  for (auto& [server, link] : links_) {
+    for (; !link.ready.empty(); link.ready.pop()) ready.push_back(link.ready.top());
+  }
+  std::erase_if(links_, [&](const auto& each) { return !map_->Serves(each.first); });
+  for (const ServerId server : LiveServers(map_->proto())) links_.try_emplace(server);
+  for (const Ready& each : ready)
+    links_.at(map_->PrimaryOf(each.key->spec->id(), each.block)).ready.push(each);
+}
+
+void Pipeline::OnLinkUp(ServerId server, std::uint64_t window) {
+  links_.at(server).connection =
+      Connection{BatchWriter(server, pool_, effects_.messages), window, std::make_shared<char>()};
+  proto::Control message;
+  for (auto key = keys_.begin(); key != keys_.end();) {
+    *message.mutable_introduce()->add_keys() = key->second.spec->ToProto();
+    if (++key == keys_.end() || message.introduce().keys_size() == kKeysInAMessage) {
+      effects_.messages.push_back({server, Encode(std::exchange(message, {}))});
+    }
+  }
+  if (attendance_ != Attendance::kPresent) effects_.messages.push_back({server, Encode(Notice())});
+}
+
+void Pipeline::OnLinkDown(ServerId server) {
+  std::optional<Connection>& connection = links_.at(server).connection;
+  Recall& recall = recalls_.emplace_back(Recall{std::move(connection->loan)});
+  connection.reset();
+  std::erase_if(effects_.messages, [&](const Outgoing& each) { return each.to == server; });
+  for (auto& [id, key] : keys_) {
+    for (std::uint32_t block = 0; !key.queue.empty() && block < key.blocks.size(); ++block) {
+      BlockState& state = key.blocks[block];
+      if (state.stage != BlockState::kSent || state.server != server) continue;
+      state.stage = BlockState::kRecalled;
+      recall.blocks.emplace_back(&key, block);
+    }
   }
 }
 
+void Pipeline::ResendRecalled() {
+  std::erase_if(recalls_, [&](const Recall& recall) {
+    if (!IsSoleOwner(recall.loan)) return false;
+    for (const auto& [key, block] : recall.blocks) {
+      key->blocks[block].stage = BlockState::kIdle;
+      Advance(*key, block);
+    }
+    return true;
+  });
+}
+
 void Pipeline::Add(std::shared_ptr<Transfer> transfer) {
-  if (sitting_out_) return held_.push_back(std::move(transfer));
+  if (holding_ && !IsScratch(transfer->key->id())) return held_.push_back(std::move(transfer));
   KeyState& key = keys_[transfer->key->id()];
-  const std::uint32_t num_blocks = transfer->key->num_blocks();
-  // Also for the scratch key, whose size changes between calls.
-  key.blocks.resize(num_blocks, {.position = key.front_position});
-  if (key.epoch != epoch_) {
-    // Workers may have sat out different numbers of rounds; each epoch counts them afresh.
-    key.epoch = epoch_;
-    key.next_round = 0;
+  if (!key.spec) {
+    key.spec = transfer->key;
+    key.blocks.resize(key.spec->num_blocks());
+    proto::Control message;
+    *message.mutable_introduce()->add_keys() = key.spec->ToProto();
+    TellServers(message);
   }
   transfer->order = next_order_++;
-  transfer->round = key.next_round;
-  transfer->blocks_left = num_blocks;
-  if (EntersRound(transfer->op)) ++key.next_round;
+  transfer->sequence = key.next_sequence;
+  transfer->epoch = epoch_;
+  transfer->blocks_left = key.spec->num_blocks();
+  if (EntersRound(transfer->op)) ++key.next_sequence;
   key.queue.push_back(std::move(transfer));
-  for (std::uint32_t block = 0; block < num_blocks; ++block) Advance(key, block);
+  for (std::uint32_t block = 0; block < key.blocks.size(); ++block) Advance(key, block);
 }
 
 void Pipeline::Unblock(Transfer& transfer) {
@@ -42,6 +89,11 @@ void Pipeline::Unblock(Transfer& transfer) {
   }
 }
 
+void Pipeline::SetSequence(KeyId key, std::uint64_t sequence) {
+  if (const auto known = keys_.find(key); known != keys_.end())
+    known->second.next_sequence = sequence;
+}
+
 void Pipeline::Advance(KeyState& key, std::uint32_t block) {
   BlockState& state = key.blocks[block];
   if (state.stage != BlockState::kIdle || state.position == key.front_position + key.queue.size()) {
@@ -50,142 +102,169 @@ void Pipeline::Advance(KeyState& key, std::uint32_t block) {
   const Transfer& transfer = key.At(block);
   if (transfer.blocked) return;
   state.stage = BlockState::kReady;
-  links_[map_.ServerOf(transfer.key->id(), block)].ready.push(
-      {transfer.priority, block, transfer.order, &key});
+  links_.at(map_->PrimaryOf(key.spec->id(), block))
+      .ready.push({transfer.priority, block, transfer.order, &key});
 }
 
 void Pipeline::SitOut(bool for_good) {
-  sitting_out_ = true;
+  attendance_ = for_good ? Attendance::kLeaving : Attendance::kSittingOut;
+  holding_ = true;
+  TellServers(Notice());
+}
+
+proto::Control Pipeline::Notice() const {
   proto::Control message;
   proto::SitOut& notice = *message.mutable_sit_out();
   notice.set_epoch(epoch_);
-  notice.set_for_good(for_good);
+  notice.set_for_good(attendance_ == Attendance::kLeaving);
   // Waiting for these keys first could deadlock: their rounds may need a worker that in turn waits
   // for this one to sit out another key.
   for (const auto& [id, key] : keys_) {
     if (!key.queue.empty()) notice.add_busy(id);
   }
-  TellServers(message);
+  return message;
+}
+
+void Pipeline::NextEpoch() {
+  // Every round of the epoch has closed, and a release must not meet the next epoch's notice.
+  release_.Clear();
+  attendance_ = Attendance::kPresent;
+  ++epoch_;
 }
 
 void Pipeline::Resume() {
-  // Every round of the epoch has closed, and a release must not meet the next epoch's notice.
-  release_.Clear();
-  sitting_out_ = false;
-  ++epoch_;
+  holding_ = false;
   for (auto& transfer : std::exchange(held_, {})) Add(std::move(transfer));
 }
 
 void Pipeline::Flush() {
+  if (recalling()) ResendRecalled();
   // In turn, so that every server has work early.
   for (bool sent = true; sent;) {
     sent = false;
-    for (Link& link : links_) sent |= SendNext(link);
+    for (auto& [server, link] : links_) sent |= SendNext(server, link);
   }
-  for (Link& link : links_) link.writer.Flush();
+  for (auto& [server, link] : links_) {
+    if (link.connection) link.connection->writer.Flush();
+  }
   if (release_.has_release()) TellServers(std::exchange(release_, {}));
 }
 
-bool Pipeline::SendNext(Link& link) {
+bool Pipeline::SendNext(ServerId server, Link& link) {
+  if (link.ready.empty() || !link.connection) return false;
+  Connection& connection = *link.connection;
   // The last block may overshoot the window, so that no block is too large to go.
-  if (link.ready.empty() || link.credit_used >= link.window) return false;
+  if (connection.credit_used >= connection.window) return false;
   const Ready next = link.ready.top();
   const Transfer& transfer = next.key->At(next.block);
   const KeySpec& spec = *transfer.key;
   const std::size_t bytes = spec.ByteCount(next.block);
   link.ready.pop();
-  link.credit_used += CreditFor(transfer.op, bytes);
-  ++link.unanswered;
-  next.key->blocks[next.block].stage = BlockState::kSent;
-  link.writer.Add({.key = spec.id(),
-                   .round = transfer.round,
-                   .block = next.block,
-                   .epoch = next.key->epoch,
-                   .op = transfer.op},
-                  SendsValue(transfer.op)
-                      ? SliceOf(transfer.source, spec.ByteOffset(next.block), bytes)
-                      : Buffer{},
-                  transfer.settings);
+  connection.credit_used += CreditFor(transfer.op, bytes);
+  ++connection.unanswered;
+  BlockState& state = next.key->blocks[next.block];
+  state = {state.position, BlockState::kSent, server, ++last_ticket_};
+  // A pull that was cut off may have overwritten part of the gradient, if they share an array. But
+  // then the push was confirmed, and this one is a duplicate.
+  connection.writer.Add(
+      {.key = spec.id(),
+       .sequence = transfer.sequence,
+       .version = transfer.wanted_version,
+       .block = next.block,
+       .epoch = transfer.epoch,
+       .ticket = state.ticket,
+       .op = transfer.op},
+      SendsValue(transfer.op)
+          ? Buffer{transfer.source.data + spec.ByteOffset(next.block), bytes, connection.loan}
+          : Buffer{},
+      transfer.settings);
   return true;
 }
 
-Pipeline::KeyState* Pipeline::Awaiting(int server, const Record& reply) {
+Pipeline::KeyState* Pipeline::Awaiting(ServerId server, const Record& reply) {
   const auto found = keys_.find(reply.key);
-  if (found == keys_.end()) return nullptr;
+  if (found == keys_.end() || reply.block >= found->second.blocks.size()) return nullptr;
   KeyState& key = found->second;
-  if (reply.block >= key.blocks.size() || key.blocks[reply.block].stage != BlockState::kSent ||
-      map_.ServerOf(reply.key, reply.block) != server) {
+  const BlockState& state = key.blocks[reply.block];
+  if (state.stage != BlockState::kSent || state.server != server || state.ticket != reply.ticket)
     return nullptr;
-  }
-  const Transfer& transfer = key.At(reply.block);
-  const std::size_t bytes = Pulls(transfer.op) ? transfer.key->ByteCount(reply.block) : 0;
-  const bool answers = reply.op == transfer.op && reply.epoch == key.epoch &&
-                       reply.round == transfer.round && reply.payload_bytes == bytes;
-  return answers ? &key : nullptr;
+  const bool fits = reply.op == Op::kRefused || reply.op == key.At(reply.block).op;
+  return fits && reply.payload_bytes == (Pulls(reply.op) ? key.spec->ByteCount(reply.block) : 0)
+             ? &key
+             : nullptr;
 }
 
-Buffer Pipeline::Place(int server, std::string_view header, std::size_t size) {
+Buffer Pipeline::Place(ServerId server, std::string_view header, std::size_t size) {
   const std::optional<Record> reply = PeekSoleRecord(header);
   KeyState* key = reply && reply->payload_bytes == size ? Awaiting(server, *reply) : nullptr;
   if (key == nullptr) return {};
-  const Transfer& transfer = key->At(reply->block);
-  return SliceOf(transfer.target, transfer.key->ByteOffset(reply->block), size);
+  return {key->At(reply->block).target.data + key->spec->ByteOffset(reply->block), size,
+          links_.at(server).connection->loan};
 }
 
-absl::Status Pipeline::OnBatch(int server, const Batch& batch) {
-  Link& link = links_[server];
-  if (batch.credit > link.credit_used)
-    return absl::InvalidArgumentError("it gives too much credit");
-  absl::InlinedVector<KeyState*, 1> keys;
-  keys.reserve(batch.records.size());
-  for (const Record& reply : batch.records) {
-    keys.push_back(Awaiting(server, reply));
-    if (keys.back() == nullptr) return absl::InvalidArgumentError("it answers no request");
-  }
-  link.credit_used -= batch.credit;
-  for (std::size_t i = 0; i < keys.size(); ++i) {
+void Pipeline::OnBatch(ServerId server, const Batch& batch) {
+  Connection& connection = *links_.at(server).connection;
+  connection.credit_used -= std::min(connection.credit_used, batch.credit);
+  for (std::size_t i = 0; i < batch.records.size(); ++i) {
     const Record& reply = batch.records[i];
-    KeyState& key = *keys[i];
-    BlockState& state = key.blocks[reply.block];
-    // A duplicate within the batch.
-    if (state.stage != BlockState::kSent) continue;
-    Transfer& transfer = key.At(reply.block);
-    if (reply.payload_bytes > 0) {
-      std::byte* target = transfer.target.data + transfer.key->ByteOffset(reply.block);
-      if (batch.PayloadData(i) != target)
-        std::copy_n(batch.PayloadData(i), reply.payload_bytes, target);
+    KeyState* key = Awaiting(server, reply);
+    if (key == nullptr) continue;
+    --connection.unanswered;
+    key->blocks[reply.block].stage = BlockState::kIdle;
+    if (reply.op == Op::kRefused) {
+      Advance(*key, reply.block);
+    } else {
+      Accept(*key, batch, i);
     }
-    --link.unanswered;
-    state = {.position = state.position + 1};
-    if (--transfer.blocks_left == 0) Retire(key);
-    Advance(key, reply.block);
   }
-  return absl::OkStatus();
+}
+
+void Pipeline::Accept(KeyState& key, const Batch& batch, std::size_t index) {
+  const Record& reply = batch.records[index];
+  Transfer& transfer = key.At(reply.block);
+  if (reply.payload_bytes > 0) {
+    std::byte* target = transfer.target.data + key.spec->ByteOffset(reply.block);
+    if (batch.PayloadData(index) != target)
+      std::copy_n(batch.PayloadData(index), reply.payload_bytes, target);
+  }
+  if (Reading* reading = transfer.reading.get()) {
+    *reading = {std::min(reading->taken, reply.sequence),
+                std::min(reading->version, reply.version)};
+  }
+  ++key.blocks[reply.block].position;
+  Advance(key, reply.block);
+  if (--transfer.blocks_left == 0) Retire(key);
 }
 
 // Every block takes the transfers in order, so the one that has ended is the oldest.
 void Pipeline::Retire(KeyState& key) {
-  const KeyId id = key.queue.front()->key->id();
+  const KeyId id = key.spec->id();
   effects_.finished.push_back(std::move(key.queue.front()->done));
   key.queue.pop_front();
   ++key.front_position;
-  if (sitting_out_ && key.queue.empty()) release_.mutable_release()->add_keys(id);
+  if (attendance_ != Attendance::kPresent && key.queue.empty())
+    release_.mutable_release()->add_keys(id);
+  if (IsScratch(id)) keys_.erase(id);
 }
 
 void Pipeline::TellServers(const proto::Control& message) {
   const Message encoded = Encode(message);
-  for (int server = 0; server < std::ssize(links_); ++server) {
-    effects_.messages.push_back({server, encoded});
+  for (const auto& [server, link] : links_) {
+    if (link.connection) effects_.messages.push_back({server, encoded});
   }
 }
 
-std::string Pipeline::AwaitedKey(int server) {
+bool Pipeline::Awaits(ServerId server) const {
+  const Link& link = links_.at(server);
+  return !link.ready.empty() || (link.connection && link.connection->unanswered > 0);
+}
+
+std::string Pipeline::AwaitedKey(ServerId server) {
   for (auto& [id, key] : keys_) {
-    for (std::uint32_t block = 0; block < key.blocks.size(); ++block) {
-      if (key.blocks[block].stage == BlockState::kSent && map_.ServerOf(id, block) == server) {
-        return key.At(block).key->Label();
-      }
-    }
+    const auto sent = [&](const BlockState& state) {
+      return state.stage == BlockState::kSent && state.server == server;
+    };
+    if (std::ranges::any_of(key.blocks, sent)) return key.spec->Label();
   }
   return "";
 }

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <deque>
+#include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <queue>
@@ -11,10 +13,16 @@
 
 #include "base/completion.h"
 #include "protocol/batch.h"
-#include "protocol/control.h"
-#include "protocol/placement.h"
+#include "protocol/job_map.h"
 
 namespace kvstore {
+
+// What a transfer's answers said: the least over its blocks.
+struct Reading {
+  // How many of this rank's pushes and skips have been taken in.
+  std::uint64_t taken = std::numeric_limits<std::uint64_t>::max();
+  std::uint64_t version = std::numeric_limits<std::uint64_t>::max();
+};
 
 // A call on one key, from when it is made until every block has been answered.
 struct Transfer {
@@ -22,69 +30,88 @@ struct Transfer {
   Op op = Op::kPull;
   Buffer source;
   Buffer target;
-  std::shared_ptr<const WireSettings> settings;
+  std::shared_ptr<const Note> settings;
   int priority = 0;
+  // Of a reader's probe.
+  std::uint64_t wanted_version = 0;
+  // Optional.
+  std::shared_ptr<Reading> reading;
   std::shared_ptr<Completion> done;
   // Another transfer still uses one of the arrays. See Pipeline::Unblock.
   bool blocked = false;
 
   // Filled in by the pipeline.
   std::uint64_t order = 0;
-  std::uint64_t round = 0;
+  std::uint64_t sequence = 0;
+  std::uint32_t epoch = 0;
   std::uint32_t blocks_left = 0;
 };
 
-// A worker's logic, with no I/O and no clock. It cuts transfers into blocks and sends them by
-// priority, as far as each server's credit allows.
+// A worker's or reader's logic, with no I/O and no clock. It cuts transfers into blocks and sends
+// them by priority to their primaries, as far as each server's credit allows.
 //
 // A block has one request out at a time, and takes its key's transfers in order. So a pull sees the
 // worker's earlier pushes, a server has one open round per block, and a key's blocks still flow
-// independently of each other.
+// independently of each other. A request that is refused, or whose link breaks, is sent again.
 class Pipeline {
  public:
   struct Effects {
-    // Addressed by server rank.
+    // Only for links that are up.
     std::vector<Outgoing> messages;
     std::vector<std::shared_ptr<Completion>> finished;
   };
 
-  // `windows` is each server's credit, in bytes.
-  Pipeline(ShardMap map, const std::vector<std::uint64_t>& windows);
+  Pipeline(std::shared_ptr<const JobMap> map, std::uint32_t epoch);
+
+  const JobMap& map() const { return *map_; }
+  // Links to the servers that it drops have gone down before.
+  void SetMap(std::shared_ptr<const JobMap> map);
+  // `window` is the server's credit, in bytes.
+  void OnLinkUp(ServerId server, std::uint64_t window);
+  void OnLinkDown(ServerId server);
 
   void Add(std::shared_ptr<Transfer> transfer);
   void Unblock(Transfer& transfer);
+  // The number of the next push of a key, if it has had a transfer.
+  void SetSequence(KeyId key, std::uint64_t sequence);
 
-  // Tells the servers not to wait for this worker, key by key as their transfers end. Transfers
-  // that are added from now on are held until Resume, which starts the next epoch.
+  // Tells the servers not to wait for this worker in this epoch, key by key as their transfers end.
+  // Transfers that are added from now on, but for a scratch key's, are held until Resume.
   void SitOut(bool for_good);
+  void NextEpoch();
   void Resume();
 
-  // A status that is not OK says why the batch was dropped, whole and with no effect.
-  absl::Status OnBatch(int server, const Batch& batch);
+  // Ignores the answers that it does not await.
+  void OnBatch(ServerId server, const Batch& batch);
   // The user's own memory, for the reply to a pull.
-  Buffer Place(int server, std::string_view header, std::size_t size);
+  Buffer Place(ServerId server, std::string_view header, std::size_t size);
 
   // Moves all that may be sent into the effects.
   void Flush();
   // The caller empties them.
   Effects& effects() { return effects_; }
+  // Flush has requests to send once a van has let go of their memory, of which it gives no sign.
+  bool recalling() const { return !recalls_.empty(); }
 
-  bool Awaits(int server) const { return links_[server].unanswered > 0; }
+  bool Awaits(ServerId server) const;
   // The label of a key for which it does.
-  std::string AwaitedKey(int server);
+  std::string AwaitedKey(ServerId server);
 
  private:
   struct BlockState {
     // The position in the key's queue of the transfer that the block is at.
     std::uint64_t position = 0;
-    enum : std::uint8_t { kIdle, kReady, kSent } stage = kIdle;
+    enum : std::uint8_t { kIdle, kReady, kSent, kRecalled } stage = kIdle;
+    // Of a request that has been sent.
+    ServerId server = kNoServer;
+    std::uint32_t ticket = 0;
   };
   struct KeyState {
+    std::shared_ptr<const KeySpec> spec;
     std::deque<std::shared_ptr<Transfer>> queue;
     std::uint64_t front_position = 0;
     std::vector<BlockState> blocks;
-    std::uint32_t epoch = 0;
-    std::uint64_t next_round = 0;
+    std::uint64_t next_sequence = 0;
 
     Transfer& At(std::uint32_t block) { return *queue[blocks[block].position - front_position]; }
   };
@@ -99,29 +126,46 @@ class Pipeline {
       return std::tie(priority, other.order, other.block) < std::tie(other.priority, order, block);
     }
   };
-  struct Link {
+  struct Connection {
     BatchWriter writer;
     std::uint64_t window;
+    // Stands in as the owner of the users' memory that the van is given.
+    std::shared_ptr<void> loan;
     std::uint64_t credit_used = 0;
-    std::priority_queue<Ready> ready;
     std::uint64_t unanswered = 0;
+  };
+  struct Link {
+    std::optional<Connection> connection;
+    std::priority_queue<Ready> ready;
+  };
+  // Requests that were out on a lost connection. If another server answered them while the van
+  // could still touch their memory, the user might free it under the van.
+  struct Recall {
+    std::shared_ptr<void> loan;
+    std::vector<std::pair<KeyState*, std::uint32_t>> blocks;
   };
 
   void Advance(KeyState& key, std::uint32_t block);
-  bool SendNext(Link& link);
-  KeyState* Awaiting(int server, const Record& reply);
+  bool SendNext(ServerId server, Link& link);
+  KeyState* Awaiting(ServerId server, const Record& reply);
+  void Accept(KeyState& key, const Batch& batch, std::size_t index);
   void Retire(KeyState& key);
+  void ResendRecalled();
+  proto::Control Notice() const;
   void TellServers(const proto::Control& message);
 
-  ShardMap map_;
+  std::shared_ptr<const JobMap> map_;
   BufferPool pool_;
   Effects effects_;
-  std::vector<Link> links_;
+  std::map<ServerId, Link> links_;
+  std::vector<Recall> recalls_;
   // Stable addresses, for Ready.
   std::unordered_map<KeyId, KeyState> keys_;
   std::uint64_t next_order_ = 0;
-  std::uint32_t epoch_ = 0;
-  bool sitting_out_ = false;
+  std::uint32_t last_ticket_ = 0;
+  std::uint32_t epoch_;
+  enum class Attendance { kPresent, kSittingOut, kLeaving } attendance_ = Attendance::kPresent;
+  bool holding_ = false;
   std::vector<std::shared_ptr<Transfer>> held_;
   proto::Control release_;
 };

@@ -1,30 +1,30 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "protocol/placement.h"
+#include "protocol/job_map.h"
 #include "updater/rule.h"
 
 namespace kvstore {
 
-// The most memory that each server can need for the job's keys. Every worker keeps the same sums,
-// so all refuse a key that does not fit, before any server has heard of it.
+// The most memory that each server can need for the job's keys under one map. Every worker keeps
+// the same sums, so all refuse a key that does not fit, before any server has heard of it.
 class ServerMemory {
  public:
   using Needs = std::vector<std::uint64_t>;
 
-  // A block can have `parked_pushes` waiting in its one open round. `job` outlives this.
-  ServerMemory(const proto::Job& job, ShardMap map, int parked_pushes);
+  // A block can have `parked_pushes` waiting in its one open round.
+  ServerMemory(std::shared_ptr<const JobMap> map, int parked_pushes);
 
   // The needs with `key` added, if they fit.
   absl::StatusOr<Needs> With(const KeySpec& key, const RuleTraits& optimizer) const;
   void Accept(Needs needs) { needs_ = std::move(needs); }
 
  private:
-  const proto::Job& job_;
-  ShardMap map_;
+  std::shared_ptr<const JobMap> map_;
   int parked_pushes_;
   Needs needs_;
 };

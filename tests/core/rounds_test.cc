@@ -204,7 +204,8 @@ TEST(Init, MismatchFailsOnlyItsCaller) {
 TEST(Init, KeyThatRankZeroNeverMakesIsAnErrorAndNoHang) {
   Cluster().Run([](KVStore& kv) {
     if (kv.rank() == 1) {
-      EXPECT_ERROR(kv.Init("typo", Make({1}, {1})), kNotFound, "worker 0, which has entered Join");
+      EXPECT_ERROR(kv.Init("typo", Make({1}, {1})), kNotFound,
+                   "entered Join or a collective call without calling Init");
     }
     kv.Barrier();
     if (kv.rank() == 1) {

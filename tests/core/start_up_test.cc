@@ -27,6 +27,7 @@ TEST(StartUp, NodesComeInAnyOrderAndGetTheFreeRanks) {
   const Cluster cluster({.workers = 3, .servers = 1});
   std::array<int, 3> ranks{};
   std::vector<Outcome> nodes;
+  nodes.reserve(5);
   for (int i = 0; i < 3; ++i) {
     nodes.push_back(cluster.StartWorker(cluster.Variables("worker", i == 2 ? 0 : -1),
                                         [&ranks, i](KVStore& kv) { ranks.at(i) = kv.rank(); }));
@@ -49,6 +50,10 @@ TEST(StartUp, MisfitsAreRefusedAtOnceAndTheJobGoesOn) {
               HasSubstr("DMLC_NUM_WORKER=3, but the scheduler has 2"));
   EXPECT_THAT(refusal("DMLC_NUM_SERVER", 4),
               HasSubstr("DMLC_NUM_SERVER=4, but the scheduler has 1"));
+  EXPECT_THAT(refusal("KVSTORE_REPLICAS", 1), HasSubstr("REPLICAS=1, but the scheduler has 2"));
+  EXPECT_THAT(refusal("KVSTORE_ON_WORKER_DEATH", "wait"),
+              HasSubstr("wait, but the scheduler has fail"));
+  EXPECT_THAT(refusal("KVSTORE_SECRET", "other"), HasSubstr("not have the scheduler's secret"));
   EXPECT_THAT(refusal("KVSTORE_VAN", "memory"), HasSubstr("memory, but the scheduler has zmq"));
   EXPECT_THAT(refusal("KVSTORE_VAN", "pigeon"), AllOf(HasSubstr("pigeon"), HasSubstr("zmq")));
 
@@ -64,7 +69,8 @@ TEST(StartUp, MisfitsAreRefusedAtOnceAndTheJobGoesOn) {
   started.wait();
   EXPECT_THAT(cluster.StartWorker(cluster.Variables("worker"), CountWorkers).get(),
               HasSubstr("one too many: the job has its 2 workers"));
-  EXPECT_THAT(cluster.StartService(cluster.Variables("server")).get(), HasSubstr("one too many"));
+  EXPECT_THAT(cluster.StartService(cluster.Variables("server", 0)).get(),
+              HasSubstr("its rank is taken by server 0"));
   EXPECT_THAT(cluster.StartService(cluster.Variables("scheduler")).get(),
               AllOf(HasSubstr("127.0.0.1:"), HasSubstr("in use"), HasSubstr("DMLC_PS_ROOT_PORT")));
   surplus_refused.count_down();

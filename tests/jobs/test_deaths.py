@@ -1,4 +1,4 @@
-"""A node that dies or freezes gives every survivor an error that names it."""
+"""A death that the job cannot survive gives every other node an error that names it."""
 
 import signal
 import time
@@ -7,6 +7,7 @@ import pytest
 
 
 def start_training(job):
+    job.variables |= {"KVSTORE_REPLICAS": 1}
     job.start_the_rest("train_on")
     for rank in range(2):
         job.nodes[f"worker {rank}"].await_log("training")
@@ -20,15 +21,12 @@ def assert_survivors_name(job, victim, seconds):
             continue
         assert node.wait(max(deadline - time.monotonic(), 0)) == 1, node.log
         last_line = node.log.splitlines()[-1]
-        if victim == "scheduler":
-            assert "the scheduler at 127.0.0.1:" in last_line
-        else:
-            assert f"{victim} (host " in last_line
-            assert f"pid {pid})" in last_line
+        assert f"{victim} (host " in last_line
+        assert f"pid {pid})" in last_line
 
 
 @pytest.mark.parametrize("shm", [1, 0])
-@pytest.mark.parametrize("victim", ["worker 1", "server 0", "scheduler"])
+@pytest.mark.parametrize("victim", ["worker 1", "server 0"])
 def test_killed_node_is_named_within_five_seconds(job, victim, shm):
     job.variables |= {"KVSTORE_SHM": shm}
     start_training(job)
@@ -36,7 +34,7 @@ def test_killed_node_is_named_within_five_seconds(job, victim, shm):
     assert_survivors_name(job, victim, seconds=5)
 
 
-@pytest.mark.parametrize("victim", ["worker 0", "server 1", "scheduler"])
+@pytest.mark.parametrize("victim", ["worker 0", "server 1"])
 def test_frozen_node_is_named_long_before_the_timeout(job, victim):
     job.variables |= {"KVSTORE_HEARTBEAT_TIMEOUT": 2, "KVSTORE_TIMEOUT": 600}
     start_training(job)

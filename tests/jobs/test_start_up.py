@@ -102,7 +102,7 @@ def test_server_behind_a_forwarder(job):
     with reserve_port() as inner, socket.create_server(("127.0.0.1", 0)) as outer:
         outer.settimeout(DEADLINE)
         port = inner.getsockname()[1]
-        threading.Thread(target=forward, args=(outer, port, 2, moved), daemon=True).start()
+        threading.Thread(target=forward, args=(outer, port, 3, moved), daemon=True).start()
         job.start(
             "server 0",
             KVSTORE_BIND=f"127.0.0.1:{port}",

@@ -24,6 +24,7 @@ class CoordinatorTest : public testing::Test {
     hello.set_van(config_.van);
     hello.set_store_type(type);
     hello.mutable_node()->set_host("h");
+    hello.mutable_node()->set_incarnation(connection);
     hello.mutable_node()->set_pid(static_cast<std::int64_t>(connection));
     EXPECT_TRUE(coordinator_.OnMessage({0, connection}, request, At(0s)).ok());
     return coordinator_.TakeEffects().messages.at(0).second.error().message();
@@ -45,7 +46,7 @@ class CoordinatorTest : public testing::Test {
   }
 
   const Config config_{.num_workers = 2, .num_servers = 1};
-  Coordinator coordinator_{config_, 42, At(0s)};
+  Coordinator coordinator_{config_, 42, 1, At(0s)};
 };
 
 TEST_F(CoordinatorTest, TakenRankAndAnotherStoreTypeAreRefused) {
@@ -54,6 +55,7 @@ TEST_F(CoordinatorTest, TakenRankAndAnotherStoreTypeAreRefused) {
   EXPECT_THAT(Hello(3, Role::kWorker, 0, "dist_async"),
               HasSubstr("'dist_async' store, but an earlier worker created 'dist_sync'"));
   coordinator_.OnLost({0, 2}, "closed", At(0s));
+  coordinator_.OnTick(At(1s));
   EXPECT_EQ(Verdict(), "none");
 }
 
@@ -80,6 +82,8 @@ TEST_F(CoordinatorTest, FirstFailureIsTheVerdictForAll) {
   StartJob();
   coordinator_.OnLost({0, 3}, "closed", At(1s));
   coordinator_.OnLost({0, 1}, "closed", At(1s));
+  EXPECT_EQ(coordinator_.next_deadline(), At(1s + Coordinator::kTimeToRedial));
+  coordinator_.OnTick(coordinator_.next_deadline());
   EXPECT_THAT(Verdict(), HasSubstr("server 0 (host h, pid 3) is gone"));
   EXPECT_FALSE(coordinator_.MayExit(At(1s)));
   coordinator_.OnLost({0, 2}, "closed", At(1s));

@@ -9,10 +9,35 @@
 #include "protocol/batch.h"
 #include "protocol/control.h"
 #include "protocol/frame.h"
+#include "scheduler/layout.h"
 
 namespace kvstore {
 
 inline Instant At(Duration since_start) { return Instant(since_start); }
+
+// Adds a server, and returns its id.
+inline ServerId AddServer(proto::JobMap& map, int rank, const std::string& host = "h") {
+  proto::Seat& seat = *map.add_servers();
+  seat.set_rank(rank);
+  seat.mutable_node()->set_host(host);
+  seat.mutable_node()->set_incarnation(std::uint64_t{1000} * map.servers_size());
+  return map.servers_size() - 1;
+}
+
+// The first map of a job.
+inline proto::JobMap MapOf(int workers, int servers, int shards = 4096, int replicas = 2) {
+  proto::JobMap map;
+  map.mutable_version()->set_number(1);
+  map.set_replicas(replicas);
+  for (int rank = 0; rank < workers; ++rank) map.add_workers()->set_rank(rank);
+  for (int rank = 0; rank < servers; ++rank) AddServer(map, rank);
+  DealShards(map, shards, servers);
+  return map;
+}
+
+inline std::shared_ptr<const JobMap> Parsed(const proto::JobMap& map) {
+  return JobMap::FromProto(map).value();
+}
 
 inline KeySpec SpecOf(const std::string& name, std::int64_t floats) {
   return KeySpec::For(name, NDArray::Empty({floats}), /*unsplit=*/false).value();
@@ -22,10 +47,9 @@ inline Buffer Floats(const std::vector<float>& values) {
   return ArrayAccess::Bytes(NDArray::FromVector(values));
 }
 
-inline std::shared_ptr<const WireSettings> SettingsOf(const std::string& optimizer,
-                                                      const Options& options = {}) {
-  return std::make_shared<WireSettings>(
-      WireSettings{ToProto(optimizer, options).SerializeAsString()});
+inline std::shared_ptr<const Note> SettingsOf(const std::string& optimizer,
+                                              const Options& options = {}) {
+  return std::make_shared<Note>(Note{ToProto(optimizer, options).SerializeAsString()});
 }
 
 inline absl::StatusOr<Batch> ParseBatch(const Message& message) {
@@ -36,8 +60,7 @@ inline absl::StatusOr<Batch> ParseBatch(const Message& message) {
 
 // A message with one record.
 inline Message Pack(const Record& record, Buffer payload = {},
-                    const std::shared_ptr<const WireSettings>& settings = {},
-                    std::uint64_t credit = 0) {
+                    const std::shared_ptr<const Note>& settings = {}, std::uint64_t credit = 0) {
   BufferPool pool;
   std::vector<Outgoing> out;
   BatchWriter writer(0, pool, out);

@@ -11,9 +11,13 @@ using testing::IsEmpty;
 constexpr std::int64_t kBlockFloats = KeySpec::kBlockBytes / sizeof(float);
 const std::uint64_t kBlockCredit = CreditFor(Op::kPush, KeySpec::kBlockBytes);
 
-// One server, with credit for two blocks.
+// Server 0 has the one shard, and server 1 its backup. Each gives credit for two blocks.
 class PipelineTest : public testing::Test {
  protected:
+  PipelineTest() {
+    for (const ServerId server : {0, 1}) pipeline_.OnLinkUp(server, 2 * kBlockCredit);
+  }
+
   Buffer Add(const std::string& key, int blocks, Op op, int priority = 0) {
     const Buffer array = ArrayAccess::Bytes(NDArray::Zeros({blocks * kBlockFloats}));
     names_[KeyIdOf(key)] = key;
@@ -33,7 +37,8 @@ class PipelineTest : public testing::Test {
     pipeline_.Flush();
     std::vector<std::string> sent;
     for (const Outgoing& outgoing : pipeline_.effects().messages) {
-      const Batch batch = ParseBatch(outgoing.message).value();
+      const Batch batch = ParseBatch(outgoing.message).value_or(Batch{});
+      last_sent_ = outgoing;
       for (const Record& record : batch.records) {
         unanswered_.push_back(record);
         sent.push_back(absl::StrFormat("%s %s%d", Pushes(record.op) ? "push" : "pull",
@@ -47,10 +52,18 @@ class PipelineTest : public testing::Test {
   void AnswerOldestPush() {
     const Message reply = Pack(unanswered_.front(), {}, {}, kBlockCredit);
     unanswered_.pop_front();
-    ASSERT_TRUE(pipeline_.OnBatch(0, ParseBatch(reply).value()).ok());
+    pipeline_.OnBatch(0, ParseBatch(reply).value());
   }
 
-  Pipeline pipeline_{ShardMap::Even(1), {2 * kBlockCredit}};
+  void HandOver() {
+    map_.set_primary(0, 1);
+    map_.set_backup(0, 0);
+    pipeline_.SetMap(Parsed(map_));
+  }
+
+  proto::JobMap map_ = MapOf(1, 2, 1);
+  Pipeline pipeline_{Parsed(map_), 0};
+  Outgoing last_sent_{};
   std::map<KeyId, std::string> names_;
   std::deque<Record> unanswered_;
 };
@@ -87,7 +100,33 @@ TEST_F(PipelineTest, OnlyAnAwaitedReplyIsPlacedInTheUsersArray) {
   EXPECT_EQ(place(reply, KeySpec::kBlockBytes + 4), nullptr);
   reply.block = 2;
   EXPECT_EQ(place(reply, KeySpec::kBlockBytes), nullptr);
-  EXPECT_FALSE(pipeline_.OnBatch(0, ParseBatch(Pack(reply)).value()).ok());
+  reply = unanswered_.back();
+  ++reply.ticket;
+  EXPECT_EQ(place(reply, KeySpec::kBlockBytes), nullptr);
+}
+
+TEST_F(PipelineTest, RequestStaysWithALiveServerUntilThatRefusesIt) {
+  Add("a", 1, Op::kPush);
+  Sent();
+  HandOver();
+  EXPECT_THAT(Sent(), IsEmpty());
+  unanswered_.front().op = Op::kRefused;
+  AnswerOldestPush();
+  EXPECT_THAT(Sent(), ElementsAre("push a0"));
+  EXPECT_EQ(last_sent_.to, 1);
+  EXPECT_EQ(unanswered_.front().sequence, 0);
+}
+
+TEST_F(PipelineTest, RequestOfALostLinkIsSentAgainOnlyOnceTheVanHasLetGoOfItsMemory) {
+  Add("a", 1, Op::kPush);
+  Sent();
+  Buffer in_the_van = std::exchange(last_sent_, {}).message.body;
+  pipeline_.OnLinkDown(0);
+  HandOver();
+  EXPECT_THAT(Sent(), IsEmpty());
+  in_the_van = {};
+  EXPECT_THAT(Sent(), ElementsAre("push a0"));
+  EXPECT_EQ(last_sent_.to, 1);
 }
 
 }  // namespace

@@ -12,6 +12,19 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
+// Opens a session for each worker, whose id is its rank plus 1, and gives the key its first value.
+void SetUpKey(ShardStore& store, const KeySpec& key) {
+  for (int rank = static_cast<int>(store.sessions().all().size());
+       rank < store.map()->proto().workers_size(); ++rank) {
+    store.Open(Role::kWorker, rank);
+  }
+  proto::Control introduce;
+  *introduce.mutable_introduce()->add_keys() = key.ToProto();
+  EXPECT_TRUE(store.OnControl(1, introduce, At(0s)).ok());
+  const Message init = Pack({.key = key.id(), .op = Op::kInit}, Floats({0}));
+  EXPECT_TRUE(store.OnBatch(1, ParseBatch(init).value(), At(0s)).ok());
+}
+
 class ShardStoreTest : public testing::Test {
  protected:
   // What the store has sent since the last call.
@@ -22,39 +35,36 @@ class ShardStoreTest : public testing::Test {
   };
 
   ShardStoreTest() {
-    proto::Control declare;
-    *declare.mutable_declare()->mutable_key() = key_.ToProto();
-    EXPECT_TRUE(store_.OnControl(0, declare, At(0s)).ok());
-    EXPECT_TRUE(Deliver(0, Pack({.key = key_.id(), .op = Op::kInit}, Floats({0}))).ok());
+    SetUpKey(store_, key_);
     Drain();
   }
 
   absl::Status Deliver(int rank, const Message& message, Duration when = 0s) {
-    return store_.OnBatch(rank, ParseBatch(message).value(), At(when));
+    return store_.OnBatch(rank + 1, ParseBatch(message).value(), At(when));
   }
 
-  absl::Status Push(int rank, Buffer gradient, std::uint64_t round = 0, Duration when = 0s,
+  absl::Status Push(int rank, Buffer gradient, std::uint64_t sequence = 0, Duration when = 0s,
                     const Options& options = {}) {
-    const Record record{.key = key_.id(), .round = round, .op = Op::kPushPull};
+    const Record record{.key = key_.id(), .sequence = sequence, .op = Op::kPushPull};
     return Deliver(rank, Pack(record, std::move(gradient), SettingsOf("add", options)), when);
   }
 
   Sent Drain() {
     store_.Flush();
     Sent sent;
-    for (const auto& [rank, message] : store_.effects().messages) {
+    for (const auto& [session, message] : std::exchange(store_.effects().to_sessions, {})) {
       const absl::StatusOr<Batch> batch = ParseBatch(message);
       if (!batch.ok()) continue;
-      sent.credit.at(rank) += batch->credit;
-      if (!batch->records.empty()) sent.answered.push_back(rank);
+      sent.credit.at(session - 1) += batch->credit;
+      if (!batch->records.empty()) sent.answered.push_back(session - 1);
       if (batch->body.size > 0) std::memcpy(&sent.values.emplace_back(), batch->body.data, 4);
     }
-    store_.effects().messages.clear();
     return sent;
   }
 
   const KeySpec key_ = SpecOf("w", 1);
-  ShardStore store_{{.num_workers = 3, .map = ShardMap::Even(1), .timeout = 600s}, Registry()};
+  const Config config_;
+  ShardStore store_{config_, 0, Parsed(MapOf(3, 1)), Registry()};
 };
 
 TEST_F(ShardStoreTest, SumGoesInRankOrderWhateverTheArrival) {
@@ -72,15 +82,28 @@ TEST_F(ShardStoreTest, DuplicateCannotStandInForAWorker) {
   EXPECT_THAT(Drain().values, ElementsAre(3, 3, 3));
 }
 
+TEST_F(ShardStoreTest, PushThatIsSentAgainIsAnsweredAndNotApplied) {
+  for (const int rank : {0, 1, 2}) ASSERT_TRUE(Push(rank, Floats({1})).ok());
+  Drain();
+  ASSERT_TRUE(Push(1, Floats({100})).ok());
+  EXPECT_THAT(Drain().values, ElementsAre(3));
+}
+
+TEST_F(ShardStoreTest, PushAfterOneThatThisCopyLacksFailsTheJob) {
+  ASSERT_TRUE(Push(0, Floats({1}), /*sequence=*/1).ok());
+  ASSERT_TRUE(store_.effects().failure);
+  EXPECT_TRUE(absl::IsDataLoss(store_.effects().failure->status));
+}
+
 TEST_F(ShardStoreTest, CreditAndBorrowedMemoryReturnAtParkingAndNotAtTheRoundsEnd) {
   const std::uint64_t cost = CreditFor(Op::kPushPull, 4);
   const Buffer borrowed = Floats({5});
   ASSERT_TRUE(Push(0, borrowed).ok());
-  EXPECT_EQ(store_.Park(At(0s)), At(ShardStore::kGraceBeforeParking));
+  EXPECT_EQ(store_.Park(At(0s)), At(Rounds::kGraceBeforeParking));
   EXPECT_THAT(Drain().credit, ElementsAre(0, 0, 0));
   EXPECT_GT(borrowed.owner.use_count(), 1);
 
-  EXPECT_EQ(store_.Park(At(ShardStore::kGraceBeforeParking)), std::nullopt);
+  EXPECT_EQ(store_.Park(At(Rounds::kGraceBeforeParking)), std::nullopt);
   EXPECT_THAT(Drain().credit, ElementsAre(cost, 0, 0));
   EXPECT_EQ(borrowed.owner.use_count(), 1);
 
@@ -92,20 +115,14 @@ TEST_F(ShardStoreTest, CreditAndBorrowedMemoryReturnAtParkingAndNotAtTheRoundsEn
 }
 
 TEST(ShardStore, WorkersThatWaitForEachOtherAreParkedAtOnce) {
-  ShardStore store({.num_workers = 2, .map = ShardMap::Even(1), .timeout = 600s}, Registry());
-  for (const int rank : {0, 1}) {
-    const KeySpec key = SpecOf(std::to_string(rank), 1);
-    proto::Control declare;
-    *declare.mutable_declare()->mutable_key() = key.ToProto();
-    ASSERT_TRUE(store.OnControl(0, declare, At(0s)).ok());
-    const Message init = Pack({.key = key.id(), .op = Op::kInit}, Floats({0}));
-    ASSERT_TRUE(store.OnBatch(0, ParseBatch(init).value(), At(0s)).ok());
-  }
+  const Config config;
+  ShardStore store(config, 0, Parsed(MapOf(2, 1)), Registry());
+  for (const char* name : {"0", "1"}) SetUpKey(store, SpecOf(name, 1));
   const std::array gradients = {Floats({1}), Floats({1})};
   for (const int rank : {0, 1}) {
     const Record push{.key = KeyIdOf(std::to_string(rank)), .op = Op::kPush};
     Batch batch = ParseBatch(Pack(push, gradients.at(rank), SettingsOf("add"))).value();
-    ASSERT_TRUE(store.OnBatch(rank, std::move(batch), At(0s)).ok());
+    ASSERT_TRUE(store.OnBatch(rank + 1, std::move(batch), At(0s)).ok());
     store.Park(At(0s));
     EXPECT_EQ(gradients[0].owner.use_count(), rank == 0 ? 2 : 1);
   }
@@ -113,7 +130,7 @@ TEST(ShardStore, WorkersThatWaitForEachOtherAreParkedAtOnce) {
 
 TEST_F(ShardStoreTest, BadRecordsAreRefusedWithNoEffect) {
   EXPECT_FALSE(Push(0, Floats({1, 2})).ok());
-  EXPECT_FALSE(Push(0, Floats({1}), /*round=*/1).ok());
+  EXPECT_FALSE(Deliver(0, Pack({.key = key_.id(), .op = Op::kConfirm})).ok());
   EXPECT_FALSE(Deliver(0, Pack({.key = key_.id(), .op = Op::kPush}, Floats({1}))).ok());
   EXPECT_FALSE(Deliver(0, Pack({.key = key_.id(), .block = 1})).ok());
   EXPECT_FALSE(Deliver(0, Pack({.key = key_.id() + 1})).ok());

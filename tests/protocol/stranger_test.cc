@@ -85,7 +85,7 @@ TEST(Stranger, WorkerOfAnotherJobCannotAttach) {
   Cluster({.workers = 1, .servers = 1, .variables = {{"PORT", port.number()}}}).Run([&](KVStore&) {
     Stranger stranger;
     proto::Control message;
-    message.mutable_attach()->set_job_id(1);
+    message.mutable_attach()->mutable_map()->set_job_id(1);
     stranger.van().Send(stranger.van().Connect(Loopback(port.number())), Encode(message));
     EXPECT_THAT(stranger.Await().second, HasSubstr("a server of another job"));
   });

@@ -2,7 +2,6 @@
 #include <cstring>
 
 #include "protocol/helpers.h"
-#include "protocol/placement.h"
 
 namespace kvstore {
 namespace {
@@ -23,8 +22,8 @@ TEST(BatchWriter, SmallPayloadsShareAMessageAndLargeOnesAreNotCopied) {
 
   const Batch small = ParseBatch(out[0].message).value();
   ASSERT_EQ(small.records.size(), 3);
-  ASSERT_EQ(small.settings.size(), 1);
-  EXPECT_EQ(small.settings[0].encoded, sgd->encoded);
+  ASSERT_EQ(small.notes.size(), 1);
+  EXPECT_EQ(small.notes[0].encoded, sgd->encoded);
   EXPECT_EQ(small.offsets[2], kPayloadAlignment);
   EXPECT_EQ(std::memcmp(small.PayloadData(2), Floats({2, 3}).data, 8), 0);
 }
@@ -56,19 +55,6 @@ TEST(KeySpec, SizesAre64Bit) {
 
 // Every node of a job must place a key alike, whatever compiled it.
 TEST(Placement, KeyIdsAreFixed) { EXPECT_EQ(KeyIdOf("fc1.weight"), 0xaa901a03a7db934aU); }
-
-TEST(Placement, LoadIsEvenForOneLargeKeyAndForManySmallOnes) {
-  for (const int servers : {2, 3, 7}) {
-    const ShardMap map = ShardMap::Even(servers);
-    std::vector<int> of_large(servers), of_small(servers);
-    for (int i = 0; i < 1000 * servers; ++i) {
-      ++of_large[map.ServerOf(KeyIdOf("w"), i)];
-      ++of_small[map.ServerOf(KeyIdOf(std::to_string(i)), 0)];
-    }
-    EXPECT_THAT(of_large, testing::Each(testing::AllOf(testing::Ge(997), testing::Le(1003))));
-    EXPECT_THAT(of_small, testing::Each(testing::AllOf(testing::Ge(900), testing::Le(1100))));
-  }
-}
 
 TEST(Control, OptionsOfEveryKindSurviveTheWire) {
   const Options options = {{"a", 0.1}, {"b", false}, {"c", "\xff text"}, {"d", {0.9, 0.999}}};

@@ -14,5 +14,6 @@ using Operands = std::span<const std::string>;
 absl::Status ListCheckpoint(Operands operands);
 absl::Status VerifyCheckpoint(Operands operands);
 absl::Status ExportCheckpoint(Operands operands);
+absl::Status DrainServer(Operands operands);
 
 }  // namespace kvctl

@@ -38,6 +38,10 @@ const std::vector<Command> kCommands = {
      {"PATH", "OUT.safetensors"},
      "Writes a checkpoint's values as one plain safetensors file.",
      ExportCheckpoint},
+    {{"drain"},
+     {"JOB_FILE", "RANK"},
+     "Moves a server's shards to the others, and waits until it has left.",
+     DrainServer},
 };
 
 constexpr int kFailed = 1;

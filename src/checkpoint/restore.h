@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "checkpoint/reader.h"
+#include "checkpoint/writer.h"
+
+namespace kvstore {
+
+// Gives `take` the checkpoint's blocks that are `wanted`, each key's in order. A key that is among
+// the `existing` is split as that is, and must have its type and shape. If `take` returns false,
+// the call is cancelled.
+absl::Status ReadBlocks(const Checkpoint& checkpoint,
+                        std::span<const std::shared_ptr<const KeySpec>> existing,
+                        const std::function<bool(KeyId key, std::uint32_t block)>& wanted,
+                        const std::function<bool(SavedBlock)>& take);
+
+}  // namespace kvstore

@@ -1,0 +1,77 @@
+#include "node/host.h"
+
+#include <future>
+#include <random>
+#include <thread>
+#include <utility>
+
+#include "base/endpoint.h"
+#include "van/catalog.h"
+
+namespace kvstore {
+namespace {
+
+class SystemThread final : public Host::Thread {
+ public:
+  explicit SystemThread(std::function<void()> work) {
+    std::promise<void> ending;
+    ended_ = ending.get_future();
+    thread_ = std::thread([work = std::move(work), ending = std::move(ending)]() mutable {
+      work();
+      ending.set_value();
+    });
+  }
+  ~SystemThread() override {
+    if (thread_.joinable()) thread_.detach();
+  }
+
+  bool JoinWithin(Duration limit) override {
+    if (ended_.wait_for(limit) != std::future_status::ready) return false;
+    Join();
+    return true;
+  }
+
+  void Join() override {
+    if (thread_.joinable()) thread_.join();
+  }
+
+ private:
+  std::future<void> ended_;
+  std::thread thread_;
+};
+
+class Machine final : public Host {
+ public:
+  std::string Name() override { return HostName(); }
+  Instant Now() override { return Clock::now(); }
+
+  std::uint64_t CalendarMicroseconds() override {
+    return std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+  }
+
+  std::uint64_t Random() override {
+    std::random_device source;
+    return std::uniform_int_distribution<std::uint64_t>()(source);
+  }
+
+  std::unique_ptr<Van> MakeControlVan() override { return MakeZmqVan(); }
+
+  std::unique_ptr<Thread> Run(EventLoop& loop, EventLoop::Handler& handler,
+                              std::function<void(absl::Status)> done) override {
+    return Spawn([&loop, &handler, done = std::move(done)] { done(loop.Run(handler)); });
+  }
+
+  std::unique_ptr<Thread> Spawn(std::function<void()> work) override {
+    return std::make_unique<SystemThread>(std::move(work));
+  }
+};
+
+}  // namespace
+
+Host& ThisMachine() {
+  // Never destroyed: a store may be closed while the process exits.
+  static Machine& machine = *new Machine;
+  return machine;
+}
+
+}  // namespace kvstore

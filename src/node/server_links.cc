@@ -1,0 +1,216 @@
+#include "node/server_links.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "glog/logging.h"
+
+namespace kvstore {
+namespace {
+
+// Little enough to stay in the cache between one process and the next.
+constexpr std::uint64_t kShmWindow = std::uint64_t{1} << 20;
+// Covers 1 ms of round trip at 16 Gbit/s, for each server.
+constexpr std::uint64_t kNetworkWindow = std::uint64_t{2} << 20;
+
+constexpr Duration kRetryPause = std::chrono::milliseconds(100);
+// A new server is known to be listening: only name services and forwarders can still be on their
+// way.
+constexpr Duration kLongestFirstConnect = std::chrono::seconds(60);
+// Longer than a van takes to give up on a connection.
+constexpr Duration kProbeLife = std::chrono::seconds(10);
+
+}  // namespace
+
+void ServerLinks::SetMap(std::shared_ptr<const JobMap> map, Instant now) {
+  map_ = std::move(map);
+  for (auto it = links_.begin(); it != links_.end();) {
+    auto& [server, link] = *it;
+    if (map_->Serves(server)) {
+      if (link.peer) loop_.Send(*link.peer, map_->message());
+      ++it;
+    } else {
+      Hang(server, link);
+      it = links_.erase(it);
+    }
+  }
+  for (const ServerId server : LiveServers(map_->proto())) {
+    const proto::Node& node = map_->server(server).node();
+    if (node.incarnation() == member_.incarnation()) continue;
+    links_.try_emplace(server, Link{.shm = vans_.shm && !node.shm_address().empty(),
+                                    .last_contact = now,
+                                    .silence = Patience(now)});
+  }
+  unconnected_ = std::ranges::count_if(links_, [](const auto& each) { return !each.second.peer; });
+}
+
+Instant ServerLinks::KeepConnecting(Instant now) {
+  Instant next = Instant::max();
+  if (unconnected_ == 0) return next;
+  for (auto& [server, link] : links_) {
+    if (!link.peer && now >= link.connect_at) Connect(server, link);
+    if (!link.peer) next = std::min(next, link.connect_at);
+  }
+  return next;
+}
+
+void ServerLinks::Connect(ServerId server, Link& link) {
+  const proto::Node& node = map_->server(server).node();
+  link.peer = link.shm ? loop_.Connect(*vans_.shm, node.shm_address())
+                       : loop_.Connect(vans_.network, node.address());
+  --unconnected_;
+  server_at_[*link.peer] = server;
+  proto::Control request;
+  proto::Attach& attach = *request.mutable_attach();
+  *attach.mutable_map() = map_->proto();
+  attach.set_role(static_cast<std::uint32_t>(self_.role));
+  attach.set_incarnation(member_.incarnation());
+  attach.set_attempt(++attempts_);
+  attach.set_server(server);
+  // A link that is erased is disconnected, and that drops this callback.
+  loop_.Request(*link.peer, request, [this, server, &link](const auto& reply) {
+    if (!reply.ok()) {
+      link.error = std::string(reply.status().message());
+      Hang(server, link);
+      return OnAttemptFailed(server, link, loop_.Now());
+    }
+    link.up = link.was_up = true;
+    NoteHeard(server, loop_.Now());
+    owner_.OnLinkUp(server, config_.queue_bytes.value_or(link.shm ? kShmWindow : kNetworkWindow));
+  });
+}
+
+void ServerLinks::Hang(ServerId server, Link& link) {
+  EndProbe(link);
+  if (!link.peer) return;
+  server_at_.erase(*link.peer);
+  loop_.Disconnect(*std::exchange(link.peer, std::nullopt));
+  ++unconnected_;
+  if (std::exchange(link.up, false)) owner_.OnLinkDown(server);
+}
+
+void ServerLinks::EndProbe(Link& link) {
+  if (!link.probe) return;
+  server_at_.erase(*link.probe);
+  loop_.Disconnect(*std::exchange(link.probe, std::nullopt));
+}
+
+void ServerLinks::OnLost(Peer peer, const absl::Status& reason, Instant now) {
+  const auto entry = server_at_.find(peer);
+  if (entry == server_at_.end()) return;
+  const ServerId server = entry->second;
+  Link& link = links_.at(server);
+  const bool broke = link.up && peer == link.peer;
+  link.error = std::string(reason.message());
+  Hang(server, link);
+  if (broke) {
+    link.last_contact = now;
+  } else if (!std::exchange(link.shm, false)) {
+    OnAttemptFailed(server, link, now);
+  }
+}
+
+void ServerLinks::OnAttemptFailed(ServerId server, Link& link, Instant now) {
+  link.connect_at = now + kRetryPause;
+  const Duration limit =
+      link.was_up ? config_.heartbeat_timeout : std::min(config_.timeout, kLongestFirstConnect);
+  if (now - link.last_contact < limit) return;
+  // One that could never be reached in a job that has not changed is set up wrongly, not dead.
+  if (!link.was_up && (map_->version().number == 1 || self_.role == Role::kReader)) {
+    member_.Report({absl::UnavailableError(CannotReach(server, link)),
+                    NodeId{Role::kServer, map_->server(server).rank()}});
+  } else {
+    member_.ReportUnreachable(server, CannotReach(server, link));
+  }
+}
+
+void ServerLinks::NoteHeard(ServerId server, Instant now) {
+  Link& link = links_.at(server);
+  link.last_contact = now;
+  link.silence.NoteProgress(now);
+  EndProbe(link);
+}
+
+// A server that waits for others says so, and keeps that deadline itself.
+void ServerLinks::CheckSilences(Instant now) {
+  for (auto& [server, link] : links_) {
+    if (link.was_up && !owner_.Awaits(server)) {
+      if (link.up) NoteHeard(server, now);
+      link.silence.NoteProgress(now);
+      continue;
+    }
+    // This wait has its own deadline, with a better message than a barrier's.
+    member_.NoteProgress();
+    if (link.peer && !link.shm) Probe(server, link, now);
+    // Failed attempts are to be heard of first, since the scheduler may have a remedy for those.
+    const Duration limit =
+        link.up ? config_.timeout : config_.timeout + config_.heartbeat_timeout + 2 * kRetryPause;
+    const Patience::Verdict verdict = link.silence.Check(
+        now, limit, link.up ? Patience::kQuietInTraining : Patience::kQuietAtStartUp);
+    if (verdict == Patience::Verdict::kKeepWaiting) continue;
+    const std::string message = DescribeSilence(server, link, now);
+    if (verdict == Patience::Verdict::kWarn) {
+      LOG(WARNING) << message;
+    } else {
+      member_.Report({absl::DeadlineExceededError(message),
+                      NodeId{Role::kServer, map_->server(server).rank()}});
+    }
+  }
+}
+
+// Silence alone does not tell a broken network from a long update or a huge message.
+void ServerLinks::Probe(ServerId server, Link& link, Instant now) {
+  if (link.silence.waited(now) < config_.heartbeat_timeout / 2) return;
+  if (link.probe && now - link.probe_at < kProbeLife) return;
+  EndProbe(link);
+  link.probe = loop_.Connect(vans_.network, map_->server(server).node().address());
+  link.probe_at = now;
+  server_at_[*link.probe] = server;
+}
+
+std::optional<ServerId> ServerLinks::ServerAt(Peer peer) const {
+  const auto found = server_at_.find(peer);
+  if (found == server_at_.end() || PeerOf(found->second) != peer) return std::nullopt;
+  return found->second;
+}
+
+std::optional<Peer> ServerLinks::PeerOf(ServerId server) const {
+  const auto found = links_.find(server);
+  return found != links_.end() && found->second.up ? found->second.peer : std::nullopt;
+}
+
+bool ServerLinks::AllUp() const {
+  return std::ranges::all_of(links_, [](const auto& each) { return each.second.up; });
+}
+
+std::string ServerLinks::CannotReach(ServerId server, const Link& link) const {
+  const proto::Seat& seat = map_->server(server);
+  return absl::StrFormat("%s cannot reach %s at %s (%s). %s", SelfName(),
+                         Describe(Role::kServer, seat), seat.node().address(), link.error,
+                         link.was_up
+                             ? "Look at that node's log, and at the network between them."
+                             : "Give the server an address that the other nodes can reach, with "
+                               "DMLC_NODE_HOST, DMLC_INTERFACE or KVSTORE_ADVERTISE.");
+}
+
+std::string ServerLinks::DescribeSilence(ServerId server, const Link& link, Instant now) {
+  if (!link.up) {
+    return CannotReach(server, link) +
+           (member_.scheduler_away()
+                ? " Failover needs " + member_.SchedulerName() + ", which is down too."
+                : "");
+  }
+  return absl::StrFormat(
+      "%s has waited %s for %s to answer about %s%s. Look for a stuck updater there, or raise "
+      "KVSTORE_TIMEOUT.",
+      SelfName(), FormatSeconds(link.silence.waited(now)),
+      Describe(Role::kServer, map_->server(server)), owner_.DescribeAwaited(server),
+      member_.scheduler_away() ? "" : ", though its heartbeats go on");
+}
+
+std::string ServerLinks::SelfName() const {
+  return self_.role == Role::kReader ? "this reader" : Describe(self_);
+}
+
+}  // namespace kvstore

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "protocol/control.h"
+#include "protocol/key_spec.h"
+
+namespace kvstore {
+
+// One server process. Its rank, which users see, passes to its replacement; its id never does.
+using ServerId = int;
+inline constexpr ServerId kNoServer = -1;
+
+struct MapVersion {
+  std::uint64_t term = 0;
+  std::uint64_t number = 0;
+
+  auto operator<=>(const MapVersion&) const = default;
+};
+
+proto::MapVersion ToProto(MapVersion version);
+MapVersion FromProto(const proto::MapVersion& version);
+
+// Who holds a shard. The primary's followers are the other two.
+struct Copies {
+  ServerId primary = kNoServer;
+  ServerId backup = kNoServer;
+  ServerId joining = kNoServer;
+
+  bool HasFollower(ServerId server) const { return server == backup || server == joining; }
+  bool Has(ServerId server) const { return server == primary || HasFollower(server); }
+  bool operator==(const Copies&) const = default;
+};
+
+inline Copies CopiesOf(const proto::JobMap& map, int shard) {
+  return {map.primary(shard), map.backup(shard), map.joining(shard)};
+}
+
+inline bool IsLive(const proto::Seat& seat) {
+  return seat.state() == proto::Seat::PRESENT || seat.state() == proto::Seat::DRAINING;
+}
+
+// The rank of the worker, or the id of the server, that is or was this process.
+std::optional<int> FindSeat(const proto::JobMap& map, Role role, std::uint64_t incarnation);
+const proto::Seat& SeatOf(const proto::JobMap& map, Role role, int index);
+std::vector<ServerId> LiveServers(const proto::JobMap& map);
+// "server 1 (host a, pid 7)".
+std::string Describe(Role role, const proto::Seat& seat);
+
+// Who is in the job and which servers hold each shard, as the scheduler has numbered it. Immutable.
+class JobMap {
+ public:
+  static absl::StatusOr<std::shared_ptr<const JobMap>> FromProto(const proto::JobMap& map);
+
+  const proto::JobMap& proto() const { return message_.map(); }
+  // To be sent on.
+  const proto::Control& message() const { return message_; }
+  MapVersion version() const { return kvstore::FromProto(proto().version()); }
+  WorkerPolicy on_worker_death() const {
+    return static_cast<WorkerPolicy>(proto().on_worker_death());
+  }
+  bool synchronous() const { return proto().store_type() != "dist_async"; }
+
+  int num_shards() const { return proto().primary_size(); }
+  // A key's blocks go to consecutive shards, so that one large key alone loads all servers evenly.
+  int ShardOf(KeyId key, std::uint32_t block) const {
+    return static_cast<int>((key + block) % static_cast<std::uint64_t>(num_shards()));
+  }
+  Copies CopiesOf(KeyId key, std::uint32_t block) const {
+    return kvstore::CopiesOf(proto(), ShardOf(key, block));
+  }
+  ServerId PrimaryOf(KeyId key, std::uint32_t block) const {
+    return proto().primary(ShardOf(key, block));
+  }
+
+  const proto::Seat& worker(int rank) const { return proto().workers(rank); }
+  const proto::Seat& server(ServerId id) const { return proto().servers(id); }
+  bool Serves(ServerId id) const { return id < proto().servers_size() && IsLive(server(id)); }
+  // Whether `map` is of this job, and newer.
+  bool Precedes(const proto::JobMap& map) const;
+  // Fails if a restarted scheduler made this map without having heard of `earlier`. Then a copy
+  // that this map trusts may lack updates.
+  absl::Status CheckFollows(const JobMap& earlier) const;
+
+ private:
+  proto::Control message_;
+};
+
+}  // namespace kvstore

@@ -1,0 +1,236 @@
+#include "scheduler/admission.h"
+
+#include <algorithm>
+#include <set>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+
+namespace kvstore {
+namespace {
+
+constexpr std::size_t kMostNamesInALine = 8;
+// A process's last heartbeat can arrive after its replacement has.
+constexpr Duration kProofOfLife = std::chrono::milliseconds(250);
+
+int Declared(const Config& config, Role role) {
+  return role == Role::kWorker ? config.num_workers : config.num_servers;
+}
+
+std::ptrdiff_t CountFounders(const Config& config, const Roster& roster, Role role) {
+  return std::ranges::count_if(roster.entries(), [&](const Roster::Entry& entry) {
+    return entry.role() == role && IsFounder(config, entry);
+  });
+}
+
+std::vector<int> FreeRanks(const Config& config, const Roster& roster, Role role) {
+  std::set<int> taken;
+  for (const Roster::Entry& entry : roster.entries()) {
+    if (entry.role() == role) taken.insert(entry.rank);
+  }
+  std::vector<int> free;
+  for (int rank = 0; rank < Declared(config, role); ++rank) {
+    if (!taken.contains(rank)) free.push_back(rank);
+  }
+  return free;
+}
+
+absl::Status OneTooMany(int workers) {
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "it is one too many: the job has its %d worker%s. Start fewer, or raise DMLC_NUM_WORKER on "
+      "every node.",
+      workers, workers == 1 ? "" : "s"));
+}
+
+absl::Status RankTaken(const Roster::Entry& holder) {
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "its rank is taken by %s. Give each %s its own %s.", holder.Name(), NameOf(holder.role()),
+      holder.role() == Role::kWorker ? "DMLC_WORKER_ID" : "DMLC_SERVER_ID"));
+}
+
+absl::Status CheckStoreType(const proto::Hello& hello, const std::string& earlier) {
+  if (hello.store_type() == earlier) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "it created a '%s' store, but an earlier worker created '%s'. Use one type in a job.",
+      hello.store_type(), earlier));
+}
+
+// Workers can have set only an updater that every server has.
+absl::Status CheckUpdaters(const proto::JobMap& map, const proto::Node& node) {
+  const auto has = [](const proto::Node& server, const std::string& updater) {
+    return std::ranges::count(server.updaters(), updater) > 0;
+  };
+  const std::vector<ServerId> live = LiveServers(map);
+  for (const std::string& updater : map.servers(live.front()).node().updaters()) {
+    const auto server_has = [&](ServerId server) {
+      return has(map.servers(server).node(), updater);
+    };
+    if (has(node, updater) || !std::ranges::all_of(live, server_has)) continue;
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "it lacks the updater '%s', which the job's servers have. Give it the same plug-ins.",
+        updater));
+  }
+  return absl::OkStatus();
+}
+
+bool OutlivesArrival(const Roster::Entry& holder, const Roster::Entry& newcomer) {
+  return holder.last_heard > newcomer.arrived + kProofOfLife;
+}
+
+absl::StatusOr<std::optional<int>> FindServerRank(const proto::JobMap& map, const Roster& roster,
+                                                  const Roster::Entry& newcomer) {
+  KV_RETURN_IF_ERROR(CheckUpdaters(map, newcomer.hello.node()));
+  std::set<int> taken;
+  for (const Roster::Entry& holder : roster.entries()) {
+    if (holder.role() != Role::kServer || !holder.seat) continue;
+    taken.insert(holder.rank);
+    if (holder.rank != newcomer.rank) continue;
+    if (OutlivesArrival(holder, newcomer)) return RankTaken(holder);
+    return std::nullopt;
+  }
+  int rank = std::max(newcomer.rank, 0);
+  while (taken.contains(rank)) ++rank;
+  return rank;
+}
+
+absl::StatusOr<std::optional<int>> FindWorkerRank(const proto::JobMap& map, const Roster& roster,
+                                                  const Roster::Entry& newcomer) {
+  if (static_cast<WorkerPolicy>(map.on_worker_death()) == WorkerPolicy::kFail) {
+    return OneTooMany(map.workers_size());
+  }
+  KV_RETURN_IF_ERROR(CheckStoreType(newcomer.hello, map.store_type()));
+  const auto wanted = [&](int rank) { return newcomer.rank < 0 || newcomer.rank == rank; };
+  for (const proto::Seat& seat : map.workers()) {
+    if (wanted(seat.rank()) && seat.state() == proto::Seat::DEAD) return seat.rank();
+  }
+  const Roster::Entry* living = nullptr;
+  for (const Roster::Entry& holder : roster.entries()) {
+    if (holder.role() != Role::kWorker || !holder.seat || !wanted(holder.rank) ||
+        !IsLive(map.workers(holder.rank))) {
+      continue;
+    }
+    if (!OutlivesArrival(holder, newcomer)) return std::nullopt;
+    living = &holder;
+  }
+  if (newcomer.rank < 0) return OneTooMany(map.workers_size());
+  if (living != nullptr) return RankTaken(*living);
+  return absl::FailedPreconditionError(
+      absl::StrFormat("worker %d has closed its store, which is for good. Start a worker only in "
+                      "place of one that died.",
+                      newcomer.rank));
+}
+
+}  // namespace
+
+absl::Status CheckAgrees(const Config& config, const proto::Hello& hello) {
+  const auto role = static_cast<Role>(hello.role());
+  if (role != Role::kWorker && role != Role::kServer && role != Role::kReader) {
+    return absl::InvalidArgumentError("it is neither a worker, a server nor a reader.");
+  }
+  if (hello.secret() != config.secret) {
+    return absl::FailedPreconditionError(
+        "it does not have the scheduler's secret, and so may belong to another job. Give every "
+        "node "
+        "the same KVSTORE_SECRET, or use the running job's file.");
+  }
+  const std::string replicas = std::to_string(config.replicas.value_or(2));
+  const std::string policy = NameOf(config.on_worker_death.value_or(WorkerPolicy::kFail));
+  const std::vector<std::array<std::string, 3>> variables = {
+      {"DMLC_NUM_WORKER", absl::StrCat(hello.num_workers()), absl::StrCat(config.num_workers)},
+      {"DMLC_NUM_SERVER", absl::StrCat(hello.num_servers()), absl::StrCat(config.num_servers)},
+      {"KVSTORE_VAN", hello.van(), config.van},
+      {"KVSTORE_REPLICAS", hello.replicas(), replicas},
+      {"KVSTORE_ON_WORKER_DEATH", hello.on_worker_death(), policy}};
+  for (const auto& [name, theirs, ours] : variables) {
+    if (theirs.empty() || theirs == ours) continue;
+    return absl::FailedPreconditionError(absl::StrCat("it has ", name, "=", theirs,
+                                                      ", but the scheduler has ", ours,
+                                                      ". Give every node the same value."));
+  }
+  if (hello.rank() < -1 || (role == Role::kWorker && hello.rank() >= config.num_workers)) {
+    return absl::InvalidArgumentError(absl::StrFormat("there is no rank %d.", hello.rank()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckFitsLobby(const Config& config, const Roster& roster, const proto::Hello& hello) {
+  const auto role = static_cast<Role>(hello.role());
+  if (role == Role::kWorker && CountFounders(config, roster, role) == config.num_workers) {
+    return OneTooMany(config.num_workers);
+  }
+  for (const Roster::Entry& other : roster.entries()) {
+    if (other.role() != role) continue;
+    if (hello.rank() >= 0 && other.rank == hello.rank()) return RankTaken(other);
+    if (role == Role::kWorker) KV_RETURN_IF_ERROR(CheckStoreType(hello, other.hello.store_type()));
+  }
+  return absl::OkStatus();
+}
+
+bool IsFounder(const Config& config, const Roster::Entry& entry) {
+  return entry.role() != Role::kReader && entry.rank < Declared(config, entry.role());
+}
+
+bool CanStart(const Config& config, const Roster& roster) {
+  return CountFounders(config, roster, Role::kWorker) >= config.num_workers &&
+         CountFounders(config, roster, Role::kServer) >= config.num_servers;
+}
+
+std::string DescribeMissing(const Config& config, const Roster& roster) {
+  std::vector<std::string> missing;
+  for (const Role role : {Role::kWorker, Role::kServer}) {
+    const std::ptrdiff_t count = Declared(config, role) - CountFounders(config, roster, role);
+    if (count <= 0) continue;
+    // Which ranks are missing is known only if all that came brought theirs.
+    const std::vector<int> free = FreeRanks(config, roster, role);
+    missing.push_back(std::ssize(free) == count
+                          ? DescribeRanks(role, free)
+                          : absl::StrFormat("%d %s%s", count, NameOf(role), count == 1 ? "" : "s"));
+  }
+  std::vector<std::string> present;
+  for (const Roster::Entry& entry : roster.entries()) {
+    if (present.size() < kMostNamesInALine) present.push_back(entry.Name());
+  }
+  if (roster.entries().size() > present.size()) {
+    present.push_back(absl::StrFormat("%d more", roster.entries().size() - present.size()));
+  }
+  return absl::StrFormat("missing %s; joined: %s", absl::StrJoin(missing, " and "),
+                         present.empty() ? "nobody" : absl::StrJoin(present, ", "));
+}
+
+void SeatFounders(const Config& config, Roster& roster, proto::JobMap& map) {
+  for (int rank = 0; rank < config.num_workers; ++rank) map.add_workers();
+  for (const Role role : {Role::kWorker, Role::kServer}) {
+    const std::vector<int> free = FreeRanks(config, roster, role);
+    auto next = free.begin();
+    std::map<int, Roster::Entry*> by_rank;
+    for (Roster::Entry& entry : roster.entries()) {
+      if (entry.role() != role || !IsFounder(config, entry)) continue;
+      if (entry.rank >= 0 || next != free.end())
+        by_rank[entry.rank >= 0 ? entry.rank : *next++] = &entry;
+    }
+    for (const auto& [rank, entry] : by_rank) Seat(*entry, rank, map);
+    if (role == Role::kWorker) map.set_store_type(by_rank.at(0)->hello.store_type());
+  }
+}
+
+absl::StatusOr<std::optional<int>> FindRank(const proto::JobMap& map, const Roster& roster,
+                                            const Roster::Entry& newcomer) {
+  return newcomer.role() == Role::kServer ? FindServerRank(map, roster, newcomer)
+                                          : FindWorkerRank(map, roster, newcomer);
+}
+
+void Seat(Roster::Entry& entry, int rank, proto::JobMap& map) {
+  const bool worker = entry.role() == Role::kWorker;
+  entry.rank = rank;
+  entry.seat = worker ? rank : map.servers_size();
+  proto::Seat& seat = worker ? *map.mutable_workers(rank) : *map.add_servers();
+  *seat.mutable_node() = entry.hello.node();
+  seat.set_rank(rank);
+  seat.set_state(proto::Seat::PRESENT);
+  seat.set_since(map.version().number() + 1);
+}
+
+}  // namespace kvstore

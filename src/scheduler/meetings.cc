@@ -1,0 +1,191 @@
+#include "scheduler/meetings.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+
+namespace kvstore {
+namespace {
+
+bool InGroup(std::uint32_t roles, Role role) {
+  return (roles & static_cast<std::uint32_t>(role)) != 0;
+}
+
+}  // namespace
+
+absl::Status Meetings::Arrive(NodeId node, Peer from, const proto::Control& request, Instant now) {
+  const proto::Barrier& barrier = request.barrier();
+  if (!InGroup(barrier.group(), node.role))
+    return absl::InvalidArgumentError("it is for another group");
+  Group& group = groups_[barrier.group()];
+  const Arrival arrival{from, request.request_id(), barrier};
+  if (barrier.epoch() == group.epoch()) {
+    group.arrivals[node] = arrival;
+    group.patience.NoteProgress(now);
+  } else if (barrier.epoch() + 1 == group.epoch()) {
+    Answer(arrival, *group.last);
+  } else if (barrier.epoch() > group.epoch()) {
+    return absl::InternalError(Describe(node) +
+                               " has been at a meeting that the scheduler has not");
+  }
+  return absl::OkStatus();
+}
+
+void Meetings::Withdraw(NodeId node) {
+  for (auto& [roles, group] : groups_) group.arrivals.erase(node);
+}
+
+std::vector<NodeId> Meetings::Missing(std::uint32_t roles, const Group& group) const {
+  const bool awaits_dead =
+      static_cast<WorkerPolicy>(map_.on_worker_death()) == WorkerPolicy::kWait && !group.closing();
+  std::vector<NodeId> missing;
+  for (const Role role : {Role::kServer, Role::kWorker}) {
+    if (!InGroup(roles, role)) continue;
+    for (const proto::Seat& seat : role == Role::kWorker ? map_.workers() : map_.servers()) {
+      const bool expected = IsLive(seat) || (role == Role::kWorker && awaits_dead &&
+                                             seat.state() == proto::Seat::DEAD);
+      if (expected && !group.arrivals.contains({role, seat.rank()}))
+        missing.push_back({role, seat.rank()});
+    }
+  }
+  std::ranges::sort(missing);
+  return missing;
+}
+
+void Meetings::Release() {
+  for (auto& [roles, group] : groups_) {
+    // A call must be closed even if all who opened it have died.
+    if ((group.arrivals.empty() && !group.closing()) || !Missing(roles, group).empty()) continue;
+    group.last = Conclude(roles, group);
+    for (const auto& [node, arrival] : group.arrivals) Answer(arrival, *group.last);
+    group.arrivals.clear();
+  }
+}
+
+proto::Meeting Meetings::Conclude(std::uint32_t roles, const Group& group) const {
+  proto::Meeting meeting;
+  meeting.set_group(roles);
+  meeting.set_epoch(group.epoch());
+  meeting.set_map_number(map_.version().number());
+  if (group.last) {
+    meeting.set_completed_calls(group.last->completed_calls());
+    meeting.set_last_periodic_step(group.last->last_periodic_step());
+  }
+  for (const proto::Seat& seat : map_.workers()) {
+    if (!IsLive(seat)) meeting.add_absent_workers(seat.rank());
+  }
+  if (group.closing()) {
+    ConcludeWork(group, meeting);
+    return meeting;
+  }
+
+  std::map<proto::Barrier::Kind, NodeId> first_caller;
+  std::set<std::string> tags;
+  for (const auto& [node, arrival] : group.arrivals) {
+    first_caller.try_emplace(arrival.barrier.kind(), node);
+    meeting.set_periodic_step(std::max(meeting.periodic_step(), arrival.barrier.step()));
+    if (!tags.insert(arrival.barrier.tag()).second) continue;
+    proto::Meeting::Call& call = *meeting.add_calls();
+    call.set_tag(arrival.barrier.tag());
+    *call.mutable_first_caller() = ToProto(node);
+  }
+  if (first_caller.contains(proto::Barrier::PERIODIC)) {
+    meeting.set_result(proto::Meeting::WORK);
+    meeting.set_leader(first_caller.at(proto::Barrier::PERIODIC).rank);
+  } else if (first_caller.contains(proto::Barrier::JOIN)) {
+    meeting.set_result(proto::Meeting::JOINED);
+  } else if (tags.size() > 1) {
+    meeting.set_result(proto::Meeting::CALLS_DIFFER);
+  } else if (first_caller.contains(proto::Barrier::OPEN)) {
+    meeting.set_result(proto::Meeting::WORK);
+    meeting.set_leader(first_caller.at(proto::Barrier::OPEN).rank);
+  } else {
+    meeting.set_result(proto::Meeting::DONE);
+    meeting.set_completed_calls(meeting.completed_calls() + 1);
+  }
+  return meeting;
+}
+
+void Meetings::ConcludeWork(const Group& group, proto::Meeting& meeting) const {
+  const proto::Meeting& opening = *group.last;
+  const auto died_since = [&](const proto::Seat& seat) {
+    return seat.since() > opening.map_number();
+  };
+  if (std::ranges::any_of(map_.workers(), died_since)) {
+    meeting.set_result(proto::Meeting::INTERRUPTED);
+    return;
+  }
+  meeting.set_result(proto::Meeting::DONE);
+  for (const auto& [node, arrival] : group.arrivals) {
+    if (node.rank == opening.leader()) *meeting.mutable_outcome() = arrival.barrier.outcome();
+  }
+  if (opening.periodic_step() > 0) {
+    meeting.set_last_periodic_step(opening.periodic_step());
+  } else {
+    meeting.set_completed_calls(meeting.completed_calls() + 1);
+  }
+}
+
+void Meetings::Answer(const Arrival& arrival, const proto::Meeting& meeting) {
+  proto::Control reply = ReplyTo(arrival.request);
+  *reply.mutable_meeting() = meeting;
+  effects_.messages.emplace_back(arrival.peer, std::move(reply));
+}
+
+void Meetings::NoteProgress(NodeId node, Instant now) {
+  for (auto& [roles, group] : groups_) {
+    if (InGroup(roles, node.role) && !group.arrivals.contains(node))
+      group.patience.NoteProgress(now);
+  }
+}
+
+std::optional<Failure> Meetings::CheckStalls(Duration timeout, Instant now) {
+  for (auto& [roles, group] : groups_) {
+    if (group.arrivals.empty()) continue;
+    const Patience::Verdict verdict =
+        group.patience.Check(now, timeout, Patience::kQuietInTraining);
+    if (verdict == Patience::Verdict::kKeepWaiting) continue;
+    const std::vector<NodeId> missing = Missing(roles, group);
+    std::map<Role, std::vector<int>> absent;
+    for (const NodeId node : missing) {
+      // The wait for a dead worker's replacement has a deadline of its own.
+      if (node.role != Role::kWorker || IsLive(map_.workers(node.rank)))
+        absent[node.role].push_back(node.rank);
+    }
+    if (absent.empty()) continue;
+    std::vector<std::string> names;
+    names.reserve(absent.size());
+    for (const auto& [role, ranks] : absent) names.push_back(DescribeRanks(role, ranks));
+    const auto& [caller, arrival] = *group.arrivals.begin();
+    const std::string message = absl::StrFormat(
+        "%s of %s has waited %s for %s, alive but moving no data. Make every worker reach this "
+        "call, or raise KVSTORE_TIMEOUT.",
+        arrival.barrier.tag(), Describe(caller), FormatSeconds(group.patience.waited(now)),
+        absl::StrJoin(names, " and "));
+    if (verdict == Patience::Verdict::kGiveUp) {
+      const auto& [role, ranks] = *absent.begin();
+      return Failure{absl::DeadlineExceededError(message), NodeId{role, ranks.front()}};
+    }
+    effects_.warnings.push_back(message);
+  }
+  return std::nullopt;
+}
+
+void Meetings::Recall(const proto::Meeting& meeting) {
+  Group& group = groups_[meeting.group()];
+  if (meeting.epoch() >= group.epoch()) group.last = meeting;
+}
+
+void Meetings::AddLastTo(proto::Welcome& welcome) const {
+  for (const auto& [roles, group] : groups_) {
+    if (group.last) *welcome.add_meetings() = *group.last;
+  }
+}
+
+bool Meetings::CallIsOpen() const {
+  return std::ranges::any_of(groups_, [](const auto& each) { return each.second.closing(); });
+}
+
+}  // namespace kvstore

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+
+#include "base/patience.h"
+#include "protocol/job_map.h"
+#include "scheduler/effects.h"
+
+namespace kvstore {
+
+// The barriers behind Join and the collective calls, one at a time for each group of roles. The
+// last meeting is kept, for a node that lost its answer and asks again.
+class Meetings {
+ public:
+  // The references outlive this.
+  Meetings(const proto::JobMap& map, SchedulerEffects& effects) : map_(map), effects_(effects) {}
+
+  absl::Status Arrive(NodeId node, Peer from, const proto::Control& request, Instant now);
+  // The node has died.
+  void Withdraw(NodeId node);
+  // Answers the barriers that are complete under the map.
+  void Release();
+
+  void NoteProgress(NodeId node, Instant now);
+  std::optional<Failure> CheckStalls(Duration timeout, Instant now);
+
+  // What a node remembers from an earlier scheduler.
+  void Recall(const proto::Meeting& meeting);
+  void AddLastTo(proto::Welcome& welcome) const;
+  // Workers are between the two meetings of a call. A new one would disturb their work.
+  bool CallIsOpen() const;
+
+ private:
+  struct Arrival {
+    Peer peer;
+    std::uint64_t request;
+    proto::Barrier barrier;
+  };
+  struct Group {
+    std::optional<proto::Meeting> last;
+    std::map<NodeId, Arrival> arrivals;
+    Patience patience;
+
+    bool closing() const { return last && last->result() == proto::Meeting::WORK; }
+    std::uint32_t epoch() const { return last ? last->epoch() + 1 : 0; }
+  };
+
+  std::vector<NodeId> Missing(std::uint32_t roles, const Group& group) const;
+  proto::Meeting Conclude(std::uint32_t roles, const Group& group) const;
+  void ConcludeWork(const Group& group, proto::Meeting& meeting) const;
+  void Answer(const Arrival& arrival, const proto::Meeting& meeting);
+
+  const proto::JobMap& map_;
+  SchedulerEffects& effects_;
+  std::map<std::uint32_t, Group> groups_;
+};
+
+}  // namespace kvstore

@@ -1,0 +1,51 @@
+#include "scheduler/recovery.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+
+namespace kvstore {
+
+absl::Status Recovery::Hear(std::uint64_t incarnation, const proto::JobMap& map) {
+  if (newest_ && map.job_id() != newest().job_id()) return OfAnotherJob();
+  const bool same = newest_ && FromProto(map.version()) == newest_->version();
+  const auto parsed = same ? newest_ : JobMap::FromProto(map);
+  KV_RETURN_IF_ERROR(parsed.status());
+  by_incarnation_[incarnation] = *parsed;
+  if (!newest_ || newest_->Precedes(map)) newest_ = *parsed;
+  return absl::OkStatus();
+}
+
+bool Recovery::HeardAll(Roster& roster) const {
+  const auto heard = [&](const proto::Seat& seat) {
+    const std::uint64_t incarnation = seat.node().incarnation();
+    return !IsLive(seat) || roster.Find(incarnation) != nullptr || SaidGoodbye(roster, incarnation);
+  };
+  return std::ranges::all_of(newest().servers(), heard) &&
+         std::ranges::all_of(newest().workers(), heard);
+}
+
+absl::Status Recovery::CheckLineage() const {
+  for (const auto* seats : {&newest().servers(), &newest().workers()}) {
+    for (const proto::Seat& seat : *seats) {
+      const auto found = by_incarnation_.find(seat.node().incarnation());
+      if (IsLive(seat) && found != by_incarnation_.end()) {
+        KV_RETURN_IF_ERROR(newest_->CheckFollows(*found->second));
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+bool SaidGoodbye(const Roster& roster, std::uint64_t incarnation) {
+  return std::ranges::any_of(roster.entries(), [&](const Roster::Entry& entry) {
+    return std::ranges::count(entry.standing.departed(), incarnation) > 0;
+  });
+}
+
+absl::Status OfAnotherJob() {
+  return absl::FailedPreconditionError(
+      "it belongs to another job, whose scheduler had this address. End that job's processes.");
+}
+
+}  // namespace kvstore

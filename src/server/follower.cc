@@ -1,0 +1,136 @@
+#include "server/follower.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/status.h"
+
+namespace kvstore {
+namespace {
+
+absl::Status Malformed() { return absl::InternalError("a primary sent a malformed entry."); }
+
+}  // namespace
+
+absl::Status Follower::OnEntries(SessionId from, const Batch& batch) {
+  Sessions::Session& primary = *context_.sessions.Find(from);
+  rounds_.assign(batch.notes.size(), std::nullopt);
+  for (std::size_t i = 0; i < batch.records.size(); ++i) {
+    const Record& record = batch.records[i];
+    if (record.op == Op::kArray) {
+      primary.arrays.push_back(Keep(batch.Payload(i)));
+      continue;
+    }
+    const absl::StatusOr<bool> applied = Apply(primary, batch, i);
+    KV_RETURN_IF_ERROR(applied.status());
+    if (*applied) {
+      context_.sessions.GiveCredit(from, 1);
+    } else {
+      context_.sessions.Refuse({.session = from, .record = record, .credit = 1});
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Follower::Apply(Sessions::Session& primary, const Batch& batch,
+                                     std::size_t index) {
+  const Record& record = batch.records[index];
+  std::vector<Buffer> arrays = std::exchange(primary.arrays, {});
+  if (record.op < Op::kConfirm) return Malformed();
+  // No block has mark 0, and a key is unknown only if it is a scratch key that has been replaced.
+  StoredKey* key = directory_.Find(record.key);
+  if (record.version == 0 || (key == nullptr && IsScratch(record.key))) return true;
+  if (key == nullptr || record.block >= key->spec->num_blocks()) return Malformed();
+  // The sender gets this server's map before the confirmation, and so knows not to rely on it.
+  const Copies copies = context_.map->CopiesOf(record.key, record.block);
+  if (copies.primary != primary.seat || !copies.HasFollower(context_.self)) return true;
+
+  const Target target = directory_.FindOrAdd(*key, record.block);
+  if (record.op != Op::kState && target.block->mark != record.sequence) return false;
+  if (record.op == Op::kConfirm) return true;
+  if (record.note >= batch.notes.size()) return Malformed();
+  KV_RETURN_IF_ERROR(record.op == Op::kState ? ApplyState(target, batch, index, std::move(arrays))
+                                             : ApplyRound(target, batch, index));
+  target.block->mark = record.version;
+  return true;
+}
+
+absl::Status Follower::ApplyRound(Target target, const Batch& batch, std::size_t index) {
+  const Record& record = batch.records[index];
+  Block& block = *target.block;
+  std::optional<ParsedRound>& parsed = rounds_[record.note];
+  if (!parsed) {
+    if (!parsed.emplace().round.ParseFromString(batch.notes[record.note].encoded))
+      return Malformed();
+    const absl::StatusOr<StampedSettings> settings = Bind(parsed->round.settings());
+    KV_RETURN_IF_ERROR(settings.status());
+    parsed->settings = *settings;
+  }
+  const auto& [round, settings] = *parsed;
+  const auto is_rank = [&](int rank) { return rank >= 0 && rank < context_.num_workers(); };
+  if (!block.parameter || !std::ranges::all_of(round.ranks(), is_rank)) return Malformed();
+  for (const int rank : round.ranks()) ++block.taken[rank];
+  if (round.ranks().empty()) {
+    for (std::uint64_t& taken : block.taken) ++taken;
+  }
+  if (!settings.bound) return absl::OkStatus();
+
+  Parameter& parameter = *block.parameter;
+  const bool summed = record.op == Op::kSum;
+  if (record.payload_bytes != (summed ? parameter.ComputeBytes() : parameter.value().size))
+    return Malformed();
+  ++block.version;
+  if (!context_.HasRounds(target.spec())) block.settings = settings;
+  const Rule& rule = *settings.bound->rule;
+  if (summed)
+    return parameter.UpdateWithSum(rule, target.info(), batch.PayloadData(index),
+                                   round.contributors());
+  parameter.TakeResult(rule, batch.PayloadData(index));
+  return absl::OkStatus();
+}
+
+absl::Status Follower::ApplyState(Target target, const Batch& batch, std::size_t index,
+                                  std::vector<Buffer> arrays) {
+  const Record& record = batch.records[index];
+  const KeySpec& spec = target.spec();
+  proto::BlockState state;
+  if (!state.ParseFromString(batch.notes[record.note].encoded) || state.arrays().empty() ||
+      state.taken_size() != context_.num_workers() ||
+      record.payload_bytes != spec.ByteCount(record.block) ||
+      std::ranges::count(state.arrays(), true) != std::ssize(arrays)) {
+    return Malformed();
+  }
+  const absl::StatusOr<StampedSettings> settings = Bind(state.settings());
+  KV_RETURN_IF_ERROR(settings.status());
+
+  BlockImage image{.value = Keep(batch.Payload(index)), .rule = state.rule(), .step = state.step()};
+  image.state.resize(state.arrays_size() - 1);
+  auto next = arrays.begin();
+  for (int i = 0; i < state.arrays_size(); ++i) {
+    if (state.arrays(i)) (i == 0 ? image.master : image.state[i - 1]) = *next++;
+  }
+  Block& block = *target.block;
+  block.parameter.emplace(spec.dtype(), spec.ElementCount(record.block), std::move(image),
+                          context_.pool);
+  block.taken.assign(state.taken().begin(), state.taken().end());
+  block.version = state.version();
+  block.settings = *settings;
+  const auto fits = [&](const Buffer& array) {
+    return array.size == block.parameter->ComputeBytes();
+  };
+  return std::ranges::all_of(arrays, fits) ? absl::OkStatus() : Malformed();
+}
+
+absl::StatusOr<StampedSettings> Follower::Bind(const proto::StampedSettings& settings) {
+  if (settings.encoded().empty()) return StampedSettings{};
+  auto bound = context_.rules.Bind(settings.encoded());
+  KV_RETURN_IF_ERROR(bound.status());
+  context_.sessions.NoteStamp(settings.stamp());
+  return StampedSettings{*std::move(bound), settings.stamp(), settings.rank()};
+}
+
+Buffer Follower::Keep(const Buffer& payload) {
+  return payload.size > KeySpec::kBlockBytes ? payload : context_.pool.CopyOf(payload);
+}
+
+}  // namespace kvstore

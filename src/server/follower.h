@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "server/key_directory.h"
+
+namespace kvstore {
+
+// A backup's or joining copy's side of replication: applies a primary's entries, and confirms them.
+class Follower {
+ public:
+  Follower(ShardContext& context, KeyDirectory& directory)
+      : context_(context), directory_(directory) {}
+
+  // Fails if the batch is malformed or cannot be applied; the copy is then of no more use.
+  absl::Status OnEntries(SessionId from, const Batch& batch);
+
+ private:
+  struct ParsedRound {
+    proto::Round round;
+    StampedSettings settings;
+  };
+
+  // Returns false if this copy is not where the entry starts from.
+  absl::StatusOr<bool> Apply(Sessions::Session& primary, const Batch& batch, std::size_t index);
+  absl::Status ApplyRound(Target target, const Batch& batch, std::size_t index);
+  absl::Status ApplyState(Target target, const Batch& batch, std::size_t index,
+                          std::vector<Buffer> arrays);
+  absl::StatusOr<StampedSettings> Bind(const proto::StampedSettings& settings);
+  Buffer Keep(const Buffer& payload);
+
+  ShardContext& context_;
+  KeyDirectory& directory_;
+  // The batch's notes, as far as they have been needed.
+  std::vector<std::optional<ParsedRound>> rounds_;
+};
+
+}  // namespace kvstore

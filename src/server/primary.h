@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <set>
+#include <span>
+
+#include "server/replicator.h"
+
+namespace kvstore {
+
+// What a primary does to its blocks: reads, first values, updates and loads. Each goes through the
+// Replicator, which sends the answers.
+class Primary {
+ public:
+  Primary(ShardContext& context, KeyDirectory& directory, Replicator& replicator);
+
+  // Also answers a duplicate. Waits if the block has no value yet, or none as new as a reader's
+  // probe asks for.
+  void Read(Target target, Request request, Instant now);
+  void Fill(Target target, const Request& request, const std::byte* value, Instant now);
+  // A whole round in rank order, or one asynchronous push or skip.
+  void Apply(Target target, std::span<const Contribution> round);
+  void Load(Target target, BlockImage image, std::uint64_t rounds, std::function<void(bool)> done);
+
+  // Refuses the waiting reads of blocks that this server no longer leads.
+  void OnMap();
+  // Ends readers' waits for a newer value, which they then repeat. Marks the sessions that wait on.
+  void CheckWaits(Instant now, std::set<SessionId>& waiting);
+
+ private:
+  using Ranks = absl::InlinedVector<int, 8>;
+  // What makes a proto::Round.
+  struct RoundFacts {
+    StampedSettings settings;
+    int contributors = 0;
+    Ranks ranks;
+
+    bool operator==(const RoundFacts&) const = default;
+  };
+
+  StampedSettings ChooseSettings(Target target, std::span<const Contribution> round);
+  void WarnIfSettingsDiffer(const KeySpec& key, const Contribution& first,
+                            const Contribution& other);
+  absl::Status Update(Target target, const Rule& rule, Gradients gradients,
+                      Replicator::Entry& entry);
+  const std::shared_ptr<const Note>& NoteOf(RoundFacts facts);
+  void Confirm(Target target, const Request& request);
+  void AnswerWaiting(Target target, bool whatever_the_version = false);
+  static Replicator::Answer AnswerTo(Request request, const Block& block);
+
+  ShardContext& context_;
+  KeyDirectory& directory_;
+  Replicator& replicator_;
+  std::uint64_t last_mark_;
+  // Most rounds are like the last, and can share its note.
+  RoundFacts last_facts_;
+  std::shared_ptr<const Note> last_note_;
+  bool warned_of_settings_ = false;
+};
+
+}  // namespace kvstore

@@ -1,0 +1,255 @@
+#include "server/replicator.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace kvstore {
+namespace {
+
+std::uint64_t BytesOf(const BlockImage& image) {
+  // A small block's record and note count too.
+  std::uint64_t bytes = 256 + image.value.size + image.master.size;
+  for (const Buffer& array : image.state) bytes += array.size;
+  return bytes;
+}
+
+}  // namespace
+
+proto::StampedSettings ToProto(const StampedSettings& settings) {
+  proto::StampedSettings result;
+  result.set_encoded(settings.bound->encoded);
+  result.set_stamp(settings.stamp);
+  result.set_rank(settings.rank);
+  return result;
+}
+
+Replicator::Replicator(ShardContext& context, KeyDirectory& directory)
+    : context_(context), directory_(directory) {
+  OnMap(*context.map);
+}
+
+bool Replicator::HasFollowers(Target target) const {
+  const Copies copies = context_.map->CopiesOf(target.spec().id(), target.block->index);
+  return copies.backup != kNoServer || (copies.joining != kNoServer && !target.block->lagging);
+}
+
+void Replicator::Commit(Target target, const Entry& entry, Answers answers,
+                        std::function<void(bool)> done) {
+  if (!HasFollowers(target)) {
+    for (Answer& answer : answers)
+      context_.sessions.Answer(answer.request, std::move(answer.payload));
+    if (done) done(true);
+    return;
+  }
+  const std::shared_ptr<Held> held = Hold(target);
+  held->answers = std::move(answers);
+  held->done = std::move(done);
+  target.block->sent_in = generation_;
+  const Copies copies = context_.map->CopiesOf(target.spec().id(), target.block->index);
+  // Training does not wait for a lagging copy: nothing relies on it before it has been filled.
+  for (const ServerId follower :
+       {copies.backup, target.block->lagging ? kNoServer : copies.joining}) {
+    if (follower == kNoServer) continue;
+    ++held->awaited;
+    Append(follower, links_.at(follower), {held}, target, entry);
+  }
+}
+
+std::shared_ptr<Replicator::Held> Replicator::Hold(Target target) {
+  ++target.block->unconfirmed;
+  ++held_;
+  return std::make_shared<Held>(Held{{target.spec().id(), target.block->index}});
+}
+
+void Replicator::Append(ServerId server, Link& link, Unconfirmed unconfirmed, Target target,
+                        const Entry& entry) {
+  unconfirmed.ticket = ++link.last_ticket;
+  link.unconfirmed.push_back(std::move(unconfirmed));
+  if (!link.writer) return;
+  IntroduceKeys(server, link);
+  // A confirmation of no block is never refused.
+  if (target.block == nullptr)
+    return link.writer->Add({.ticket = link.last_ticket, .op = Op::kConfirm}, {});
+  const Record record{.key = target.spec().id(),
+                      .sequence = entry.before,
+                      .version = target.block->mark,
+                      .block = target.block->index,
+                      .ticket = link.last_ticket,
+                      .op = entry.op};
+  if (entry.op == Op::kState) return WriteState(*link.writer, record, *target.block);
+  link.writer->Add(record, entry.payload, entry.note);
+}
+
+// The block as it is now includes whatever the entry was, so entries need not be kept.
+void Replicator::AppendAgain(ServerId server, Link& link, Unconfirmed unconfirmed) {
+  const Held* held = unconfirmed.held.get();
+  const Target target =
+      held != nullptr ? directory_.Find(held->block.key, held->block.index) : Target{};
+  Append(server, link, std::move(unconfirmed), target, {.op = Op::kState});
+}
+
+void Replicator::WriteState(BatchWriter& writer, Record record, const Block& block) {
+  const BlockImage& image = block.parameter->image();
+  proto::BlockState state;
+  state.mutable_taken()->Add(block.taken.begin(), block.taken.end());
+  state.set_version(block.version);
+  state.set_rule(image.rule);
+  state.set_step(image.step);
+  if (block.settings.bound) *state.mutable_settings() = ToProto(block.settings);
+  const auto write_array = [&](const Buffer& array) {
+    state.add_arrays(array.data != nullptr);
+    if (array.data != nullptr)
+      writer.Add({.key = record.key, .block = record.block, .op = Op::kArray}, array);
+  };
+  write_array(image.master);
+  std::ranges::for_each(image.state, write_array);
+  writer.Add(record, image.value, std::make_shared<Note>(Note{state.SerializeAsString()}));
+}
+
+void Replicator::IntroduceKeys(ServerId server, Link& link) {
+  const auto& named = directory_.named();
+  const StoredKey* scratch = directory_.scratch();
+  const auto lacks_scratch = [&] {
+    return scratch != nullptr && link.scratch_introduced != scratch->spec;
+  };
+  while (link.keys_introduced < named.size() || lacks_scratch()) {
+    proto::Control message;
+    proto::Keys& keys = *message.mutable_introduce();
+    if (lacks_scratch()) *keys.add_keys() = (link.scratch_introduced = scratch->spec)->ToProto();
+    while (link.keys_introduced < named.size() && keys.keys_size() < kKeysInAMessage) {
+      *keys.add_keys() = named[link.keys_introduced++]->spec->ToProto();
+    }
+    context_.effects.to_servers.push_back({server, Encode(message)});
+  }
+}
+
+void Replicator::Flush() {
+  for (auto& [server, link] : links_) {
+    if (!link.writer) continue;
+    if (link.keys_introduced < directory_.named().size()) IntroduceKeys(server, link);
+    CopyMore(server, link);
+    link.writer->Flush();
+  }
+}
+
+void Replicator::CopyMore(ServerId server, Link& link) {
+  for (; !link.to_copy.empty() && link.copying < link.window; link.to_copy.pop_front()) {
+    const Target target = directory_.Find(link.to_copy.front().key, link.to_copy.front().index);
+    if (target.block == nullptr || !std::exchange(target.block->lagging, false)) continue;
+    const std::uint64_t bytes = BytesOf(target.block->parameter->image());
+    link.copying += bytes;
+    const std::shared_ptr<Held> held = Hold(target);
+    held->awaited = 1;
+    Append(server, link, {.held = held, .copy_bytes = bytes}, target, {.op = Op::kState});
+  }
+  if (link.to_copy.empty() && std::exchange(link.marked_in, generation_) != generation_) {
+    Append(server, link, {.generation = generation_}, {}, {});
+  }
+}
+
+absl::Status Replicator::OnConfirmation(ServerId from, const Batch& batch) {
+  Link& link = links_.at(from);
+  if (batch.credit > link.unconfirmed.size())
+    return absl::InvalidArgumentError("it confirms too much");
+  auto refusal = batch.records.begin();
+  for (std::uint64_t i = 0; i < batch.credit; ++i) {
+    Unconfirmed oldest = std::move(link.unconfirmed.front());
+    link.unconfirmed.pop_front();
+    if (refusal != batch.records.end() && refusal->ticket == oldest.ticket) {
+      // The copies differ by an update that an earlier primary never got confirmed.
+      ++refusal;
+      AppendAgain(from, link, std::move(oldest));
+      continue;
+    }
+    link.copying -= oldest.copy_bytes;
+    Confirm(oldest);
+    if (oldest.generation == generation_) {
+      link.settled_in = generation_;
+      context_.effects.standing_changed |= settled();
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Replicator::Confirm(Unconfirmed& unconfirmed) {
+  const std::shared_ptr<Held> held = std::move(unconfirmed.held);
+  if (held && --held->awaited == 0) Finish(*held, /*confirmed=*/true);
+}
+
+void Replicator::Finish(Held& held, bool confirmed) {
+  if (std::exchange(held.finished, true)) return;
+  --held_;
+  if (Block* block = directory_.Find(held.block.key, held.block.index).block) --block->unconfirmed;
+  for (Answer& answer : held.answers) {
+    confirmed ? context_.sessions.Answer(answer.request, std::move(answer.payload))
+              : context_.sessions.Refuse(answer.request);
+  }
+  if (held.done) held.done(confirmed);
+}
+
+void Replicator::OnMap(const JobMap& earlier) {
+  ++generation_;
+  ReviewUnconfirmed();
+  std::erase_if(links_, [&](const auto& each) { return !context_.map->Serves(each.first); });
+  for (const ServerId server : LiveServers(context_.map->proto())) {
+    if (server != context_.self) links_.try_emplace(server);
+  }
+  PlanCopies(earlier);
+}
+
+void Replicator::ReviewUnconfirmed() {
+  for (auto& [server, link] : links_) {
+    for (Unconfirmed& unconfirmed : link.unconfirmed) {
+      if (!unconfirmed.held) continue;
+      const auto [key, index] = unconfirmed.held->block;
+      const Copies copies = context_.map->CopiesOf(key, index);
+      if (copies.primary != context_.self) {
+        Finish(*std::exchange(unconfirmed.held, nullptr), /*confirmed=*/false);
+      } else if (!copies.HasFollower(server)) {
+        Confirm(unconfirmed);
+      }
+    }
+  }
+}
+
+void Replicator::PlanCopies(const JobMap& earlier) {
+  for (auto& [server, link] : links_) link.to_copy.clear();
+  directory_.ForEachKey([&](StoredKey& key) {
+    const KeyId id = key.spec->id();
+    for (auto& [index, block] : key.blocks) {
+      const Copies now = context_.map->CopiesOf(id, index);
+      const Copies before = earlier.CopiesOf(id, index);
+      const bool anew = now.primary != before.primary || now.joining != before.joining;
+      block.lagging = now.primary == context_.self && now.joining != kNoServer && block.parameter &&
+                      (anew || block.lagging);
+      if (block.lagging) links_.at(now.joining).to_copy.push_back({id, index});
+    }
+  });
+}
+
+void Replicator::OnLinkUp(ServerId server, std::uint64_t window) {
+  Link& link = links_.at(server);
+  link.writer.emplace(server, context_.pool, context_.effects.to_servers);
+  link.window = 2 * window;
+  link.keys_introduced = 0;
+  link.scratch_introduced.reset();
+  for (Unconfirmed& unconfirmed : std::exchange(link.unconfirmed, {})) {
+    AppendAgain(server, link, std::move(unconfirmed));
+  }
+}
+
+void Replicator::OnLinkDown(ServerId server) {
+  if (const auto link = links_.find(server); link != links_.end()) link->second.writer.reset();
+}
+
+bool Replicator::Awaits(ServerId server) const {
+  const Link& link = links_.at(server);
+  return !link.unconfirmed.empty() || link.settled_in != generation_;
+}
+
+bool Replicator::settled() const {
+  return std::ranges::all_of(
+      links_, [&](const auto& each) { return each.second.settled_in == generation_; });
+}
+
+}  // namespace kvstore

@@ -1,0 +1,122 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "server/key_directory.h"
+
+namespace kvstore {
+
+// A primary's side of replication. It sends each change of a block to the shard's followers, holds
+// the clients' answers until they have confirmed it, and fills joining copies in the background.
+//
+// That also fences a deposed primary, with no clock: its successor is one of those followers, and
+// sends its newer map before any confirmation.
+class Replicator {
+ public:
+  // What a client will be told: the block as it was right after its request.
+  struct Answer {
+    Request request;
+    Buffer payload;
+  };
+  using Answers = absl::InlinedVector<Answer, 2>;
+
+  // What takes a copy from the mark `before` to the block as it is now.
+  struct Entry {
+    Op op = Op::kState;
+    std::uint64_t before = 0;
+    std::shared_ptr<const Note> note;
+    Buffer payload;
+  };
+
+  Replicator(ShardContext& context, KeyDirectory& directory);
+
+  // Whether a change must be sent anywhere.
+  bool HasFollowers(Target target) const;
+  // Whether its followers are known to have the block as it is.
+  bool IsConfirmed(const Block& block) const {
+    return block.unconfirmed == 0 && block.sent_in == generation_;
+  }
+
+  // Sends the answers once the entry is confirmed, or refuses them if this server is deposed first.
+  // `done` is told which.
+  void Commit(Target target, const Entry& entry, Answers answers,
+              std::function<void(bool confirmed)> done = nullptr);
+
+  // After the context's map has changed, and before any block is dropped.
+  void OnMap(const JobMap& earlier);
+  void OnLinkUp(ServerId server, std::uint64_t window);
+  void OnLinkDown(ServerId server);
+  absl::Status OnConfirmation(ServerId from, const Batch& batch);
+  void Flush();
+
+  bool Awaits(ServerId server) const;
+  bool HoldsAnswers() const { return held_ > 0; }
+  // Under this map, the joining copies are filled and every other server has confirmed all that was
+  // sent before it.
+  bool settled() const;
+
+ private:
+  struct BlockId {
+    KeyId key;
+    std::uint32_t index;
+  };
+  struct Held {
+    BlockId block;
+    Answers answers;
+    std::function<void(bool)> done;
+    int awaited = 0;
+    bool finished = false;
+  };
+  struct Unconfirmed {
+    // Null for the mark that ends a map's copying, and for an entry that no longer matters.
+    std::shared_ptr<Held> held;
+    std::uint32_t ticket = 0;
+    // Taken from the window for filling.
+    std::uint64_t copy_bytes = 0;
+    // Of such a mark.
+    std::uint32_t generation = 0;
+  };
+  struct Link {
+    // Only while the link is up.
+    std::optional<BatchWriter> writer;
+    std::size_t keys_introduced = 0;
+    std::shared_ptr<const KeySpec> scratch_introduced;
+    std::deque<Unconfirmed> unconfirmed;
+    std::uint32_t last_ticket = 0;
+
+    std::deque<BlockId> to_copy;
+    std::uint64_t window = 0;
+    std::uint64_t copying = 0;
+    std::uint32_t marked_in = 0;
+    std::uint32_t settled_in = 0;
+  };
+
+  std::shared_ptr<Held> Hold(Target target);
+  void Append(ServerId server, Link& link, Unconfirmed unconfirmed, Target target,
+              const Entry& entry);
+  void AppendAgain(ServerId server, Link& link, Unconfirmed unconfirmed);
+  void WriteState(BatchWriter& writer, Record record, const Block& block);
+  void IntroduceKeys(ServerId server, Link& link);
+  void CopyMore(ServerId server, Link& link);
+  void Confirm(Unconfirmed& unconfirmed);
+  void Finish(Held& held, bool confirmed);
+  void ReviewUnconfirmed();
+  void PlanCopies(const JobMap& earlier);
+
+  ShardContext& context_;
+  KeyDirectory& directory_;
+  std::map<ServerId, Link> links_;
+  // Counts the maps.
+  std::uint32_t generation_ = 1;
+  std::size_t held_ = 0;
+};
+
+proto::StampedSettings ToProto(const StampedSettings& settings);
+
+}  // namespace kvstore

@@ -1,0 +1,143 @@
+#include "server/rounds.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+
+namespace kvstore {
+
+void Rounds::Contribute(Target target, Contribution contribution, Instant now) {
+  const auto [key, block] = target;
+  const int rank = contribution.rank;
+  if (!block->open) {
+    block->open.emplace(context_.num_workers(), contribution.record.epoch);
+    ++key->open_rounds;
+  } else if (Contribution* twin = block->open->Find(rank)) {
+    // A duplicate counts once, and the answer goes to whichever was sent later.
+    if (static_cast<std::int32_t>(contribution.record.ticket - twin->record.ticket) > 0) {
+      twin->record.ticket = contribution.record.ticket;
+    }
+    return context_.sessions.GiveCredit(contribution.session, contribution.credit);
+  }
+  key->patience.NoteProgress(now);
+  block->open->Add(std::move(contribution));
+  Pace& pace = paces_[rank];
+  ++pace.waiting;
+  CloseIfComplete(target);
+  if (!block->open) return;
+  Contribution& waiting = *block->open->Find(rank);
+  if (pace.ahead || !MayBeBorrowed(waiting.gradient.size)) return Park(waiting);
+  waiting.grace = ++last_grace_;
+  if (pace.unparked++ == 0) ++workers_unparked_;
+  unparked_.push_back(
+      {now + kGraceBeforeParking, key->spec->id(), block->index, rank, last_grace_});
+}
+
+void Rounds::CloseIfComplete(Target target) {
+  std::optional<Round>& open = target.block->open;
+  const auto absent = [&](int rank) {
+    return context_.attendance.Absent(rank, target.spec(), open->epoch());
+  };
+  if (open && open->Complete(absent)) primary_.Apply(target, Close(target));
+}
+
+Round::Contributions Rounds::Close(Target target) {
+  Round::Contributions round = std::move(*target.block->open).Close();
+  target.block->open.reset();
+  --target.key->open_rounds;
+  for (Contribution& contribution : round) {
+    EndGrace(contribution);
+    --paces_[contribution.rank].waiting;
+    paces_[contribution.rank].ahead = false;
+  }
+  return round;
+}
+
+void Rounds::CloseCompleteRounds(StoredKey& key) {
+  if (key.open_rounds == 0) return;
+  for (auto& [index, block] : key.blocks) CloseIfComplete({&key, &block});
+}
+
+void Rounds::Review(Instant now) {
+  directory_.ForEachKey([&](StoredKey& key) {
+    if (key.open_rounds == 0) return;
+    for (auto& [index, block] : key.blocks) {
+      if (!block.open) continue;
+      for (Contribution& contribution : Close({&key, &block})) {
+        if (context_.sessions.Find(contribution.session) == nullptr) continue;
+        if (context_.Leads(key.spec->id(), index)) {
+          Contribute({&key, &block}, std::move(contribution), now);
+        } else {
+          context_.sessions.Refuse(contribution);
+        }
+      }
+    }
+  });
+}
+
+std::optional<Instant> Rounds::Park(Instant now) {
+  for (; !unparked_.empty(); unparked_.pop_front()) {
+    const Unparked& oldest = unparked_.front();
+    Block* block = directory_.Find(oldest.key, oldest.block).block;
+    Contribution* contribution =
+        block != nullptr && block->open ? block->open->Find(oldest.rank) : nullptr;
+    if (contribution == nullptr || contribution->grace != oldest.grace) continue;
+    Pace& pace = paces_[oldest.rank];
+    pace.ahead |= now >= oldest.until || workers_unparked_ == context_.num_workers();
+    if (!pace.ahead) return oldest.until;
+    EndGrace(*contribution);
+    Park(*contribution);
+  }
+  return std::nullopt;
+}
+
+void Rounds::Park(Contribution& contribution) {
+  if (contribution.credit == 0) return;
+  Buffer& gradient = contribution.gradient;
+  if (gradient.size == 0) gradient = {};
+  if (MayBeBorrowed(gradient.size)) gradient = context_.pool.CopyOf(gradient);
+  context_.sessions.GiveCredit(contribution.session, std::exchange(contribution.credit, 0));
+}
+
+void Rounds::EndGrace(Contribution& contribution) {
+  if (std::exchange(contribution.grace, 0) != 0 && --paces_[contribution.rank].unparked == 0) {
+    --workers_unparked_;
+  }
+}
+
+void Rounds::CheckStalls(Instant now) {
+  // A late worker stalls all its keys at once; one of them tells the story.
+  std::vector<std::string>& warnings = context_.effects.warnings;
+  const std::size_t earlier_warnings = warnings.size();
+  directory_.ForEachKey([&](StoredKey& key) {
+    if (key.open_rounds == 0) return;
+    context_.CheckStall(key.patience, now,
+                        [&](const std::string& waited) { return DescribeStall(key, waited); });
+  });
+  if (const std::size_t stalled = warnings.size() - earlier_warnings; stalled > 1) {
+    warnings.resize(earlier_warnings + 1);
+    absl::StrAppendFormat(&warnings.back(), " %d more keys wait too.", stalled - 1);
+  }
+}
+
+std::pair<std::string, int> Rounds::DescribeStall(StoredKey& key, const std::string& waited) {
+  Block& block = std::ranges::find_if(key.blocks, [](const auto& each) {
+                   return each.second.open.has_value();
+                 })->second;
+  std::vector<int> missing;
+  for (int rank = 0; rank < context_.num_workers(); ++rank) {
+    if (block.open->Find(rank) == nullptr &&
+        !context_.attendance.Absent(rank, *key.spec, block.open->epoch())) {
+      missing.push_back(rank);
+    }
+  }
+  return {absl::StrFormat("%s, round %d: no push from %s for %s. Make every worker Push or Skip "
+                          "each key every step, or Join when it runs out of data; or raise "
+                          "KVSTORE_TIMEOUT.",
+                          key.spec->Label(), std::ranges::max(block.taken) + 1,
+                          DescribeRanks(Role::kWorker, missing), waited),
+          missing.front()};
+}
+
+}  // namespace kvstore

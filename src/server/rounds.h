@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "server/primary.h"
+
+namespace kvstore {
+
+// Gathers synchronous pushes into rounds, and hands each to the Primary when it is complete.
+//
+// A gradient that must wait for its round is left where the van put it for a moment, because the
+// other workers' are usually close behind and can then be summed with no copy. After that it is
+// parked: copied out, and its credit given back. Credit that waited for the round instead would
+// deadlock workers that push keys in different orders.
+class Rounds {
+ public:
+  static constexpr Duration kGraceBeforeParking = std::chrono::milliseconds(10);
+
+  Rounds(ShardContext& context, KeyDirectory& directory, Primary& primary)
+      : context_(context),
+        directory_(directory),
+        primary_(primary),
+        paces_(context.num_workers()) {}
+
+  void Contribute(Target target, Contribution contribution, Instant now);
+  // After a worker has sat out.
+  void CloseCompleteRounds(StoredKey& key);
+  // After a new map or a lost session: drops what came on connections that are gone, and refuses
+  // what is for blocks that this server no longer leads. Workers that live send those again.
+  void Review(Instant now);
+
+  // Parks the gradients whose grace has passed. Returns when the next one's will.
+  std::optional<Instant> Park(Instant now);
+  void CheckStalls(Instant now);
+  bool Waits(int rank) const { return paces_[rank].waiting > 0; }
+
+ private:
+  // A contribution within its grace; stale if that has ended since.
+  struct Unparked {
+    Instant until;
+    KeyId key;
+    std::uint32_t block;
+    int rank;
+    std::uint64_t grace;
+  };
+  // How one worker stands to the others.
+  struct Pace {
+    // Its contributions to open rounds, and how many of those are within their grace.
+    std::size_t waiting = 0;
+    std::size_t unparked = 0;
+    // It has outstayed a grace, and gets no other until one of its rounds has closed.
+    bool ahead = false;
+  };
+
+  void CloseIfComplete(Target target);
+  Round::Contributions Close(Target target);
+  void Park(Contribution& contribution);
+  void EndGrace(Contribution& contribution);
+  std::pair<std::string, int> DescribeStall(StoredKey& key, const std::string& waited);
+
+  ShardContext& context_;
+  KeyDirectory& directory_;
+  Primary& primary_;
+  std::deque<Unparked> unparked_;
+  std::uint64_t last_grace_ = 0;
+  std::vector<Pace> paces_;
+  // How many workers have unparked gradients. If all do, they are waiting for each other.
+  int workers_unparked_ = 0;
+};
+
+}  // namespace kvstore

@@ -1,0 +1,53 @@
+#include "server/sessions.h"
+
+#include <utility>
+
+namespace kvstore {
+
+SessionId Sessions::Open(Role role, int seat) {
+  ++last_id_;
+  sessions_.emplace(last_id_, Session{role, seat, BatchWriter(last_id_, pool_, out_)});
+  return last_id_;
+}
+
+Sessions::Session* Sessions::Find(SessionId id) {
+  const auto found = sessions_.find(id);
+  return found == sessions_.end() ? nullptr : &found->second;
+}
+
+void Sessions::Send(SessionId to, const proto::Control& message) {
+  if (sessions_.contains(to)) out_.push_back({to, Encode(message)});
+}
+
+void Sessions::Answer(const Request& request, Buffer payload) {
+  BatchWriter* writer = WriterTo(request.session);
+  if (writer == nullptr) return;
+  writer->GiveCredit(request.credit);
+  writer->NoteStamp(newest_stamp_);
+  writer->Add(request.record, std::move(payload));
+}
+
+void Sessions::Refuse(Request request) {
+  request.record.op = Op::kRefused;
+  Answer(request, {});
+}
+
+void Sessions::GiveCredit(SessionId to, std::uint64_t credit) {
+  if (BatchWriter* writer = WriterTo(to)) writer->GiveCredit(credit);
+}
+
+BatchWriter* Sessions::WriterTo(SessionId id) {
+  Session* session = Find(id);
+  if (session == nullptr) return nullptr;
+  if (session->writer.empty()) unflushed_.push_back(id);
+  return &session->writer;
+}
+
+void Sessions::Flush() {
+  for (const SessionId id : unflushed_) {
+    if (Session* session = Find(id)) session->writer.Flush();
+  }
+  unflushed_.clear();
+}
+
+}  // namespace kvstore

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "protocol/batch.h"
+#include "protocol/control.h"
+
+namespace kvstore {
+
+// One accepted connection. Never reused, so what is meant for a lost one goes nowhere.
+using SessionId = int;
+
+// A client's record that has yet to be answered.
+struct Request {
+  SessionId session = 0;
+  // -1 for a reader.
+  int rank = -1;
+  Record record;
+  // Not yet given back.
+  std::uint64_t credit = 0;
+};
+
+// The workers, readers and primaries that have attached to a server, and what goes back to them.
+class Sessions {
+ public:
+  struct Session {
+    Role role;
+    // A worker's rank or a server's id.
+    int seat;
+    BatchWriter writer;
+    // From a primary, for its next kState.
+    std::vector<Buffer> arrays;
+  };
+
+  // The references outlive this.
+  Sessions(BufferPool& pool, std::vector<Outgoing>& out) : pool_(pool), out_(out) {}
+
+  SessionId Open(Role role, int seat);
+  void Close(SessionId id) { sessions_.erase(id); }
+  Session* Find(SessionId id);
+  const std::map<SessionId, Session>& all() const { return sessions_; }
+
+  // These do nothing for a session that has closed.
+  void Send(SessionId to, const proto::Control& message);
+  void Answer(const Request& request, Buffer payload);
+  // The client is to ask the block's primary.
+  void Refuse(Request request);
+  void GiveCredit(SessionId to, std::uint64_t credit);
+
+  void NoteStamp(std::uint64_t stamp) { newest_stamp_ = std::max(newest_stamp_, stamp); }
+  std::uint64_t newest_stamp() const { return newest_stamp_; }
+
+  // Sends the answers that were waiting for company.
+  void Flush();
+
+ private:
+  BatchWriter* WriterTo(SessionId id);
+
+  BufferPool& pool_;
+  std::vector<Outgoing>& out_;
+  std::map<SessionId, Session> sessions_;
+  SessionId last_id_ = 0;
+  std::vector<SessionId> unflushed_;
+  std::uint64_t newest_stamp_ = 0;
+};
+
+}  // namespace kvstore

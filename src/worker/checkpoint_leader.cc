@@ -1,0 +1,106 @@
+#include "worker/checkpoint_leader.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "base/status.h"
+
+namespace kvstore {
+namespace {
+
+using Task = proto::CheckpointTask;
+using Whom = Questions::Whom;
+
+constexpr int kMostAttempts = 20;
+
+Task In(const std::string& folder) {
+  Task task;
+  task.set_folder(folder);
+  return task;
+}
+
+}  // namespace
+
+absl::Status CheckpointLeader::Save(const std::string& blob) {
+  for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
+    const auto begun = Order(Task::BEGIN, Whom::kOneServer);
+    KV_RETURN_IF_ERROR(begun.status());
+    const std::string& folder = begun->replies.front().checkpoint_result().folder();
+    const absl::StatusOr<bool> saved = TrySave(folder, blob);
+    if (saved.ok() && *saved) return absl::OkStatus();
+    Order(Task::DISCARD, Whom::kOneServer, In(folder)).IgnoreError();
+    KV_RETURN_IF_ERROR(saved.status());
+  }
+  return TooManyAttempts("Save");
+}
+
+absl::StatusOr<bool> CheckpointLeader::TrySave(const std::string& folder, const std::string& blob) {
+  const auto written = Order(Task::WRITE, Whom::kAllServers, In(folder));
+  KV_RETURN_IF_ERROR(written.status());
+  if (!CoversEachShardOnce(*written)) return false;
+  Task publish = In(folder);
+  publish.set_blob(blob);
+  for (const proto::Control& reply : written->replies)
+    publish.add_receipts(reply.checkpoint_result().receipt());
+  KV_RETURN_IF_ERROR(Order(Task::PUBLISH, Whom::kOneServer, std::move(publish)).status());
+  return true;
+}
+
+absl::StatusOr<proto::CheckpointResult> CheckpointLeader::Load(bool begun) {
+  absl::StatusOr<std::optional<proto::CheckpointResult>> loaded = std::nullopt;
+  for (int attempt = 0; loaded.ok() && !*loaded; ++attempt) {
+    loaded = attempt < kMostAttempts ? TryLoad(begun) : TooManyAttempts("Load");
+  }
+  if (loaded.ok()) return std::move(**loaded);
+  if (!begun) return loaded.status();
+  return engine_.FailJob(WithContext(loaded.status(), "Load has changed only part of the store"));
+}
+
+absl::StatusOr<std::optional<proto::CheckpointResult>> CheckpointLeader::TryLoad(bool& begun) {
+  const auto verified = Order(Task::VERIFY, Whom::kAllServers);
+  KV_RETURN_IF_ERROR(verified.status());
+  if (!CoversEachShardOnce(*verified)) return std::nullopt;
+  const std::string& folder = verified->replies.front().checkpoint_result().folder();
+  const auto read_same = [&](const proto::Control& reply) {
+    return reply.checkpoint_result().folder() == folder;
+  };
+  if (!std::ranges::all_of(verified->replies, read_same)) return std::nullopt;
+
+  begun = true;
+  const auto loaded = Order(Task::LOAD, Whom::kAllServers, In(folder));
+  KV_RETURN_IF_ERROR(loaded.status());
+  if (!CoversEachShardOnce(*loaded) || !std::ranges::all_of(loaded->replies, read_same))
+    return std::nullopt;
+  proto::CheckpointResult result = loaded->replies.front().checkpoint_result();
+  result.clear_shards();
+  return result;
+}
+
+absl::StatusOr<Questions::Replies> CheckpointLeader::Order(Task::Step step, Whom whom, Task task) {
+  task.set_step(step);
+  task.set_path(path_);
+  proto::Control request;
+  *request.mutable_checkpoint() = std::move(task);
+  return engine_.Ask(std::move(request), whom);
+}
+
+bool CheckpointLeader::CoversEachShardOnce(const Questions::Replies& replies) const {
+  std::vector<int> covered(num_shards_);
+  for (const proto::Control& reply : replies.replies) {
+    for (const std::uint32_t shard : reply.checkpoint_result().shards())
+      ++covered[shard % covered.size()];
+  }
+  return std::ranges::count(covered, 1) == num_shards_;
+}
+
+absl::Status CheckpointLeader::TooManyAttempts(const char* call) const {
+  return absl::UnavailableError(
+      absl::StrFormat("%s('%s') was interrupted %d times, because servers came and went or saw "
+                      "different files there. "
+                      "Look at the scheduler's log, and give every server the same storage.",
+                      call, path_, kMostAttempts));
+}
+
+}  // namespace kvstore

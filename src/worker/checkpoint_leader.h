@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+
+#include "worker/engine.h"
+
+namespace kvstore {
+
+// Takes the servers through a save or a load, for one worker while the others wait. If a server
+// dies or shards move meanwhile, it starts again.
+class CheckpointLeader {
+ public:
+  // `engine` outlives this.
+  CheckpointLeader(Engine& engine, int num_shards, std::string path)
+      : engine_(engine), num_shards_(num_shards), path_(std::move(path)) {}
+
+  absl::Status Save(const std::string& blob);
+  // The servers check every file before any changes a block. A failure after that, or when an
+  // earlier leader may have `begun` to change them, is the job's.
+  absl::StatusOr<proto::CheckpointResult> Load(bool begun);
+
+ private:
+  absl::StatusOr<bool> TrySave(const std::string& folder, const std::string& blob);
+  absl::StatusOr<std::optional<proto::CheckpointResult>> TryLoad(bool& begun);
+  absl::StatusOr<Questions::Replies> Order(proto::CheckpointTask::Step step, Questions::Whom whom,
+                                           proto::CheckpointTask task = {});
+  bool CoversEachShardOnce(const Questions::Replies& replies) const;
+  absl::Status TooManyAttempts(const char* call) const;
+
+  Engine& engine_;
+  const int num_shards_;
+  const std::string path_;
+};
+
+}  // namespace kvstore

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "base/status.h"
+#include "van/catalog.h"
+#include "worker/engine.h"
+
+namespace kvstore {
+
+// What a worker and a reader have in common: a tie to the scheduler, and an engine for the servers.
+struct Client {
+  Client(Config job_config, Host& machine)
+      : config(std::move(job_config)), host(machine), member(config, host) {}
+
+  // Blocks until the job has started and every server is attached.
+  absl::Status Connect(const Registry& registry, const std::string& store_type) {
+    absl::StatusOr<std::unique_ptr<Van>> network = VanCatalog::MakeNetworkVan(registry, config.van);
+    KV_RETURN_IF_ERROR(network.status());
+    proto::Hello hello;
+    hello.set_store_type(store_type);
+    absl::StatusOr<Member::Admission> admitted = member.Join(std::move(hello));
+    KV_RETURN_IF_ERROR(admitted.status());
+    admission = *std::move(admitted);
+    engine.emplace(config, host, member, admission, *std::move(network));
+    return engine->Connect();
+  }
+
+  // One transfer, to its end.
+  absl::StatusOr<Reading> Run(Call call) {
+    call.reading = std::make_shared<Reading>();
+    const auto done = engine->Start(call);
+    KV_RETURN_IF_ERROR(done.status());
+    KV_RETURN_IF_ERROR((*done)->Wait());
+    return *call.reading;
+  }
+
+  const Config config;
+  Host& host;
+  Member member;
+  Member::Admission admission;
+  std::optional<Engine> engine;
+};
+
+}  // namespace kvstore

@@ -1,0 +1,31 @@
+#include <iostream>
+
+#include "absl/strings/numbers.h"
+#include "base/job_file.h"
+#include "base/status.h"
+#include "commands.h"
+#include "glog/logging.h"
+#include "node/member.h"
+
+namespace kvctl {
+
+absl::Status DrainServer(Operands operands) {
+  int rank = 0;
+  if (!absl::SimpleAtoi(operands[1], &rank)) {
+    return absl::InvalidArgumentError("'" + operands[1] +
+                                      "' is not a rank. Give a server's number, such as 1.");
+  }
+  FLAGS_logtostderr = true;
+  google::InitGoogleLogging("kvctl");
+  const absl::StatusOr<kvstore::Config> config = kvstore::ReadJobFile(operands[0], {});
+  KV_RETURN_IF_ERROR(config.status());
+  kvstore::Member member(*config, kvstore::ThisMachine());
+  KV_RETURN_IF_ERROR(member.Join({}).status());
+  kvstore::proto::Control request;
+  request.mutable_drain()->set_rank(rank);
+  KV_RETURN_IF_ERROR(member.Ask(request).status());
+  std::cout << "server " << rank << " has left the job\n";
+  return absl::OkStatus();
+}
+
+}  // namespace kvctl

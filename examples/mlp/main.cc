@@ -29,6 +29,7 @@ DEFINE_string(store, "dist_sync", "local, dist_sync or dist_async");
 DEFINE_int32(epochs, 10, "Passes over the training set");
 DEFINE_int32(batch, 128, "Samples in a step, over all workers together");
 DEFINE_double(lr, 0.05, "The first step's learning rate, which decays to 0 along a cosine");
+DEFINE_string(save, "", "A directory for a checkpoint of the trained model");
 DEFINE_uint64(seed, 1, "Decides the first weights and the order of the samples");
 
 namespace mlp {
@@ -37,13 +38,17 @@ namespace {
 using kvstore::KVStore;
 using kvstore::NDArray;
 
-// Step 1: tell the servers how to apply gradients, and give them the weights.
-void SetUpStore(KVStore& kv, const Model& model) {
+// Step 1: tell the servers how to apply gradients, and give them the weights. Returns where to
+// begin: at the beginning, unless this worker takes the place of one that died.
+kvstore::ResumePoint SetUpStore(KVStore& kv, const Model& model) {
   kv.SetOptimizer("sgd", {{"lr", FLAGS_lr}, {"momentum", 0.9}, {"weight_decay", 1e-4}});
+  std::vector<kvstore::Key> keys;
   for (const Parameter& parameter : model.parameters()) {
     kv.Init(parameter.name, parameter.value);
     kv.Pull(parameter.name, parameter.value);
+    keys.emplace_back(parameter.name);
   }
+  return kv.Resume(keys);
 }
 
 // Step 2: learn from this worker's share of `batch`, a list of sample numbers that is the same on
@@ -75,10 +80,10 @@ double TrainStep(KVStore& kv, Model& model, const Samples& samples, const NDArra
 
 // Step 3: one pass over the samples, in the given order. Returns their mean loss.
 double TrainEpoch(KVStore& kv, Model& model, const Samples& samples, const NDArray& order,
-                  int epoch) {
+                  int epoch, std::int64_t first_sample) {
   const auto count = static_cast<double>(samples.count());
   double loss = 0;
-  for (std::int64_t start = 0; start < samples.count(); start += FLAGS_batch) {
+  for (std::int64_t start = first_sample; start < samples.count(); start += FLAGS_batch) {
     const double progress = (epoch + static_cast<double>(start) / count) / FLAGS_epochs;
     kv.SetLearningRate(FLAGS_lr * (1 + std::cos(std::numbers::pi * progress)) / 2);
     const NDArray batch = order.Slice(start, std::min(start + FLAGS_batch, samples.count()));
@@ -91,7 +96,8 @@ double TrainEpoch(KVStore& kv, Model& model, const Samples& samples, const NDArr
   return total.Item() / count;
 }
 
-void Train(KVStore& kv, Model& model, const Samples& samples) {
+void Train(KVStore& kv, Model& model, const Samples& samples, kvstore::ResumePoint resume) {
+  const std::int64_t steps_per_epoch = (samples.count() + FLAGS_batch - 1) / FLAGS_batch;
   // The workers shuffle with one seed, so they agree on the batches without talking.
   std::mt19937_64 random(FLAGS_seed);
   std::vector<std::int64_t> order(samples.count());
@@ -100,7 +106,12 @@ void Train(KVStore& kv, Model& model, const Samples& samples) {
   for (int epoch = 0; epoch < FLAGS_epochs; ++epoch) {
     const auto start = std::chrono::steady_clock::now();
     std::ranges::shuffle(order, random);
-    const double loss = TrainEpoch(kv, model, samples, NDArray::FromVector(order), epoch);
+    // Each epoch ends with one collective call.
+    if (epoch < resume.collective_calls) continue;
+    const std::int64_t steps_done =
+        std::max<std::int64_t>(resume.steps - epoch * steps_per_epoch, 0);
+    const double loss =
+        TrainEpoch(kv, model, samples, NDArray::FromVector(order), epoch, steps_done * FLAGS_batch);
     if (!std::isfinite(loss)) throw std::runtime_error("training diverged. Lower --lr.");
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     if (kv.rank() == 0) {
@@ -144,8 +155,9 @@ void RunWorker() {
                 data.width, data.num_classes, data.train.count(), kv->type().c_str(),
                 kv->num_workers(), kv->num_servers());
   }
-  SetUpStore(*kv, model);
-  Train(*kv, model, data.train);
+  const kvstore::ResumePoint resume = SetUpStore(*kv, model);
+  Train(*kv, model, data.train, resume);
+  if (!FLAGS_save.empty() && resume.collective_calls <= FLAGS_epochs) kv->Save(FLAGS_save);
   // Unlike the destructor, Close throws if anything failed.
   kv->Close();
 

@@ -64,7 +64,8 @@ class KVSTORE_API Van {
   virtual void Send(Connection to, Message message) = 0;
 
   // Forgets a connection: nothing more is reported of it, and unsent messages may be dropped.
-  // The peer gets OnLost.
+  // The peer gets OnLost. Here and after a loss, the van soon drops the owners of the buffers that
+  // it was given for the connection: a failover waits for that.
   virtual void Disconnect(Connection connection) = 0;
 
   // Sends and receives a bounded amount. Returns whether anything happened.

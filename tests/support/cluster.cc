@@ -4,7 +4,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <utility>
 
 #include "gmock/gmock.h"
@@ -23,6 +25,12 @@ ReservedPort::ReservedPort() : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXE
 }
 
 ReservedPort::~ReservedPort() { close(socket_); }
+
+ScratchFolder::ScratchFolder() : path_(testing::TempDir() + "kvstore-XXXXXX") {
+  EXPECT_NE(mkdtemp(path_.data()), nullptr);
+}
+
+ScratchFolder::~ScratchFolder() { std::filesystem::remove_all(path_); }
 
 Outcome StartNode(std::function<void()> node) {
   return std::async(std::launch::async, [node = std::move(node)]() -> std::string {

@@ -25,6 +25,20 @@ class ReservedPort {
   int number_ = 0;
 };
 
+// A new directory, removed with all that is in it.
+class ScratchFolder {
+ public:
+  ScratchFolder();
+  ~ScratchFolder();
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+
+  std::string operator/(const std::string& name) const { return path_ + "/" + name; }
+
+ private:
+  std::string path_;
+};
+
 // What a node threw, or "" if it ended well.
 using Outcome = std::future<std::string>;
 

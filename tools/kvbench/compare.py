@@ -12,7 +12,9 @@ import shutil
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 RANKS = 2
@@ -40,12 +42,18 @@ class Comparison:
     workload: str
     transport: Transport
     ours: list[float] = field(default_factory=list)
+    two_copies: list[float] = field(default_factory=list)
     mpi: list[float] = field(default_factory=list)
 
     def row(self) -> str:
-        ratios = [ours / mpi for ours, mpi in zip(self.ours, self.mpi, strict=True)]
-        cells = [self.workload, self.transport.title, *map(summary, (self.ours, self.mpi, ratios))]
+        columns = [self.ours, self.mpi, ratios(self.ours, self.mpi)]
+        columns.append(ratios(self.two_copies, self.ours))
+        cells = [self.workload, self.transport.title, *map(summary, columns)]
         return f"| {' | '.join(cells)} |"
+
+
+def ratios(times: list[float], others: list[float]) -> list[float]:
+    return [time / other for time, other in zip(times, others, strict=True)]
 
 
 def figure(value: float) -> str:
@@ -76,10 +84,11 @@ def measure(command: list[str], environment: dict[str, str]) -> float:
     return float(json.loads(reports[0][reports[0].index("{") :])["median_ms"])
 
 
-def measure_ours(folder: Path, transport: Transport, flags: list[str]) -> float:
+def measure_ours(folder: Path, transport: Transport, flags: list[str], copies: int = 1) -> float:
     launcher = [str(folder / "kvlaunch"), "-n", str(RANKS), "-s", str(SERVERS)]
     return measure(
-        [*launcher, str(folder / "kvbench"), *flags], {"KVSTORE_SHM": transport.kvstore_shm}
+        [*launcher, str(folder / "kvbench"), *flags],
+        {"KVSTORE_SHM": transport.kvstore_shm, "KVSTORE_REPLICAS": str(copies)},
     )
 
 
@@ -122,7 +131,11 @@ def main() -> None:
         print(f"run {run + 1} of {arguments.runs}", file=sys.stderr)
         for each in comparisons:
             flags = ["--json", f"--workload={each.workload}", f"--steps={arguments.steps}"]
-            sides = [(each.ours, measure_ours), (each.mpi, measure_mpi)]
+            sides: list[tuple[list[float], Callable[[Path, Transport, list[str]], float]]] = [
+                (each.two_copies, partial(measure_ours, copies=2)),
+                (each.ours, measure_ours),
+                (each.mpi, measure_mpi),
+            ]
             for times, measure_side in sides if run % 2 == 0 else reversed(sides):
                 times.append(measure_side(folder, each.transport, flags))
 
@@ -130,8 +143,8 @@ def main() -> None:
         f"{RANKS} workers and {SERVERS} servers against {RANKS} ranks. "
         f"Median (lowest to highest) of {arguments.runs} runs.\n"
     )
-    print("| Workload | Transport | kvstore, ms a step | Open MPI, ms a step | Ratio |")
-    print("|---|---|--:|--:|--:|")
+    print("| Workload | Transport | One copy, ms | Open MPI, ms | Ratio | Two copies over one |")
+    print("|---|---|--:|--:|--:|--:|")
     for each in comparisons:
         print(each.row())
 

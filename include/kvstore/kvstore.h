@@ -80,8 +80,8 @@ class KVSTORE_API KVStore {
   int num_workers() const;
   // Changes as servers come and go.
   int num_servers() const;
-  // Whether this worker has taken the rank of one that died. The job is then under way: skip the
-  // collective calls of the program's set-up, Load included.
+  // Whether this worker has taken the rank of one that died. It must not repeat the collective
+  // calls that Resume counts, and must make the others.
   bool restarted() const;
 
   // Sets how this worker's later pushes are applied, for every key without an optimizer of its own.
@@ -158,9 +158,10 @@ class KVSTORE_API KVStore {
   // SetOptimizer, before or after.
   std::string Load(const std::string& path);
 
-  // Where to begin training, given the keys that every step pushes or skips: 0 steps in a new job,
-  // the saved number after Load, and in a restarted worker the first step that any of them still
-  // lacks from its rank. What its predecessor had pushed of later steps then counts once.
+  // Where to begin training: at 0 steps in a new job, the saved number after Load, and in a
+  // restarted worker the first step that any of `keys` still lacks from its rank. What its
+  // predecessor had pushed of later steps then counts once. Every step since the first must have
+  // pushed or skipped each of `keys`; a worker that is not restarted throws if their counts differ.
   ResumePoint Resume(const std::vector<Key>& keys);
 
   // Finishes this worker's transfers and leaves the job for good; the others go on without it.

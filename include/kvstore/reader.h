@@ -42,7 +42,7 @@ class KVSTORE_API Reader {
   // number of updates that the key has had.
   std::int64_t PullWhole(const Key& key, const NDArray& out);
   // Waits for a version above `version`. If none has come after `timeout`, give or take 0.1 s,
-  // returns nothing and leaves `out` as it is.
+  // returns nothing and leaves `out` as it is. Calls on one key take turns, of up to 0.1 s each.
   std::optional<std::int64_t> PullNewer(const Key& key, const NDArray& out, std::int64_t version,
                                         std::chrono::duration<double> timeout);
 

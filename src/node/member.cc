@@ -190,6 +190,9 @@ void Member::Connect(Instant now) {
 void Member::OnWelcome(const proto::Welcome& welcome) {
   const auto map = JobMap::FromProto(welcome.map());
   if (!map.ok()) return End(WithContext(map.status(), SchedulerName()));
+  if (map_ && map_->proto().job_id() != welcome.map().job_id()) {
+    return End(absl::UnavailableError("the job has ended, and another has its address."));
+  }
   const Instant now = loop_.Now();
   LOG_IF(INFO, map_) << SchedulerName() << " is back after " << FormatSeconds(absence_.waited(now));
   away_ = false;

@@ -75,8 +75,10 @@ void ServerLinks::Connect(ServerId server, Link& link) {
       Hang(server, link);
       return OnAttemptFailed(server, link, loop_.Now());
     }
-    link.up = link.was_up = true;
-    NoteHeard(server, loop_.Now());
+    link.up = true;
+    link.last_contact = loop_.Now();
+    // A connection that is made again and again is no progress.
+    if (!std::exchange(link.was_up, true)) NoteHeard(server, link.last_contact);
     owner_.OnLinkUp(server, config_.queue_bytes.value_or(link.shm ? kShmWindow : kNetworkWindow));
   });
 }
@@ -113,6 +115,7 @@ void ServerLinks::OnLost(Peer peer, const absl::Status& reason, Instant now) {
 
 void ServerLinks::OnAttemptFailed(ServerId server, Link& link, Instant now) {
   link.connect_at = now + kRetryPause;
+  link.replaced = false;
   const Duration limit =
       link.was_up ? config_.heartbeat_timeout : std::min(config_.timeout, kLongestFirstConnect);
   if (now - link.last_contact < limit) return;
@@ -129,6 +132,7 @@ void ServerLinks::NoteHeard(ServerId server, Instant now) {
   Link& link = links_.at(server);
   link.last_contact = now;
   link.silence.NoteProgress(now);
+  link.replaced = false;
   EndProbe(link);
 }
 
@@ -143,6 +147,11 @@ void ServerLinks::CheckSilences(Instant now) {
     // This wait has its own deadline, with a better message than a barrier's.
     member_.NoteProgress();
     if (link.peer && !link.shm) Probe(server, link, now);
+    // A firewall can drop one connection in silence, and let the next through.
+    if (link.up && !link.shm && !link.replaced && link.silence.waited(now) >= config_.timeout / 4) {
+      Hang(server, link);
+      link.replaced = true;
+    }
     // Failed attempts are to be heard of first, since the scheduler may have a remedy for those.
     const Duration limit =
         link.up ? config_.timeout : config_.timeout + config_.heartbeat_timeout + 2 * kRetryPause;
@@ -161,7 +170,7 @@ void ServerLinks::CheckSilences(Instant now) {
 
 // Silence alone does not tell a broken network from a long update or a huge message.
 void ServerLinks::Probe(ServerId server, Link& link, Instant now) {
-  if (link.silence.waited(now) < config_.heartbeat_timeout / 2) return;
+  if (link.silence.waited(now) < config_.heartbeat_timeout / 4) return;
   if (link.probe && now - link.probe_at < kProbeLife) return;
   EndProbe(link);
   link.probe = loop_.Connect(vans_.network, map_->server(server).node().address());
@@ -195,7 +204,7 @@ std::string ServerLinks::CannotReach(ServerId server, const Link& link) const {
 }
 
 std::string ServerLinks::DescribeSilence(ServerId server, const Link& link, Instant now) {
-  if (!link.up) {
+  if (!link.up && !link.replaced) {
     return CannotReach(server, link) +
            (member_.scheduler_away()
                 ? " Failover needs " + member_.SchedulerName() + ", which is down too."

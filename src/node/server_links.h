@@ -62,6 +62,8 @@ class ServerLinks {
     std::optional<Peer> peer;
     bool up = false;
     bool was_up = false;
+    // It was hung up for its silence, and no attempt has failed since.
+    bool replaced = false;
     Instant connect_at;
     // A second connection, which can be made even while the server is busy.
     std::optional<Peer> probe;

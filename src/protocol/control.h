@@ -45,6 +45,9 @@ Failure FromProto(const proto::Failure& failure);
 proto::Settings ToProto(const std::string& optimizer, const Options& options);
 Options OptionsOf(const proto::Settings& settings);
 
+// The one collective call that the scheduler must tell from the others.
+inline constexpr const char* kLoadTag = "Load()";
+
 // An empty reply, or a refusal if `status` is not OK.
 proto::Control ReplyTo(std::uint64_t request_id, const absl::Status& status = absl::OkStatus());
 

@@ -55,7 +55,10 @@ absl::StatusOr<std::shared_ptr<const JobMap>> JobMap::FromProto(const proto::Job
   }
   if (!sound) return absl::InternalError("its map of the job is malformed");
   auto result = std::make_shared<JobMap>();
-  *result->message_.mutable_map() = map;
+  proto::Control control;
+  *control.mutable_map() = map;
+  result->message_ = Encode(control);
+  result->map_ = std::move(*control.mutable_map());
   return result;
 }
 

@@ -58,9 +58,9 @@ class JobMap {
  public:
   static absl::StatusOr<std::shared_ptr<const JobMap>> FromProto(const proto::JobMap& map);
 
-  const proto::JobMap& proto() const { return message_.map(); }
+  const proto::JobMap& proto() const { return map_; }
   // To be sent on.
-  const proto::Control& message() const { return message_; }
+  const Message& message() const { return message_; }
   MapVersion version() const { return kvstore::FromProto(proto().version()); }
   WorkerPolicy on_worker_death() const {
     return static_cast<WorkerPolicy>(proto().on_worker_death());
@@ -89,7 +89,8 @@ class JobMap {
   absl::Status CheckFollows(const JobMap& earlier) const;
 
  private:
-  proto::Control message_;
+  proto::JobMap map_;
+  Message message_;
 };
 
 }  // namespace kvstore

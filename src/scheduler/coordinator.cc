@@ -49,11 +49,12 @@ absl::Status Coordinator::OnMessage(Peer from, const proto::Control& message, In
   if (message.has_heartbeat()) {
     OnHeartbeat(*node, from, message.heartbeat(), now);
   } else if (message.has_map()) {
-    if (recovery_) return recovery_->Hear(node->incarnation(), message.map());
+    if (recovery_ && node->role() != Role::kReader)
+      return recovery_->Hear(node->incarnation(), message.map());
   } else if (message.has_failure() && node->role() != Role::kReader) {
     End(FromProto(message.failure()), now);
   } else if (message.has_unreachable()) {
-    if (node->seat) OnUnreachable(*node, message.unreachable(), now);
+    if (node->seat) complaints_.Add({node->role(), *node->seat}, message.unreachable(), now);
   } else if (message.has_drain() && running()) {
     OnDrain(from, message, now);
   } else if (message.has_barrier() && node->seat) {
@@ -96,7 +97,8 @@ void Coordinator::OnHello(Peer from, const proto::Control& request, Instant now)
 
 absl::Status Coordinator::CheckHello(const proto::Hello& hello, Instant now) {
   KV_RETURN_IF_ERROR(CheckAgrees(config_, hello));
-  if (outcome_) return absl::OkStatus();
+  // A reader can outlive its job, so its memory is not to be trusted.
+  if (outcome_ || static_cast<Role>(hello.role()) == Role::kReader) return absl::OkStatus();
   const proto::Welcome& memory = hello.memory();
   if (running()) {
     return !memory.has_map() || memory.map().job_id() == map_.job_id() ? absl::OkStatus()
@@ -225,6 +227,7 @@ void Coordinator::WelcomeAll() {
 void Coordinator::Publish() {
   *map_.mutable_version() = ToProto(MapVersion{term_, map_.version().number() + 1});
   published_ = map_;
+  stale_ = false;
   proto::Control message;
   *message.mutable_map() = map_;
   Broadcast(message);
@@ -247,7 +250,11 @@ void Coordinator::OnGoodbye(const Entry& node, Peer from, const proto::Control& 
                             Instant now) {
   map_.mutable_workers(node.rank)->set_state(proto::Seat::LEFT);
   effects_.messages.emplace_back(from, ReplyTo(request.request_id()));
-  Settle(/*changed=*/FromProto(request.goodbye().told()) != FromProto(map_.version()), now);
+  // A server that came later has not heard it. Many workers leave at once, so that can wait a tick.
+  for (const ServerId server : LiveServers(map_)) {
+    stale_ |= map_.servers(server).since() > request.goodbye().told().number();
+  }
+  Settle(/*changed=*/false, now);
 }
 
 void Coordinator::OnLost(Peer peer, const std::string& reason, Instant now) {
@@ -261,7 +268,8 @@ void Coordinator::OnTick(Instant now) {
   CheckNodes(now);
   if (outcome_) return;
   if (running()) {
-    Settle(/*changed=*/false, now);
+    JudgeComplaints(now);
+    Settle(/*changed=*/stale_, now);
     CheckVacancies(now);
     if (auto stall = meetings_.CheckStalls(config_.timeout, now)) End(*std::move(stall), now);
   } else if (!recovery_) {

@@ -10,6 +10,7 @@
 
 #include "base/config.h"
 #include "base/patience.h"
+#include "scheduler/complaints.h"
 #include "scheduler/effects.h"
 #include "scheduler/meetings.h"
 #include "scheduler/recovery.h"
@@ -77,7 +78,7 @@ class Coordinator {
   void CheckNodes(Instant now);
   bool IsIsolated(Instant now);
   std::optional<Death> Diagnose(const Entry& node, Instant now);
-  void OnUnreachable(const Entry& reporter, const proto::Unreachable& report, Instant now);
+  void JudgeComplaints(Instant now);
   void Bury(const std::vector<Death>& deaths, Instant now);
   void BuryWorker(const Death& death, Instant now);
   void BuryServers(const std::vector<Death>& deaths, Instant now);
@@ -102,6 +103,9 @@ class Coordinator {
   // Differs from what is published only by workers that have left, which their servers know.
   proto::JobMap map_;
   proto::JobMap published_;
+  // A server does not know of one of those.
+  bool stale_ = false;
+  Complaints complaints_;
   Meetings meetings_{map_, effects_};
   RepairLog repair_log_{map_, effects_};
   std::optional<Recovery> recovery_;

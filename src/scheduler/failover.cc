@@ -91,30 +91,24 @@ std::optional<Coordinator::Death> Coordinator::Diagnose(const Entry& node, Insta
                "Look at its host, or raise KVSTORE_HEARTBEAT_TIMEOUT", silence};
 }
 
-// Both may be well, and only the network between them broken. The job goes on without one of them
-// if it can.
-void Coordinator::OnUnreachable(const Entry& reporter, const proto::Unreachable& report,
-                                Instant now) {
-  const ServerId accused = report.server();
-  if (accused < 0 || accused >= map_.servers_size() || !IsLive(map_.servers(accused)) ||
-      !IsLive(SeatOf(map_, reporter.role(), *reporter.seat))) {
-    return;
-  }
-  std::vector<ServerId> suspects = {accused};
-  if (reporter.role() == Role::kServer) suspects.push_back(*reporter.seat);
-  // A newcomer is the likelier cause, and holds less.
-  std::ranges::sort(suspects, std::greater());
-  for (const ServerId suspect : suspects) {
+// The nodes may be well, and only the network between them broken. The job goes on without one of
+// them if it can.
+void Coordinator::JudgeComplaints(Instant now) {
+  const std::optional<Complaints::Case> heard = complaints_.Take(map_, now);
+  if (!heard) return;
+  for (const auto [role, seat] : heard->suspects) {
     proto::JobMap trial = map_;
-    if (!DropServers(trial, {suspect}, SettledServers()).lost.empty()) continue;
-    effects_.warnings.push_back(report.message());
-    return Bury({{Role::kServer, suspect, "is cut off from part of the job", "",
-                  config_.heartbeat_timeout}},
+    const bool dispensable =
+        role == Role::kServer
+            ? DropServers(trial, {seat}, SettledServers()).lost.empty()
+            : static_cast<WorkerPolicy>(map_.on_worker_death()) != WorkerPolicy::kFail;
+    if (!dispensable) continue;
+    effects_.warnings.push_back(heard->message);
+    return Bury({{role, seat, "is cut off from part of the job", "", config_.heartbeat_timeout}},
                 now);
   }
-  End({absl::UnavailableError(report.message()),
-       NodeId{Role::kServer, map_.servers(accused).rank()}},
-      now);
+  const auto [role, seat] = heard->suspects.front();
+  End({absl::UnavailableError(heard->message), NodeId{role, SeatOf(map_, role, seat).rank()}}, now);
 }
 
 void Coordinator::Bury(const std::vector<Death>& deaths, Instant now) {

@@ -55,7 +55,10 @@ std::vector<NodeId> Meetings::Missing(std::uint32_t roles, const Group& group) c
 }
 
 void Meetings::Release() {
+  const auto live_workers = std::ranges::count_if(map_.workers(), IsLive);
   for (auto& [roles, group] : groups_) {
+    // Spares most arrivals a search.
+    if (InGroup(roles, Role::kWorker) && std::ssize(group.arrivals) < live_workers) continue;
     // A call must be closed even if all who opened it have died.
     if ((group.arrivals.empty() && !group.closing()) || !Missing(roles, group).empty()) continue;
     group.last = Conclude(roles, group);
@@ -91,7 +94,8 @@ proto::Meeting Meetings::Conclude(std::uint32_t roles, const Group& group) const
     call.set_tag(arrival.barrier.tag());
     *call.mutable_first_caller() = ToProto(node);
   }
-  if (first_caller.contains(proto::Barrier::PERIODIC)) {
+  // Such a save could replace the checkpoint that the others are about to load.
+  if (first_caller.contains(proto::Barrier::PERIODIC) && !tags.contains(kLoadTag)) {
     meeting.set_result(proto::Meeting::WORK);
     meeting.set_leader(first_caller.at(proto::Barrier::PERIODIC).rank);
   } else if (first_caller.contains(proto::Barrier::JOIN)) {
@@ -121,6 +125,7 @@ void Meetings::ConcludeWork(const Group& group, proto::Meeting& meeting) const {
   for (const auto& [node, arrival] : group.arrivals) {
     if (node.rank == opening.leader()) *meeting.mutable_outcome() = arrival.barrier.outcome();
   }
+  if (meeting.outcome().has_loaded()) meeting.set_last_periodic_step(0);
   if (opening.periodic_step() > 0) {
     meeting.set_last_periodic_step(opening.periodic_step());
   } else {

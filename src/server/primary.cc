@@ -42,10 +42,10 @@ Replicator::Answer Primary::AnswerTo(Request request, const Block& block) {
   return {request, Pulls(request.record.op) ? block.parameter->value() : Buffer{}};
 }
 
-void Primary::AnswerWaiting(Target target, bool whatever_the_version) {
+void Primary::AnswerWaiting(Target target) {
   Block& block = *target.block;
   target.key->waiting_reads -= std::erase_if(block.waiting, [&](const Request& request) {
-    if (block.version < request.record.version && !whatever_the_version) return false;
+    if (block.version < request.record.version) return false;
     Confirm(target, request);
     return true;
   });
@@ -186,9 +186,11 @@ void Primary::CheckWaits(Instant now, std::set<SessionId>& waiting) {
     std::optional<int> stalled;
     for (auto& [index, block] : key.blocks) {
       key.waiting_reads -= std::erase_if(block.waiting, [&](const Request& request) {
-        return context_.sessions.Find(request.session) == nullptr;
+        // "Nothing newer" needs no confirmation: the reader asks again.
+        const bool expired = request.rank < 0 && request.record.op == Op::kProbe;
+        if (expired) context_.sessions.Answer(AnswerTo(request, block).request, {});
+        return expired || context_.sessions.Find(request.session) == nullptr;
       });
-      if (block.parameter) AnswerWaiting({&key, &block}, /*whatever_the_version=*/true);
       for (const Request& request : block.waiting) {
         // A reader keeps its own deadline.
         if (request.rank < 0) continue;

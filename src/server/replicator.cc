@@ -57,7 +57,6 @@ void Replicator::Commit(Target target, const Entry& entry, Answers answers,
 
 std::shared_ptr<Replicator::Held> Replicator::Hold(Target target) {
   ++target.block->unconfirmed;
-  ++held_;
   return std::make_shared<Held>(Held{{target.spec().id(), target.block->index}});
 }
 
@@ -178,7 +177,6 @@ void Replicator::Confirm(Unconfirmed& unconfirmed) {
 
 void Replicator::Finish(Held& held, bool confirmed) {
   if (std::exchange(held.finished, true)) return;
-  --held_;
   if (Block* block = directory_.Find(held.block.key, held.block.index).block) --block->unconfirmed;
   for (Answer& answer : held.answers) {
     confirmed ? context_.sessions.Answer(answer.request, std::move(answer.payload))
@@ -245,6 +243,19 @@ void Replicator::OnLinkDown(ServerId server) {
 bool Replicator::Awaits(ServerId server) const {
   const Link& link = links_.at(server);
   return !link.unconfirmed.empty() || link.settled_in != generation_;
+}
+
+bool Replicator::AddWaiting(std::set<SessionId>& sessions) const {
+  bool loading = false;
+  for (const auto& [server, link] : links_) {
+    for (const Unconfirmed& unconfirmed : link.unconfirmed) {
+      if (!unconfirmed.held) continue;
+      loading |= unconfirmed.held->done != nullptr;
+      for (const Answer& answer : unconfirmed.held->answers)
+        sessions.insert(answer.request.session);
+    }
+  }
+  return loading;
 }
 
 bool Replicator::settled() const {

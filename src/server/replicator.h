@@ -6,7 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <string>
+#include <set>
 
 #include "server/key_directory.h"
 
@@ -56,7 +56,8 @@ class Replicator {
   void Flush();
 
   bool Awaits(ServerId server) const;
-  bool HoldsAnswers() const { return held_ > 0; }
+  // Adds the sessions whose answers it holds. Returns whether it holds up a load.
+  bool AddWaiting(std::set<SessionId>& sessions) const;
   // Under this map, the joining copies are filled and every other server has confirmed all that was
   // sent before it.
   bool settled() const;
@@ -114,7 +115,6 @@ class Replicator {
   std::map<ServerId, Link> links_;
   // Counts the maps.
   std::uint32_t generation_ = 1;
-  std::size_t held_ = 0;
 };
 
 proto::StampedSettings ToProto(const StampedSettings& settings);

@@ -215,21 +215,23 @@ void ShardStore::OnCheckSettings(SessionId from, const proto::Control& request) 
 void ShardStore::CheckStalls(Instant now) {
   const std::vector<std::string>& warnings = context_.effects.warnings;
   const std::size_t earlier_warnings = warnings.size();
-  std::set<SessionId> reading;
+  std::set<SessionId> waiting;
   directory_.CheckStalls(now);
-  primary_.CheckWaits(now, reading);
+  primary_.CheckWaits(now, waiting);
   rounds_.CheckStalls(now);
 
   const bool warned = warnings.size() > earlier_warnings;
   if (!warned && now < next_keep_alive_) return;
   const Config& config = context_.config;
   next_keep_alive_ =
-      now + std::min({config.timeout / 8, config.heartbeat_timeout / 4, kSlowestKeepAlive});
+      now + std::min({config.timeout / 8, config.heartbeat_timeout / 8, kSlowestKeepAlive});
   proto::Control notice;
   notice.mutable_waiting()->set_missing(warned ? warnings.back() : "");
+  const bool loading = replicator_.AddWaiting(waiting);
   for (const auto& [id, session] : context_.sessions.all()) {
-    if (session.role == Role::kWorker && (rounds_.Waits(session.seat) || directory_.Waits(id) ||
-                                          reading.contains(id) || replicator_.HoldsAnswers())) {
+    if (waiting.contains(id) ||
+        (session.role == Role::kWorker &&
+         (loading || rounds_.Waits(session.seat) || directory_.Waits(id)))) {
       context_.sessions.Send(id, notice);
     }
   }

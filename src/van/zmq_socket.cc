@@ -10,6 +10,7 @@ namespace kvstore {
 namespace {
 
 constexpr int kConnectTimeoutMs = std::chrono::milliseconds(kConnectTimeout).count();
+constexpr int kKeepAliveSeconds = 60;
 constexpr int kBacklog = 65535;  // The kernel lowers it to its own limit.
 
 // With reconnection switched off outright, libzmq discards a lost peer's unread messages, and is
@@ -58,6 +59,9 @@ ZmqSocket::ZmqSocket(zmq::context_t& context, zmq::socket_type type, int events,
     monitor = OpenSocket(context, zmq::socket_type::pair);
     data = OpenSocket(context, type);
     data.set(zmq::sockopt::maxmsgsize, std::int64_t{kMaxFrameBytes});
+    // Keeps firewalls from forgetting an idle connection, and ends one whose peer has vanished.
+    data.set(zmq::sockopt::tcp_keepalive, 1);
+    data.set(zmq::sockopt::tcp_keepalive_idle, kKeepAliveSeconds);
     // Without a domain, libzmq takes any stream of bytes for version 1 of its protocol.
     data.set(zmq::sockopt::zap_domain, "kvstore");
     const std::string endpoint = absl::StrCat("inproc://monitor-", tag);

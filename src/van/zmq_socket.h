@@ -15,7 +15,7 @@
 namespace kvstore {
 
 // The limit for each stage of connecting: name lookup, TCP and ZeroMQ's handshake.
-inline constexpr std::chrono::seconds kConnectTimeout{4};
+inline constexpr std::chrono::seconds kConnectTimeout{3};
 
 // How many messages one socket gives before the others have their turn.
 inline constexpr int kMessagesPerTurn = 64;

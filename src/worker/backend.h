@@ -76,6 +76,10 @@ class Backend {
   virtual void Abandon(const std::string& why) = 0;
 };
 
+// For Resume: whether the keys have all had as many steps.
+absl::Status CheckInStep(const std::vector<std::shared_ptr<const KeySpec>>& keys,
+                         const std::vector<std::uint64_t>& steps);
+
 inline absl::Status StoreIsClosed() {
   return absl::FailedPreconditionError("the store is closed. Make Close its last call.");
 }

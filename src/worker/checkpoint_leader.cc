@@ -48,7 +48,7 @@ absl::StatusOr<bool> CheckpointLeader::TrySave(const std::string& folder, const 
   return true;
 }
 
-absl::StatusOr<proto::CheckpointResult> CheckpointLeader::Load(bool begun) {
+absl::StatusOr<proto::CheckpointResult> CheckpointLeader::Load(bool& begun) {
   absl::StatusOr<std::optional<proto::CheckpointResult>> loaded = std::nullopt;
   for (int attempt = 0; loaded.ok() && !*loaded; ++attempt) {
     loaded = attempt < kMostAttempts ? TryLoad(begun) : TooManyAttempts("Load");

@@ -15,9 +15,9 @@ class CheckpointLeader {
       : engine_(engine), num_shards_(num_shards), path_(std::move(path)) {}
 
   absl::Status Save(const std::string& blob);
-  // The servers check every file before any changes a block. A failure after that, or when an
-  // earlier leader may have `begun` to change them, is the job's.
-  absl::StatusOr<proto::CheckpointResult> Load(bool begun);
+  // The servers check every file before any changes a block. Once they may have `begun` to, in this
+  // attempt or an earlier one, a failure is the job's.
+  absl::StatusOr<proto::CheckpointResult> Load(bool& begun);
 
  private:
   absl::StatusOr<bool> TrySave(const std::string& folder, const std::string& blob);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <mutex>
 #include <optional>
 #include <utility>
@@ -30,12 +31,16 @@ class DistBackend final : public Backend {
   bool restarted() const override { return first_map().worker(rank()).since() > 1; }
   std::size_t block_bytes() const override { return client_.config.tuning.block_bytes; }
   absl::Status health() const override { return client_.engine->health(); }
-  std::uint64_t newest_stamp() const override { return client_.engine->newest_stamp(); }
+  // A restarted worker's set-up repeats old settings, which must not replace the job's.
+  std::uint64_t newest_stamp() const override {
+    return catching_up_ ? 0 : client_.engine->newest_stamp();
+  }
 
   absl::StatusOr<RuleTraits> CheckSettings(const proto::Settings& settings) override;
   absl::StatusOr<std::shared_ptr<const KeySpec>> Init(const KeySpec& key, const NDArray& value,
                                                       const RuleTraits& optimizer) override;
   absl::StatusOr<std::shared_ptr<Completion>> Start(const Call& call) override {
+    if (EntersRound(call.op) && catching_up_) catching_up_ = false;
     return engine().Start(call);
   }
   absl::Status WaitAll() override { return engine().WaitAll(); }
@@ -73,6 +78,8 @@ class DistBackend final : public Backend {
                    const NDArray& target);
 
   Client client_;
+  // It has been restarted, and has not pushed yet.
+  std::atomic<bool> catching_up_ = false;
 
   // Init, collective calls and Close take turns.
   std::mutex turn_;
@@ -82,6 +89,7 @@ class DistBackend final : public Backend {
 
 absl::Status DistBackend::Connect(const Registry& registry, const std::string& type) {
   KV_RETURN_IF_ERROR(client_.Connect(registry, type));
+  catching_up_ = restarted();
   collectives_.emplace(client_.member, engine(), client_.admission);
   memory_.emplace(client_.admission.map, first_map().synchronous() ? num_workers() - 1 : 0);
   return absl::OkStatus();
@@ -144,18 +152,25 @@ absl::StatusOr<KeySpec> DistBackend::FindKey(const KeySpec& key) {
 absl::StatusOr<ResumePoint> DistBackend::Resume(
     const std::vector<std::shared_ptr<const KeySpec>>& keys) {
   const std::lock_guard lock(turn_);
-  const auto reading = std::make_shared<Reading>();
+  std::vector<std::shared_ptr<Reading>> readings;
   std::vector<std::shared_ptr<Completion>> probes;
   for (const auto& key : keys) {
-    const auto probe = engine().Start({.key = key, .op = Op::kProbe, .reading = reading});
+    readings.push_back(std::make_shared<Reading>());
+    const auto probe = engine().Start({.key = key, .op = Op::kProbe, .reading = readings.back()});
     KV_RETURN_IF_ERROR(probe.status());
     probes.push_back(*probe);
   }
   KV_RETURN_IF_ERROR(Completion::All(probes)->Wait());
+  std::vector<std::uint64_t> steps(keys.size());
+  std::ranges::transform(readings, steps.begin(),
+                         [](const auto& reading) { return reading->taken; });
+  // A predecessor may have died in the middle of a step.
+  if (!restarted()) KV_RETURN_IF_ERROR(CheckInStep(keys, steps));
+  const std::uint64_t first = steps.empty() ? 0 : std::ranges::min(steps);
   // The keys that were further will take the pushes up to there for duplicates.
   for (std::size_t i = 0; restarted() && i < keys.size(); ++i)
-    engine().SetSequence(keys[i]->id(), reading->taken);
-  return ResumePoint{static_cast<std::int64_t>(reading->taken), collectives_->completed_calls()};
+    engine().SetSequence(keys[i]->id(), first);
+  return ResumePoint{static_cast<std::int64_t>(first), collectives_->completed_calls()};
 }
 
 absl::Status DistBackend::Make(const Collectives::Call& call) {
@@ -223,7 +238,7 @@ absl::Status DistBackend::Run(const Exchange& exchange, const proto::Meeting& me
 absl::StatusOr<bool> DistBackend::Save(const std::string& path, const std::string& blob,
                                        std::int64_t step) {
   const std::optional<proto::Meeting>& before = client_.admission.meeting;
-  if (step > 0 && before && step <= before->last_periodic_step()) return false;
+  if (step > 0 && catching_up_ && before && step <= before->last_periodic_step()) return false;
   const auto work = [&](const proto::Meeting& opening, proto::Outcome&) {
     if (opening.leader() != rank()) return absl::OkStatus();
     return CheckpointLeader(engine(), first_map().num_shards(), path).Save(blob);
@@ -237,9 +252,12 @@ absl::StatusOr<std::string> DistBackend::Load(const std::string& path) {
   std::string blob;
   bool begun = false;
   const auto work = [&](const proto::Meeting& opening, proto::Outcome& outcome) {
-    const bool again = std::exchange(begun, true);
-    if (opening.leader() != rank()) return absl::OkStatus();
-    auto loaded = CheckpointLeader(engine(), first_map().num_shards(), path).Load(again);
+    if (opening.leader() != rank()) {
+      // For all that this worker knows, if it should have to take over.
+      begun = true;
+      return absl::OkStatus();
+    }
+    auto loaded = CheckpointLeader(engine(), first_map().num_shards(), path).Load(begun);
     if (loaded.ok()) *outcome.mutable_loaded() = std::move(*loaded);
     return loaded.status();
   };
@@ -251,7 +269,7 @@ absl::StatusOr<std::string> DistBackend::Load(const std::string& path) {
     blob = loaded.blob();
   };
   KV_RETURN_IF_ERROR(
-      Make({.kind = proto::Barrier::OPEN, .tag = "Load()", .work = work, .on_done = on_done}));
+      Make({.kind = proto::Barrier::OPEN, .tag = kLoadTag, .work = work, .on_done = on_done}));
   return blob;
 }
 

@@ -34,7 +34,8 @@ absl::Status WaitFor(const Ledger::Completions& completions) {
 
 Engine::Engine(const Config& config, Host& host, Member& member, const Member::Admission& admission,
                std::unique_ptr<Van> network)
-    : host_(host),
+    : config_(config),
+      host_(host),
       self_{config.role, admission.seat},
       member_(member),
       num_servers_(static_cast<int>(LiveServers(admission.map->proto()).size())),
@@ -122,6 +123,15 @@ absl::StatusOr<std::shared_ptr<Completion>> Engine::Start(const Call& call) {
   }
   if (call.target != nullptr) {
     ArrayAccess::BeginTransfer(*call.target, Access::kWrite, &account, done, after);
+  }
+  if (holding_ && IsScratch(call.key->id()) &&
+      std::ranges::find_first_of(after, ledger_.Unsettled()) != after.end()) {
+    member_.Report({absl::FailedPreconditionError(
+                        absl::StrFormat("%s: %s needs an array that a transfer has taken since the "
+                                        "call began. Call WaitAll first, "
+                                        "and start no transfer on it meanwhile.",
+                                        Describe(self_), call.key->Label())),
+                    self_});
   }
   account.Add(done);
   if (!MayBlock()) ++started_by_callbacks_;
@@ -276,13 +286,26 @@ std::string Engine::DescribeAwaited(ServerId server) {
 }
 
 Instant Engine::OnTurn(Instant now) {
-  if (ticker_.Due(now)) links_.CheckSilences(now);
+  if (ticker_.Due(now)) {
+    links_.CheckSilences(now);
+    CheckRecall(now);
+  }
   const Instant next_attempt = links_.KeepConnecting(now);
   if (!connected_.done() && links_.AllUp()) connected_.Finish(absl::OkStatus());
   pipeline_->Flush();
   CarryOutEffects();
   return std::min(
       {ticker_.next(), next_attempt, pipeline_->recalling() ? now + kRecallPoll : Instant::max()});
+}
+
+void Engine::CheckRecall(Instant now) {
+  if (!pipeline_->recalling()) recall_.NoteProgress(now);
+  if (recall_.waited(now) < config_.timeout) return;
+  member_.Report(
+      {absl::DeadlineExceededError(absl::StrFormat(
+           "van '%s' has kept the buffers of a lost connection for %s. Make it drop them.",
+           config_.van, FormatSeconds(recall_.waited(now)))),
+       self_});
 }
 
 void Engine::CarryOutEffects() {

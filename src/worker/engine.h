@@ -73,8 +73,10 @@ class Engine final : private EventLoop::Handler, private ServerLinks::Owner {
   void Adopt(const std::shared_ptr<const JobMap>& map);
   void StopWith(const absl::Status& status);
   void Enqueue(const std::shared_ptr<Transfer>& transfer, const Ledger::Completions& after);
+  void CheckRecall(Instant now);
   void CarryOutEffects();
 
+  const Config& config_;
   Host& host_;
   const NodeId self_;
   Member& member_;
@@ -98,6 +100,7 @@ class Engine final : private EventLoop::Handler, private ServerLinks::Owner {
   ServerLinks links_;
   Questions questions_{loop_, links_};
   std::optional<Pipeline> pipeline_;
+  Patience recall_{loop_.Now()};
   absl::Status outcome_;
 
   std::unique_ptr<Host::Thread> thread_;

@@ -1,5 +1,6 @@
 #include "kvstore/kvstore.h"
 
+#include <algorithm>
 #include <atomic>
 #include <exception>
 #include <filesystem>
@@ -46,6 +47,16 @@ std::string AbsolutePath(const std::string& path) {
 }
 
 }  // namespace
+
+absl::Status CheckInStep(const std::vector<std::shared_ptr<const KeySpec>>& keys,
+                         const std::vector<std::uint64_t>& steps) {
+  const auto [least, most] = std::ranges::minmax_element(steps);
+  if (steps.empty() || *least == *most) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "%s has had %d steps, but %s %d. Give Resume only keys that every step since the first has "
+      "pushed or skipped.",
+      keys[most - steps.begin()]->Label(), *most, keys[least - steps.begin()]->Label(), *least));
+}
 
 class KVStore::Impl {
  public:
@@ -137,10 +148,6 @@ class KVStore::Impl {
 
   ResumePoint Resume(const std::vector<Key>& keys) {
     Backend& backend = OpenToBlock();
-    if (keys.empty()) {
-      throw Error(ErrorCode::kInvalidArgument,
-                  "Resume got no keys. Give those that every step pushes.");
-    }
     std::vector<std::shared_ptr<const KeySpec>> specs;
     specs.reserve(keys.size());
     for (const Key& key : keys) {

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <limits>
 #include <mutex>
 #include <unordered_map>
 #include <utility>
@@ -84,9 +83,12 @@ class LocalBackend final : public Backend {
   absl::StatusOr<ResumePoint> Resume(
       const std::vector<std::shared_ptr<const KeySpec>>& keys) override {
     const std::lock_guard lock(mutex_);
-    std::uint64_t steps = std::numeric_limits<std::int64_t>::max();
-    for (const auto& key : keys) steps = std::min(steps, keys_.at(key->id()).rounds);
-    return ResumePoint{static_cast<std::int64_t>(steps), collective_calls_};
+    std::vector<std::uint64_t> steps(keys.size());
+    std::ranges::transform(keys, steps.begin(),
+                           [&](const auto& key) { return keys_.at(key->id()).rounds; });
+    KV_RETURN_IF_ERROR(CheckInStep(keys, steps));
+    return ResumePoint{steps.empty() ? 0 : static_cast<std::int64_t>(steps.front()),
+                       collective_calls_};
   }
 
   absl::StatusOr<bool> Save(const std::string& path, const std::string& blob,

@@ -86,6 +86,8 @@ TEST_P(Checkpoints, LoadTurnsARunningStoreBackAndLeavesOtherKeys) {
     ExpectSameBits(TrainUntil(kv, 3), first_time);
     EXPECT_EQ(Pulled(kv, "later", {1}).Item(), 7);
     EXPECT_EQ(kv.Resume(kKeys).collective_calls, 2);
+    EXPECT_ERROR(kv.Resume({"later", "half"}), kFailedPrecondition,
+                 "key 'half' has had 3 steps, but key 'later' 0");
   });
 }
 
@@ -134,7 +136,7 @@ TEST_P(Checkpoints, BadCallsAreRefused) {
   Job().Run([&](KVStore& kv) {
     EXPECT_REFUSED(kv.Save(path_, std::string((8 << 20) + 1, 'x')), "under 8 MiB");
     EXPECT_REFUSED(kv.SaveEvery(0, 1, path_), "period of 1 or more");
-    EXPECT_REFUSED(kv.Resume({}), "no keys");
+    EXPECT_EQ(kv.Resume({}).steps, 0);
     EXPECT_ERROR(kv.Resume({"w"}), kNotFound, "Call Init");
     EXPECT_FALSE(kv.restarted());
     kv.Save(path_, std::string(8 << 20, 'x'));

@@ -23,6 +23,7 @@ class CoordinatorTest : public testing::Test {
     hello.set_num_servers(config_.num_servers);
     hello.set_van(config_.van);
     hello.set_store_type(type);
+    *hello.mutable_memory() = memory_;
     hello.mutable_node()->set_host("h");
     hello.mutable_node()->set_incarnation(connection);
     hello.mutable_node()->set_pid(static_cast<std::int64_t>(connection));
@@ -45,6 +46,7 @@ class CoordinatorTest : public testing::Test {
     return coordinator_.outcome() ? std::string(coordinator_.outcome()->status.message()) : "none";
   }
 
+  proto::Welcome memory_;
   const Config config_{.num_workers = 2, .num_servers = 1};
   Coordinator coordinator_{config_, 42, 1, At(0s)};
 };
@@ -88,6 +90,37 @@ TEST_F(CoordinatorTest, FirstFailureIsTheVerdictForAll) {
   EXPECT_FALSE(coordinator_.MayExit(At(1s)));
   coordinator_.OnLost({0, 2}, "closed", At(1s));
   EXPECT_TRUE(coordinator_.MayExit(At(1s)));
+}
+
+TEST_F(CoordinatorTest, ReaderOfAnEarlierJobDoesNotKeepANewOneFromStarting) {
+  *memory_.mutable_map() = MapOf(2, 1);
+  EXPECT_EQ(Hello(9, Role::kReader, -1), "");
+  memory_.Clear();
+  StartJob();
+  for (const Van::Connection node : {1, 2, 3}) Heartbeat(node, 4s);
+  coordinator_.OnTick(At(5s));
+  EXPECT_EQ(Verdict(), "none");
+}
+
+TEST(Complaints, TheNodeInMostPairsIsSuspectedWhoeverReportsFirst) {
+  const proto::JobMap map = MapOf(2, 3);
+  const auto suspects = [&](const std::vector<std::pair<Complaints::Party, ServerId>>& pairs) {
+    Complaints complaints;
+    for (const auto& [reporter, accused] : pairs) {
+      proto::Unreachable report;
+      report.set_server(accused);
+      complaints.Add(reporter, report, At(0s));
+    }
+    EXPECT_FALSE(complaints.Take(map, At(100ms)));
+    return complaints.Take(map, At(1s)).value_or(Complaints::Case{}).suspects;
+  };
+  const Complaints::Party server0{Role::kServer, 0}, server2{Role::kServer, 2},
+      worker{Role::kWorker, 1};
+  EXPECT_THAT(suspects({{server2, 0}, {server0, 2}}), ElementsAre(server2, server0));
+  EXPECT_THAT(suspects({{server2, 0}, {server0, 2}, {worker, 0}}), ElementsAre(server0));
+  EXPECT_THAT(suspects({{worker, 0}}), ElementsAre(server0, worker));
+  EXPECT_THAT(suspects({{worker, 0}, {worker, 1}}), ElementsAre(worker));
+  EXPECT_THAT(suspects({{worker, 7}}), ElementsAre());
 }
 
 }  // namespace

@@ -1,0 +1,39 @@
+#include "scheduler/complaints.h"
+
+#include <algorithm>
+
+namespace kvstore {
+
+void Complaints::Add(Party reporter, const proto::Unreachable& report, Instant now) {
+  if (messages_.empty()) first_ = now;
+  const Party accused{Role::kServer, report.server()};
+  messages_.try_emplace(std::minmax(reporter, accused), report.message());
+}
+
+std::optional<Complaints::Case> Complaints::Take(const proto::JobMap& map, Instant now) {
+  if (messages_.empty() || now - first_ < kTimeToGather) return std::nullopt;
+  const auto lives = [&](Party party) {
+    const int seats = party.role == Role::kServer ? map.servers_size() : map.workers_size();
+    return party.seat >= 0 && party.seat < seats && IsLive(SeatOf(map, party.role, party.seat));
+  };
+  std::map<Party, std::vector<std::string>> by_party;
+  std::size_t most = 0;
+  for (const auto& [pair, message] : std::exchange(messages_, {})) {
+    if (!lives(pair.first) || !lives(pair.second)) continue;
+    for (const Party party : {pair.first, pair.second}) {
+      by_party[party].push_back(message);
+      most = std::max(most, by_party[party].size());
+    }
+  }
+  if (most == 0) return std::nullopt;
+  Case heard;
+  for (const auto& [party, messages] : by_party) {
+    if (messages.size() == most) heard.suspects.push_back(party);
+  }
+  std::ranges::sort(heard.suspects, {},
+                    [](Party party) { return std::pair(party.role, -party.seat); });
+  heard.message = by_party[heard.suspects.front()].front();
+  return heard;
+}
+
+}  // namespace kvstore

@@ -1,4 +1,4 @@
-"""Sizes and counts that take minutes, and some 18 GiB of memory."""
+"""Sizes and counts that take minutes, and some 20 GiB of memory."""
 
 import re
 from pathlib import Path
@@ -8,10 +8,13 @@ import pytest
 pytestmark = pytest.mark.long
 
 
-@pytest.mark.parametrize("shm", [1, 0])
-@pytest.mark.parametrize("scenario", ["huge_split", "huge_unsplit"])
-def test_tensor_over_4_gib(job, scenario, shm):
-    job.variables |= {"DMLC_NUM_WORKER": 1, "KVSTORE_SHM": shm}
+# A server holds an unsplit key several times while a push arrives: over TCP, two copies do not fit.
+@pytest.mark.parametrize(
+    ("scenario", "shm", "replicas"),
+    [("huge_split", 1, 2), ("huge_split", 0, 2), ("huge_unsplit", 1, 2), ("huge_unsplit", 0, 1)],
+)
+def test_tensor_over_4_gib(job, scenario, shm, replicas):
+    job.variables |= {"DMLC_NUM_WORKER": 1, "KVSTORE_SHM": shm, "KVSTORE_REPLICAS": replicas}
     job.start_the_rest(scenario)
     job.assert_succeeds(seconds=600)
 

@@ -10,7 +10,7 @@ library_packages=(
   libabsl-dev libgoogle-glog-dev libgflags-dev libopenblas-dev zlib1g-dev
   nlohmann-json3-dev libxxhash-dev
 )
-development_packages=(libgtest-dev libgmock-dev python3-venv)
+development_packages=(libgtest-dev libgmock-dev python3-venv iproute2 nftables)
 mpi_packages=(libopenmpi-dev openmpi-bin)
 
 say() { echo "scripts/${0##*/}: $*" >&2; }

@@ -1,9 +1,12 @@
+import contextlib
 import os
 import subprocess
 
 import pytest
 
+from namespaces import Namespaces
 from nodes import Job
+from survivors import LaunchedJob, SurvivorJob
 
 
 @pytest.fixture
@@ -11,6 +14,37 @@ def job(build_dir, tmp_path):
     job = Job(build_dir, tmp_path)
     yield job
     job.clean_up()
+
+
+@pytest.fixture
+def new_job(build_dir, tmp_path_factory):
+    """Makes SurvivorJobs, none of whose nodes has started."""
+    with contextlib.ExitStack() as jobs:
+
+        def make(scenario, kind=SurvivorJob, **options):
+            job = kind(build_dir, tmp_path_factory.mktemp("job"), scenario, **options)
+            jobs.callback(job.clean_up)
+            return job
+
+        yield make
+
+
+@pytest.fixture
+def launch(new_job):
+    """Starts a LaunchedJob."""
+
+    def start(scenario, *flags, **options):
+        job = new_job(scenario, LaunchedJob, **options)
+        job.launch(flags)
+        return job
+
+    return start
+
+
+@pytest.fixture
+def namespaces():
+    with contextlib.closing(Namespaces()) as made:
+        yield made
 
 
 @pytest.fixture(scope="session")

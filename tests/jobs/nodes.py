@@ -1,6 +1,8 @@
 """Starts a job's processes one by one, as a cluster manager would, with no kvlaunch."""
 
 import os
+import re
+import signal
 import socket
 import subprocess
 import time
@@ -15,6 +17,15 @@ def reserve_port():
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("127.0.0.1", 0))
     return holder
+
+
+def wait_until(condition, seconds=DEADLINE):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.005)
+    return value
 
 
 class Node:
@@ -34,17 +45,41 @@ class Node:
     def log(self):
         return self._log.read_text()
 
-    def await_log(self, text, count=1, seconds=DEADLINE):
+    def mark(self):
+        """The log's present end."""
+        return self._log.stat().st_size
+
+    def _await(self, wanted, find, after, seconds):
         deadline = time.monotonic() + seconds
         while True:
             over = self.process.poll() is not None or time.monotonic() > deadline
-            if self.log.count(text) >= count:
-                return
-            assert not over, f"no {text!r} in:\n{self.log}"
+            with self._log.open("rb") as file:
+                file.seek(after)
+                text = file.read().decode(errors="replace")
+            if found := find(text):
+                return found
+            assert not over, f"no {wanted!r} in:\n{text[-5000:]}"
             time.sleep(0.01)
+
+    def await_log(self, text, count=1, seconds=DEADLINE, after=0):
+        self._await(text, lambda log: log.count(text) >= count, after, seconds)
+
+    def await_match(self, pattern, seconds=DEADLINE, after=0):
+        return self._await(pattern, re.compile(pattern, re.DOTALL).search, after, seconds)
 
     def wait(self, seconds=DEADLINE):
         return self.process.wait(seconds)
+
+    def kill(self):
+        self.process.kill()
+        self.wait()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        wait_until(lambda: os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOHANG))
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
 
 
 class Job:
@@ -52,6 +87,7 @@ class Job:
         self._build_dir = build_dir
         self._folder = folder
         self._port = reserve_port()
+        self._started = []
         self.nodes = {}
         self.variables = {
             "DMLC_NUM_WORKER": 2,
@@ -60,15 +96,23 @@ class Job:
             "DMLC_PS_ROOT_PORT": self._port.getsockname()[1],
         }
 
+    def command(self, name, scenario):
+        if name.startswith("worker"):
+            return [self._build_dir / "tests" / "bin" / "scenario", scenario]
+        return [self._build_dir / "bin" / "kvstored"]
+
+    def spawn(self, name, command, variables):
+        """A process that ends with the job, though it need not be one of its nodes."""
+        log = self._folder / f"{len(self._started)} {name}.log"
+        self._started.append((log.stem, Node(command, variables, log)))
+        return self._started[-1][1]
+
     def start(self, name, scenario="short", **variables):
         """`name` is "scheduler", "server 0", "worker 1" and so on."""
         role, _, rank = name.partition(" ")
         own = {"DMLC_ROLE": role} | ({f"DMLC_{role.upper()}_ID": rank} if rank else {})
-        if role == "worker":
-            command = [self._build_dir / "tests" / "bin" / "scenario", scenario]
-        else:
-            command = [self._build_dir / "bin" / "kvstored"]
-        self.nodes[name] = Node(command, self.variables | own | variables, self._folder / name)
+        command = self.command(name, scenario)
+        self.nodes[name] = self.spawn(name, command, self.variables | own | variables)
         return self.nodes[name]
 
     def start_the_rest(self, scenario="short"):
@@ -84,7 +128,10 @@ class Job:
             assert node.wait(seconds) == 0, node.log
 
     def clean_up(self):
-        for node in self.nodes.values():
-            node.process.kill()
-            node.process.wait()
+        for name, node in self._started:
+            status = node.process.poll()
+            node.kill()
+            # pytest shows this if the test has failed.
+            lines = [line for line in node.log.splitlines() if not re.search(r"step \d+$", line)]
+            print(f"--- {name}: status {status}", *lines[-40:], sep="\n")
         self._port.close()

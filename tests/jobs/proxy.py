@@ -1,0 +1,78 @@
+"""A TCP forwarder on loopback that breaks connections on request."""
+
+import contextlib
+import random
+import socket
+import threading
+
+from nodes import DEADLINE
+
+# How the header of a message with tensor records starts.
+_BATCH = b"KVS\x02"
+
+
+def _break(*ends):
+    for end in ends:
+        with contextlib.suppress(OSError):
+            end.shutdown(socket.SHUT_RDWR)
+
+
+class Proxy:
+    def __init__(self, target_port):
+        self._target = ("127.0.0.1", target_port)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._lock = threading.Lock()
+        self._order = None
+        self._carried_out = threading.Event()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut_request(self):
+        """Cuts the next connection that carries a request, at a random byte."""
+        self._cut("request")
+
+    def cut_reply(self):
+        """Swallows the server's next answer, and cuts that connection."""
+        self._cut("reply")
+
+    def close(self):
+        _break(self._listener)
+        self._listener.close()
+
+    def _cut(self, order):
+        self._carried_out.clear()
+        self._order = order
+        assert self._carried_out.wait(DEADLINE), f"no {order} came"
+
+    def _take_order(self, direction):
+        with self._lock:
+            if self._order != direction:
+                return False
+            self._order = None
+            return True
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=(near,), daemon=True).start()
+
+    def _serve(self, near):
+        with near, contextlib.suppress(OSError), socket.create_connection(self._target) as far:
+            for end in (near, far):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            replies = threading.Thread(target=self._pump, args=(far, near, "reply"), daemon=True)
+            replies.start()
+            self._pump(near, far, "request")
+            replies.join(DEADLINE)
+
+    def _pump(self, source, target, direction):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 18):
+                if _BATCH in data and self._take_order(direction):
+                    self._carried_out.set()
+                    if direction == "request":
+                        target.sendall(data[: random.randrange(len(data))])
+                    break
+                target.sendall(data)
+        _break(source, target)

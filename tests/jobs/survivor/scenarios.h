@@ -1,0 +1,35 @@
+#pragma once
+
+#include "kvstore/kvstore.h"
+#include "script.h"
+
+// Each runs until the cue "stop", unless it says otherwise, and throws at the first wrong result.
+
+namespace survivor {
+
+// dist_sync, with several optimizers and a schedule. Every step must give the bits of a local
+// store, which nothing disturbs. Other cues: "barrier" and "save PATH".
+//   steps=N       stops there
+//   updater=NAME  for one of the keys
+//   load=PATH     at the start
+//   save=PATH     at the end, and with save_every=N that often
+void Train(const Script& script, const kvstore::Registry& registry);
+// An updater that does not claim to be deterministic, so that its state is sent to the other copy.
+kvstore::Updater MakeTrace();
+
+// dist_async: every worker adds 1, at least steps=N times.
+void Count(const Script& script, const kvstore::Registry& registry);
+// Follows Count as a reader of job_file=PATH, until the job ends.
+void Read(const Script& script, const kvstore::Registry& registry);
+
+// 20 steps with an Allreduce in each. Worker 1 kills itself in the second Allreduce of each life.
+void Reduce(const Script& script, const kvstore::Registry& registry);
+
+// dist_sync with workers that come and go. Says how many contribute to the rounds.
+void Elastic(const Script& script, const kvstore::Registry& registry);
+kvstore::Updater MakeTally();
+
+// Pushes 5 GiB, and at the cue checks it and saves it to save=PATH. Or checks that of load=PATH.
+void Huge(const Script& script, const kvstore::Registry& registry);
+
+}  // namespace survivor

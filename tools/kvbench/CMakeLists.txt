@@ -6,6 +6,9 @@ add_executable(kvbench kvbench.cc)
 target_link_libraries(kvbench PRIVATE kvbench_common kvstore::kvstore)
 install(TARGETS kvbench)
 
+add_executable(kvbench_failover kvbench_failover.cc)
+target_link_libraries(kvbench_failover PRIVATE PkgConfig::gflags kvstore::kvstore)
+
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI QUIET COMPONENTS CXX)
 if(MPI_CXX_FOUND)

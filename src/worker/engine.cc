@@ -278,7 +278,8 @@ void Engine::OnLinkUp(ServerId server, std::uint64_t window) {
 }
 
 bool Engine::Awaits(ServerId server) {
-  return pipeline_->Awaits(server) || questions_.Awaits(server);
+  return pipeline_->Awaits(server) || questions_.Awaits(server) ||
+         (!connected_.done() && !links_.PeerOf(server));
 }
 
 std::string Engine::DescribeAwaited(ServerId server) {

@@ -298,6 +298,13 @@ void Member::CheckAbsence(Instant now) {
   }
   LOG_IF(WARNING, verdict == Patience::Verdict::kWarn)
       << gone() << " Restart it: until then, collective calls and failover wait for it.";
+  // The servers leave that deadline to the scheduler.
+  if (map_->on_worker_death() == WorkerPolicy::kWait && absence_.waited(now) >= config_.timeout &&
+      std::ranges::count(map_->proto().workers(), proto::Seat::DEAD, &proto::Seat::state) > 0) {
+    End(absl::UnavailableError(
+        gone() +
+        " A dead worker's replacement needs it. Restart it sooner, or raise KVSTORE_TIMEOUT."));
+  }
   for (const auto& question : questions_) {
     const Duration waited = std::min(question->patience.waited(now), absence_.waited(now));
     if (question->request.has_goodbye() && absence_.waited(now) >= kGoodbyeWait) {

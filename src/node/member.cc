@@ -124,11 +124,11 @@ void Member::Remember(const proto::Meeting& meeting) {
   *(same != meetings.end() ? &*same : meetings.Add()) = meeting;
 }
 
-absl::Status Member::Leave(MapVersion told) {
+void Member::Leave(MapVersion told) {
   proto::Control request;
   *request.mutable_goodbye()->mutable_told() = ToProto(told);
   if (Ask(std::move(request)).ok()) Quit(absl::OkStatus());
-  return ended_->Wait();
+  ended_->Wait().IgnoreError();
 }
 
 void Member::Quit(absl::Status outcome) {
@@ -254,7 +254,7 @@ void Member::OnLost(Peer peer, const absl::Status& reason, Instant now) {
 void Member::GoAway(std::string reason, Instant now) {
   scheduler_.reset();
   absence_reason_ = std::move(reason);
-  if (std::exchange(answered_, false)) {
+  if (answered_.exchange(false)) {
     absence_.NoteProgress(now);
     away_ = true;
     // The connection alone may have broken, and the scheduler waits only a moment for the next.

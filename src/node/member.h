@@ -64,8 +64,9 @@ class Member final : private EventLoop::Handler {
   // Leaves it to the scheduler whether the job can do without one of the two.
   void ReportUnreachable(ServerId server, std::string message);
 
-  // After a goodbye to all servers of the map `told`.
-  absl::Status Leave(MapVersion told);
+  // After a goodbye to all servers of the map `told`. With that the worker has left, whatever a
+  // scheduler that has not heard of it goes on to say.
+  void Leave(MapVersion told);
   // Hangs up with no word.
   void Quit(absl::Status outcome);
 
@@ -73,6 +74,8 @@ class Member final : private EventLoop::Handler {
   const std::shared_ptr<Completion>& ended() const { return ended_; }
   absl::Status health() const { return ended_->done() ? ended_->status() : absl::OkStatus(); }
   bool scheduler_away() const { return away_.load(); }
+  // Also while it is recovering, and so still counts as away.
+  bool scheduler_answers() const { return answered_.load(); }
   std::string SchedulerName() const;
 
  private:
@@ -106,6 +109,8 @@ class Member final : private EventLoop::Handler {
   std::atomic<bool> reported_ = false;
   // No scheduler has welcomed this node since it last lost one.
   std::atomic<bool> away_ = true;
+  // A scheduler has been heard on the present connection.
+  std::atomic<bool> answered_ = false;
   Completion joined_;
   Admission admission_;
 
@@ -117,7 +122,7 @@ class Member final : private EventLoop::Handler {
   MapCallback on_map_;
   std::list<std::shared_ptr<Question>> questions_;
   std::optional<Peer> scheduler_;
-  bool answered_ = false;
+
   // Kept until another connection works, because to hang up would look like a death.
   std::optional<Peer> silent_;
   Patience absence_;

@@ -294,7 +294,7 @@ Instant Server::OnTurn(Instant now) {
 // With no scheduler, nobody else will say that the job is over.
 void Server::CheckAbandoned(Instant now) {
   const auto works = [](const auto& each) { return each.second.role == Role::kWorker; };
-  if (!member_.scheduler_away() || std::ranges::any_of(callers_, works))
+  if (member_.scheduler_answers() || std::ranges::any_of(callers_, works))
     return loneliness_.NoteProgress(now);
   if (store_->AllWorkersGone() && loneliness_.waited(now) >= kLinger) {
     member_.Quit(absl::OkStatus());

@@ -280,7 +280,10 @@ absl::Status DistBackend::Close() {
   goodbye.mutable_goodbye();
   const absl::StatusOr<Questions::Replies> told = drained.ok() ? engine().Ask(goodbye) : drained;
   engine().Stop();
-  if (told.ok()) return client_.member.Leave(told->asked_under);
+  if (told.ok()) {
+    client_.member.Leave(told->asked_under);
+    return absl::OkStatus();
+  }
   // A restarted scheduler can hear of the goodbye from one server before the others have answered.
   const Completion& ended = *client_.member.ended();
   return drained.ok() && ended.done() ? ended.status() : told.status();

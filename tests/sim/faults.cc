@@ -1,0 +1,250 @@
+#include "sim/faults.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace kvstore::sim {
+namespace {
+
+// With the gap between heartbeats, well within their timeout.
+constexpr Duration kLongestHiccup = 400ms;
+// For redialling, and for reports that are on their way.
+constexpr Duration kAftermath = 300ms;
+
+}  // namespace
+
+void Faults::Arm() {
+  const Instant earliest = plan_.survivable ? std::max(calm_at_, world_.now()) : world_.now();
+  world_.At(earliest + dice_.UpTo(600ms), [this] {
+    const auto fire = [this, trigger = armed_] {
+      if (trigger != armed_) return;
+      ++armed_;
+      world_.After(dice_.UpTo(plan_.weather.latency), [this] { Strike(); });
+    };
+    observer_.AfterMessages(dice_.Between(1, 40), fire);
+    world_.After(300ms, fire);
+  });
+}
+
+void Faults::Strike() {
+  if (left_ == 0 || launcher_.workers_are_done() || !world_.violation().empty()) return;
+  // Most such jobs would never start, and so test little.
+  if (!observer_.map() && !dice_.OneIn(8)) return Arm();
+  const auto fault =
+      dice_.Pick({&Faults::Cut, &Faults::Spike, &Faults::Stall, &Faults::Freeze, &Faults::Freeze,
+                  &Faults::Isolate, &Faults::BreakLink, &Faults::BreakLink, &Faults::Split,
+                  &Faults::Crash, &Faults::Crash, &Faults::Crash, &Faults::Crash,
+                  &Faults::CrashHost, &Faults::Join, &Faults::Join, &Faults::Drain});
+  if (!launcher_.Alive().empty() && (this->*fault)()) --left_;
+  Arm();
+}
+
+bool Faults::Cut() {
+  if (!MayDelay()) return false;
+  Process& victim = *PickVictim();
+  network_.CutOne(victim, dice_.Pick({Plane::kControl, Plane::kControl, Plane::kData}),
+                  plan_.survivable ? 50ms : 2000ms);
+  calm_at_ = world_.now() + 100ms;
+  return true;
+}
+
+bool Faults::Spike() {
+  if (!MayDelay()) return false;
+  Process& victim = *PickVictim();
+  const Duration length = dice_.UpTo(kLongestHiccup);
+  network_.Block(victim, dice_.OneIn(2) ? PickVictim() : nullptr, length);
+  Note("delay spike", victim, length, /*must_wait=*/true);
+  return true;
+}
+
+bool Faults::Stall() {
+  Process& victim = *PickVictim();
+  // A server that is long silent, and whose connections keep breaking, is as good as unreachable.
+  const bool brief = plan_.survivable && plan_.weather.cut_one_in > 0;
+  const Duration length = dice_.UpTo(brief ? kLongestHiccup : 3s);
+  victim.Stall(length);
+  Note("stalled data thread", victim, length, /*must_wait=*/true);
+  return true;
+}
+
+bool Faults::Freeze() {
+  Process& victim = *PickVictim();
+  const Outage outage = PickOutage();
+  const bool scheduler = victim.id().role == Role::kScheduler;
+  if (!MayDelay() || (outage.fatal && !scheduler && !MayLose(victim))) return false;
+  if (outage.fatal && !scheduler) launcher_.Excuse(victim);
+  victim.Freeze(outage.length);
+  Note("freeze", victim, outage.length, !outage.fatal || victim.id().role != Role::kServer);
+  return true;
+}
+
+bool Faults::Isolate() {
+  Process& victim = *PickVictim();
+  const bool scheduler = victim.id().role == Role::kScheduler;
+  // A scheduler whose connections all close cannot tell that the fault is its own.
+  const bool rejects = dice_.OneIn(2) && !(scheduler && plan_.survivable);
+  Outage outage = PickOutage();
+  outage.fatal |= rejects;
+  if (!MayDelay() || (outage.fatal && !scheduler && !MayLose(victim))) return false;
+  if (outage.fatal && !scheduler) launcher_.Excuse(victim);
+  Part(victim, nullptr, outage, rejects);
+  Note("full partition", victim, outage.length, !outage.fatal || victim.id().role != Role::kServer);
+  return true;
+}
+
+bool Faults::BreakLink() {
+  Process* a = PickVictim();
+  Process* b = PickVictim();
+  if (a->id().role > b->id().role) std::swap(a, b);
+  const Role first = a->id().role;
+  if (a == b || first > Role::kServer || !MayDelay()) return false;
+  const bool rejects = dice_.OneIn(2);
+  Outage outage = PickOutage();
+  outage.fatal |= rejects && first == Role::kScheduler;
+
+  // The scheduler gives up on its peer, a reader on the job, and the job on a server.
+  std::vector<Process*> at_risk = {first == Role::kScheduler || b->id().role == Role::kReader ? b
+                                                                                              : a};
+  if (first == Role::kServer && b->id().role == Role::kServer) at_risk.push_back(b);
+  if (outage.fatal) {
+    if (!std::ranges::all_of(at_risk, [&](const Process* each) { return MayLose(*each); }))
+      return false;
+    for (const Process* each : at_risk) launcher_.Excuse(*each);
+  }
+  Part(*a, b, outage, rejects);
+  world_.Trace("breaks the link to " + b->label());
+  Note("one-link partition", *a, outage.length,
+       !outage.fatal || at_risk.front()->id().role != Role::kServer);
+  return true;
+}
+
+bool Faults::Split() {
+  if (plan_.survivable) return false;
+  // The smaller side has a server and whoever still relies on it.
+  std::vector<Process*> others = launcher_.Alive();
+  std::vector<Process*> side;
+  for (int count = dice_.Between(2, 3); count > 0; --count) {
+    side.push_back(PickVictim());
+    std::erase(others, side.back());
+  }
+  const Outage outage = PickOutage();
+  const bool rejects = dice_.OneIn(2);
+  for (Process* a : side) {
+    for (Process* b : others) Part(*a, b, outage, rejects);
+  }
+  for (const Process* each : side) Note("split network", *each, outage.length, /*must_wait=*/true);
+  return true;
+}
+
+bool Faults::Crash() {
+  Process& victim = *PickVictim();
+  const Role role = victim.id().role;
+  if (role != Role::kScheduler && !MayLose(victim)) return false;
+  // When a machine loses power, nobody closes its connections.
+  if (role != Role::kScheduler && dice_.OneIn(4)) {
+    network_.Block(victim, nullptr, 3s);
+    healed_at_ = std::max(healed_at_, world_.now() + 3s);
+  }
+  victim.Crash();
+  Note(std::string("crashed ") + NameOf(role), victim, {}, /*must_wait=*/false);
+  return true;
+}
+
+bool Faults::CrashHost() {
+  const std::vector<Process*> servers = launcher_.Alive(Role::kServer);
+  if (servers.empty()) return false;
+  const std::string host = dice_.Pick(servers)->Name();
+  if (plan_.survivable) {
+    if (!MayLoseServer() || launcher_.drains_pending() > 0) return false;
+    // No step of a move can then put both copies of a shard there.
+    const proto::JobMap& map = *observer_.map();
+    const auto is_there = [&](ServerId server) {
+      return map.servers(server).node().host() == host;
+    };
+    for (int shard = 0; shard < map.primary_size(); ++shard) {
+      const Copies copies = CopiesOf(map, shard);
+      if (copies.joining != kNoServer || (is_there(copies.primary) && is_there(copies.backup)))
+        return false;
+    }
+  }
+  for (Process* server : servers) {
+    if (server->Name() != host) continue;
+    server->Crash();
+    Note("crashed host", *server, {}, /*must_wait=*/false);
+  }
+  return true;
+}
+
+bool Faults::Join() {
+  if (launcher_.Alive(Role::kServer).size() >= 5) return false;
+  world_.Count("fault: new server");
+  launcher_.AddServer();
+  return true;
+}
+
+bool Faults::Drain() {
+  if (!observer_.map()) return false;
+  const proto::JobMap& map = *observer_.map();
+  world_.Count("fault: drain");
+  launcher_.Drain(map.servers(dice_.Pick(LiveServers(map))).rank());
+  return true;
+}
+
+Process* Faults::PickVictim() {
+  const std::vector<Process*> of_role = launcher_.Alive(
+      dice_.Pick({Role::kScheduler, Role::kScheduler, Role::kServer, Role::kServer, Role::kServer,
+                  Role::kServer, Role::kWorker, Role::kWorker, Role::kReader}));
+  return dice_.Pick(of_role.empty() ? launcher_.Alive() : of_role);
+}
+
+Faults::Outage Faults::PickOutage() {
+  if (dice_.OneIn(3)) return {dice_.UpTo(kLongestHiccup), false};
+  return {dice_.Between(kLongestHiccup, dice_.OneIn(5) ? 6s : 2s), true};
+}
+
+bool Faults::MayLose(const Process& process) const {
+  const Role role = process.id().role;
+  // Under this policy nearly every job would end at its first fault.
+  if (!plan_.survivable) return role != Role::kWorker || plan_.mortal_workers || dice_.OneIn(4);
+  if (role == Role::kReader) return true;
+  if (role == Role::kServer) return MayLoseServer();
+  if (!plan_.mortal_workers || model_.set_up != model_.all_ranks()) return false;
+  if (plan_.policy() == WorkerPolicy::kWait) return true;
+  // Another must stay, and not one that is on its way out.
+  return std::ranges::any_of(observer_.map()->workers(), [&](const proto::Seat& seat) {
+    const Process* other = observer_.ProcessOf(seat);
+    return other != &process && seat.since() == 1 && IsLive(seat) && !other->crashed();
+  });
+}
+
+bool Faults::MayLoseServer() const {
+  if (!observer_.HasTwoCopies()) return false;
+  int staying = -launcher_.drains_pending();
+  for (const proto::Seat& seat : observer_.map()->servers()) {
+    if (IsLive(seat) && !observer_.ProcessOf(seat)->alive()) return false;
+    staying += seat.state() == proto::Seat::PRESENT;
+  }
+  return staying >= 2;
+}
+
+// A scheduler that is starting or recovering has less patience.
+bool Faults::MayDelay() const {
+  const std::vector<Process*> schedulers = launcher_.Alive(Role::kScheduler);
+  return !plan_.survivable || (!schedulers.empty() && observer_.IsInJob(*schedulers.front()));
+}
+
+void Faults::Part(Process& a, Process* b, Outage outage, bool rejects) {
+  rejects ? network_.Reject(a, b, outage.length) : network_.Block(a, b, outage.length);
+}
+
+void Faults::Note(const std::string& fault, const Process& victim, Duration length,
+                  bool must_wait) {
+  world_.Count("fault: " + fault);
+  world_.Trace("FAULT " + fault + ": " + victim.label() + ", " + FormatMilliseconds(length));
+  const Instant end = world_.now() + length;
+  healed_at_ = std::max(healed_at_, end);
+  waiting_until_ = std::max(waiting_until_, must_wait ? end : world_.now());
+  if (length > Duration()) calm_at_ = std::max(calm_at_, end + std::min(length, kAftermath));
+}
+
+}  // namespace kvstore::sim

@@ -1,0 +1,164 @@
+#include "sim/observer.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "base/status.h"
+#include "protocol/frame.h"
+
+namespace kvstore::sim {
+namespace {
+
+std::string Describe(const proto::JobMap& map) {
+  std::string text = absl::StrFormat("map %d.%d", map.version().term(), map.version().number());
+  for (int shard = 0; shard < map.primary_size(); ++shard) {
+    const Copies copies = CopiesOf(map, shard);
+    absl::StrAppendFormat(&text, " %d/%d/%d", copies.primary, copies.backup, copies.joining);
+  }
+  for (const auto* seats : {&map.workers(), &map.servers()}) {
+    text += seats == &map.workers() ? " workers " : " servers ";
+    for (const proto::Seat& seat : *seats)
+      text += proto::Seat::State_Name(seat.state()).substr(0, 2) + ",";
+  }
+  return text;
+}
+
+// The lite runtime cannot print messages, or name their fields.
+std::string Describe(const proto::Control& message) {
+  using Control = proto::Control;
+  static const std::map<Control::BodyCase, const char*> kNames = {
+      {Control::kWaiting, "waiting"},     {Control::kHello, "hello"},
+      {Control::kFailure, "failure"},     {Control::kUnreachable, "unreachable"},
+      {Control::kGoodbye, "goodbye"},     {Control::kJobDone, "job done"},
+      {Control::kDrain, "drain"},         {Control::kAttach, "attach"},
+      {Control::kIntroduce, "introduce"}, {Control::kCheckSettings, "check settings"},
+      {Control::kFindKey, "find key"},    {Control::kListKeys, "list keys"},
+      {Control::kRelease, "release"}};
+  if (message.has_error()) return "refusal: " + message.error().message();
+  if (message.has_map()) return Describe(message.map());
+  if (message.has_welcome()) return "welcome, " + Describe(message.welcome().map());
+  if (message.has_sit_out())
+    return absl::StrFormat("sit out epoch %d, %d busy", message.sit_out().epoch(),
+                           message.sit_out().busy_size());
+  if (message.has_barrier())
+    return absl::StrFormat("barrier %d %s", message.barrier().epoch(),
+                           proto::Barrier::Kind_Name(message.barrier().kind()));
+  if (message.has_meeting())
+    return absl::StrFormat("meeting %d %s", message.meeting().epoch(),
+                           proto::Meeting::Result_Name(message.meeting().result()));
+  if (message.has_checkpoint())
+    return "checkpoint " + proto::CheckpointTask::Step_Name(message.checkpoint().step());
+  const auto name = kNames.find(message.body_case());
+  return name != kNames.end() ? name->second : "reply";
+}
+
+std::string Describe(const Batch& batch) {
+  static constexpr std::array kOps = {"init",     "pull",  "push",    "pushpull", "skip",
+                                      "skippull", "probe", "refused", "confirm",  "sum",
+                                      "result",   "state", "array"};
+  std::string text = absl::StrFormat("credit %d", batch.credit);
+  for (const Record& record : batch.records) {
+    absl::StrAppendFormat(&text, " [%s %x.%d s%d v%d t%d]", kOps[static_cast<int>(record.op)],
+                          record.key % 0x10000, record.block, record.sequence % 1000,
+                          record.version % 1000, record.ticket);
+  }
+  return text;
+}
+
+}  // namespace
+
+void Observer::OnSend(Process& from, Process* to, const Message& message) {
+  const auto trace = [&](const auto& content) {
+    if (world_.tracing())
+      world_.Trace("> " + (to != nullptr ? to->label() : "?") + ": " + Describe(content));
+  };
+  const Frame frame = *ParseFrame(message.header);
+  if (frame.kind == FrameKind::kBatch) {
+    const Batch batch = ValueOrThrow(Batch::Parse(frame.content, message.body));
+    world_.Fingerprint(message.header);
+    world_.Fingerprint({reinterpret_cast<const char*>(message.body.data), message.body.size});
+    trace(batch);
+    OnBatch(from, to, batch);
+  } else {
+    // Not fingerprinted, because it may hold a process id or the name of a temporary folder.
+    proto::Control control;
+    control.ParseFromArray(frame.content.data(), static_cast<int>(frame.content.size()));
+    if (control.has_heartbeat()) {
+      adopted_[&from] = FromProto(control.heartbeat().adopted());
+      return;
+    }
+    trace(control);
+    OnControl(from, to, control);
+  }
+  if (on_countdown_ && --countdown_ <= 0) std::exchange(on_countdown_, nullptr)();
+}
+
+void Observer::AfterMessages(int count, std::function<void()> callback) {
+  countdown_ = count;
+  on_countdown_ = std::move(callback);
+}
+
+void Observer::OnControl(Process& from, Process* to, const proto::Control& message) {
+  if (message.has_hello()) by_incarnation_[message.hello().node().incarnation()] = &from;
+  if (message.has_unreachable()) world_.Count("path: unreachable server reported");
+  if (from.id().role != Role::kScheduler) return;
+  if (message.has_map()) OnMap(message.map());
+  if (message.has_welcome()) {
+    if (map_ && !in_job_.contains(&from)) world_.Count("path: scheduler recovered");
+    in_job_.insert({&from, to});
+    OnMap(message.welcome().map());
+  }
+  if (message.meeting().result() == proto::Meeting::INTERRUPTED)
+    world_.Count("path: call interrupted");
+  job_is_over_ |= message.has_job_done() || message.has_failure();
+}
+
+void Observer::OnBatch(const Process& from, const Process* to, const Batch& batch) {
+  for (const Record& record : batch.records) {
+    if (record.op == Op::kRefused) {
+      world_.Count(to->id().role == Role::kServer ? "path: copies differed"
+                                                  : "path: request refused");
+    } else if (from.id().role == Role::kWorker && Pushes(record.op)) {
+      std::uint64_t& next = next_push_[{&from, record.key, record.block}];
+      if (std::exchange(next, record.sequence + 1) == record.sequence + 1)
+        world_.Count("path: push sent again");
+    }
+  }
+}
+
+void Observer::OnMap(const proto::JobMap& map) {
+  const MapVersion version = FromProto(map.version());
+  if (map_ && version <= FromProto(map_->version())) return;
+  for (int shard = 0; map_ && shard < map.primary_size(); ++shard) {
+    const ServerId earlier = map_->primary(shard);
+    if (earlier == map.primary(shard) || earlier >= map.servers_size()) continue;
+    const bool died = map.servers(earlier).state() == proto::Seat::DEAD;
+    world_.Count(died ? "path: shard promoted" : "path: shard handed over");
+  }
+  for (const proto::Seat& seat : map.workers()) {
+    if (seat.state() == proto::Seat::DEAD || seat.since() > 1) model_.buried |= 1U << seat.rank();
+  }
+  if (std::ranges::count(map.backup(), kNoServer) > 0) {
+    two_copies_since_.reset();
+  } else if (!two_copies_since_) {
+    two_copies_since_ = version;
+  }
+  map_ = map;
+}
+
+Process* Observer::ProcessOf(const proto::Seat& seat) const {
+  const auto found = by_incarnation_.find(seat.node().incarnation());
+  return found != by_incarnation_.end() ? found->second : nullptr;
+}
+
+bool Observer::HasTwoCopies() const {
+  const auto knows = [&](const proto::Seat& seat) {
+    const auto adopted = adopted_.find(ProcessOf(seat));
+    return IsLive(seat) && adopted != adopted_.end() && adopted->second >= *two_copies_since_;
+  };
+  return two_copies_since_ && std::ranges::count_if(map_->servers(), knows) >= 2;
+}
+
+}  // namespace kvstore::sim

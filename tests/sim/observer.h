@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <tuple>
+
+#include "protocol/batch.h"
+#include "protocol/job_map.h"
+#include "sim/model.h"
+#include "sim/process.h"
+
+namespace kvstore::sim {
+
+// Reads every message as it is sent. It traces them, counts the rare paths that they show, and
+// knows what the scheduler has decided.
+class Observer {
+ public:
+  // The references outlive this.
+  Observer(World& world, Model& model) : world_(world), model_(model) {}
+
+  void OnSend(Process& from, Process* to, const Message& message);
+  // Calls back once, after this many more messages that are not heartbeats.
+  void AfterMessages(int count, std::function<void()> callback);
+
+  // The last that a scheduler has sent, if any.
+  const std::optional<proto::JobMap>& map() const { return map_; }
+  // Null if it has not said hello.
+  Process* ProcessOf(const proto::Seat& seat) const;
+  // It has been welcomed, or as a scheduler has welcomed someone.
+  bool IsInJob(const Process& process) const { return in_job_.contains(&process); }
+  bool job_is_over() const { return job_is_over_; }
+  // Whether every shard has two whole copies, by a map that would outlive any one server.
+  bool HasTwoCopies() const;
+
+ private:
+  void OnControl(Process& from, Process* to, const proto::Control& message);
+  void OnBatch(const Process& from, const Process* to, const Batch& batch);
+  void OnMap(const proto::JobMap& map);
+
+  World& world_;
+  Model& model_;
+  int countdown_ = 0;
+  std::function<void()> on_countdown_;
+
+  std::optional<proto::JobMap> map_;
+  // Since when every map has had a backup for every shard.
+  std::optional<MapVersion> two_copies_since_;
+  std::map<std::uint64_t, Process*> by_incarnation_;
+  std::map<const Process*, MapVersion> adopted_;
+  std::set<const Process*> in_job_;
+  // By worker, key and block, the number of the next new push.
+  std::map<std::tuple<const Process*, KeyId, std::uint32_t>, std::uint64_t> next_push_;
+  bool job_is_over_ = false;
+};
+
+}  // namespace kvstore::sim

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/config.h"
+#include "kvstore/dtype.h"
+#include "kvstore/options.h"
+#include "sim/network.h"
+
+namespace kvstore::sim {
+
+// So that each turn has a bit of its own in one word.
+inline constexpr int kMostWorkers = 4;
+inline constexpr int kMostRounds = 16;
+
+// A set of a key's turns: each is one rank's push or skip in one round.
+using Turns = std::uint64_t;
+inline Turns TurnOf(int rank, int round) { return Turns{1} << (rank * kMostRounds + round); }
+
+// The user's updater, which has state and does not call itself deterministic.
+inline constexpr const char* kUserUpdater = "smooth";
+
+struct KeyPlan {
+  std::string name;
+  DType dtype;
+  std::int64_t size;
+  bool unsplit;
+  std::string optimizer;
+  Options options;
+  // It is made before this round.
+  int first_round = 0;
+  // The turns that are a Skip.
+  Turns skips = 0;
+
+  // Its value tells which pushes it holds.
+  bool IsTally() const { return optimizer == "add"; }
+};
+
+// One line of the workers' program.
+struct Step {
+  enum Kind {
+    kInit,
+    kTrain,
+    kPullAll,
+    kPeriodicSave,
+    kJoin,
+    // Those that ResumePoint counts.
+    kBarrier,
+    kAllreduce,
+    kBroadcast,
+    kSave,
+    kLoad,
+  } kind;
+  // How many rounds come before it. kTrain and kLoad are one each.
+  int round;
+  // Bit r is set if rank r has run out of data, and passes over this step.
+  unsigned idle_ranks = 0;
+  // kInit: the key. kBroadcast: the root.
+  int operand = 0;
+  // kTrain.
+  double learning_rate = 0;
+  Duration compute_time{};
+
+  bool Involves(int rank) const { return (idle_ranks >> rank & 1) == 0; }
+};
+
+// All that a seed decides before its job starts.
+struct Plan {
+  // What all nodes share.
+  Config config;
+  std::string store_type;
+  int server_hosts;
+  int readers;
+  bool gives_ranks;
+
+  // The faults stay within what the job must survive.
+  bool survivable;
+  // Workers may die and be replaced, so the program is one that Resume can pick up.
+  bool mortal_workers;
+  int faults;
+  Weather weather;
+
+  std::vector<KeyPlan> keys;
+  std::vector<Step> steps;
+
+  bool synchronous() const { return store_type == "dist_sync"; }
+  WorkerPolicy policy() const { return *config.on_worker_death; }
+  // Rounds may close without a worker.
+  bool shrinks() const { return mortal_workers && policy() == WorkerPolicy::kShrink; }
+  bool Has(Step::Kind kind) const;
+  std::string Describe() const;
+};
+
+Plan MakePlan(Dice& dice);
+
+}  // namespace kvstore::sim

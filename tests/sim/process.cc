@@ -1,0 +1,190 @@
+#include "sim/process.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/completion.h"
+#include "base/status.h"
+#include "glog/logging.h"
+#include "sim/network.h"
+
+namespace kvstore::sim {
+namespace {
+
+constexpr Duration kSlowestWakeUp = 300us;
+constexpr Duration kSlowestFileWork = 100ms;
+
+void Acquire(sem_t& semaphore) {
+  while (sem_wait(&semaphore) != 0) {
+  }
+}
+
+}  // namespace
+
+class Process::Handle final : public Host::Thread {
+ public:
+  explicit Handle(Strand& strand) : strand_(strand) {}
+
+  bool JoinWithin(Duration limit) override { return JoinBy(strand_.process->Now() + limit); }
+  void Join() override { JoinBy(Instant::max()); }
+
+ private:
+  bool JoinBy(Instant deadline) {
+    Process& process = *strand_.process;
+    if (process.running_->kind == Strand::Kind::kMain) {
+      process.Block([this] { return strand_.ended; }, deadline);
+    } else if (!strand_.ended) {
+      CHECK(strand_.kind == Strand::Kind::kWork) << "a loop waits for another";
+      strand_.advance();
+    }
+    return strand_.ended;
+  }
+
+  Strand& strand_;
+};
+
+Process::Process(World& world, Network& network, NodeId id, std::string label, std::string host)
+    : world_(world), network_(network), id_(id), label_(std::move(label)), host_(std::move(host)) {
+  sem_init(&main_may_run_, 0, 0);
+  sem_init(&main_has_stopped_, 0, 0);
+}
+
+Process::~Process() {
+  sem_destroy(&main_may_run_);
+  sem_destroy(&main_has_stopped_);
+}
+
+void Process::Start(std::function<absl::Status()> main, std::function<void()> on_exit) {
+  main_ = std::thread([this, main = std::move(main)] {
+    Acquire(main_may_run_);
+    BlockThisThreadWith(
+        [this](const std::function<bool()>& ready) { Block(ready, Instant::max()); });
+    absl::Status returned;
+    const absl::Status thrown = Catching([&] { returned = main(); });
+    outcome_ = thrown.ok() ? returned : thrown;
+    sem_post(&main_has_stopped_);
+  });
+  Strand& strand = AddStrand(Strand::Kind::kMain);
+  strand.advance = [this, &strand, on_exit = std::move(on_exit)] {
+    if (!MainIsReady()) return;
+    sem_post(&main_may_run_);
+    Acquire(main_has_stopped_);
+    if (!exited()) return;
+    main_.join();
+    strand.ended = true;
+    if (!crashed_) world_.Trace("exits: " + outcome_->ToString());
+    network_.Unplug(*this);
+    for (Strand& other : strands_) Advance(other);
+    on_exit();
+  };
+  Wake(strand);
+}
+
+void Process::Crash() {
+  if (!alive()) return;
+  crashed_ = true;
+  frozen_until_ = {};
+  network_.Unplug(*this);
+  WakeAll();
+}
+
+void Process::Freeze(Duration length) {
+  frozen_until_ = std::max(frozen_until_, Now() + length);
+  world_.After(length, [this] { WakeAll(); });
+}
+
+void Process::Stall(Duration length) {
+  // A node starts its data loop last.
+  const auto last =
+      std::ranges::find(strands_.rbegin(), strands_.rend(), Strand::Kind::kLoop, &Strand::kind);
+  if (std::ranges::count(strands_, Strand::Kind::kLoop, &Strand::kind) < 2) return;
+  last->stalled_until = std::max(last->stalled_until, Now() + length);
+  world_.After(length, [this] { WakeAll(); });
+}
+
+void Process::Sleep(Duration length) {
+  Block([this] { return crashed_; }, Now() + length);
+}
+
+void Process::Block(const std::function<bool()>& ready, Instant deadline) {
+  if (ready()) return;
+  main_waits_for_ = &ready;
+  main_deadline_ = deadline;
+  if (deadline != Instant::max()) SetAlarm(strands_.front(), deadline);
+  sem_post(&main_has_stopped_);
+  Acquire(main_may_run_);
+  main_waits_for_ = nullptr;
+}
+
+bool Process::MainIsReady() const {
+  return main_waits_for_ == nullptr || world_.now() >= main_deadline_ || (*main_waits_for_)();
+}
+
+std::unique_ptr<Van> Process::MakeControlVan() { return network_.MakeVan(*this, Plane::kControl); }
+
+std::unique_ptr<Host::Thread> Process::Run(EventLoop& loop, EventLoop::Handler& handler,
+                                           std::function<void(absl::Status)> done) {
+  Strand& strand = AddStrand(Strand::Kind::kLoop);
+  strand.loop = &loop;
+  strand.advance = [this, &strand, &loop, &handler, done = std::move(done)]() mutable {
+    const absl::Status thrown = !alive() ? absl::AbortedError("killed") : Catching([&] {
+      const Instant next = loop.Turn(handler).next;
+      SetAlarm(strand, Now() + (next - loop.Now()));
+    });
+    if (thrown.ok() && !loop.stopped()) return;
+    loop.Shut();
+    std::exchange(done, nullptr)(thrown);
+    strand.ended = true;
+  };
+  Wake(strand);
+  return std::make_unique<Handle>(strand);
+}
+
+std::unique_ptr<Host::Thread> Process::Spawn(std::function<void()> work) {
+  Strand& strand = AddStrand(Strand::Kind::kWork);
+  strand.advance = [this, &strand, work = std::move(work)]() mutable {
+    if (const auto once = std::exchange(work, nullptr); alive()) once();
+    strand.ended = true;
+  };
+  strand.stalled_until = Now() + world_.dice().UpTo(kSlowestFileWork);
+  SetAlarm(strand, strand.stalled_until);
+  return std::make_unique<Handle>(strand);
+}
+
+Process::Strand& Process::AddStrand(Strand::Kind kind) {
+  return strands_.emplace_back(Strand{.kind = kind, .process = this});
+}
+
+void Process::Wake(Strand& strand) {
+  if (strand.ended || std::exchange(strand.woken, true)) return;
+  world_.After(world_.dice().UpTo(kSlowestWakeUp), [this, &strand] {
+    strand.woken = false;
+    Advance(strand);
+  });
+}
+
+void Process::WakeAll() {
+  for (Strand& strand : strands_) Wake(strand);
+}
+
+void Process::SetAlarm(Strand& strand, Instant when) {
+  if (when <= Now()) return Wake(strand);
+  if (std::exchange(strand.alarm, when) == when) return;
+  world_.At(when, [this, &strand] {
+    if (strand.alarm == Now()) Advance(strand);
+  });
+}
+
+void Process::Advance(Strand& strand) {
+  if (strand.ended || (alive() && (frozen() || Now() < strand.stalled_until))) return;
+  world_.SetActor(label_);
+  running_ = &strand;
+  strand.advance();
+  running_ = nullptr;
+  for (Strand& other : strands_) {
+    if (other.ended || other.kind == Strand::Kind::kWork) continue;
+    if (other.loop != nullptr ? other.loop->mailbox()->woken() : MainIsReady()) Wake(other);
+  }
+}
+
+}  // namespace kvstore::sim

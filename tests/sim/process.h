@@ -1,0 +1,103 @@
+#pragma once
+
+#include <semaphore.h>
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "node/host.h"
+#include "sim/world.h"
+
+namespace kvstore::sim {
+
+class Network;
+
+// A node's process, as its Host. Its loops take their turns on the simulator's thread. Its main
+// function has a real thread, because it blocks, but runs only while the simulator's waits.
+class Process final : public Host {
+ public:
+  // A simulated thread.
+  struct Strand {
+    enum class Kind { kMain, kLoop, kWork } kind;
+    Process* process;
+    // Runs it until it would block.
+    std::function<void()> advance;
+    EventLoop* loop = nullptr;
+    bool ended = false;
+    bool woken = false;
+    Instant alarm;
+    Instant stalled_until;
+  };
+
+  // The references outlive this.
+  Process(World& world, Network& network, NodeId id, std::string label, std::string host);
+  // Only once it has exited.
+  ~Process() override;
+
+  // `on_exit` runs when `main` has returned, even after a crash.
+  void Start(std::function<absl::Status()> main, std::function<void()> on_exit);
+  // From here on nothing of it reaches the world. Its code runs on only to free its memory.
+  void Crash();
+  void Freeze(Duration length);
+  // Holds up its data loop, as a long update would, while its heartbeats go on.
+  void Stall(Duration length);
+
+  // For its main thread.
+  void Sleep(Duration length);
+  // For its vans.
+  Strand* running() const { return running_; }
+  void Wake(Strand& strand);
+
+  NodeId id() const { return id_; }
+  const std::string& label() const { return label_; }
+  bool alive() const { return !crashed_ && !exited(); }
+  bool crashed() const { return crashed_; }
+  bool frozen() const { return world_.now() < frozen_until_; }
+  bool exited() const { return outcome_.has_value(); }
+  const absl::Status& outcome() const { return *outcome_; }
+
+  std::string Name() override { return host_; }
+  Instant Now() override { return world_.now(); }
+  std::uint64_t CalendarMicroseconds() override { return world_.age() / 1us + 1; }
+  std::uint64_t Random() override { return world_.dice().Bits(); }
+  std::unique_ptr<Van> MakeControlVan() override;
+  std::unique_ptr<Thread> Run(EventLoop& loop, EventLoop::Handler& handler,
+                              std::function<void(absl::Status)> done) override;
+  std::unique_ptr<Thread> Spawn(std::function<void()> work) override;
+
+ private:
+  class Handle;
+
+  Strand& AddStrand(Strand::Kind kind);
+  void SetAlarm(Strand& strand, Instant when);
+  void Advance(Strand& strand);
+  void WakeAll();
+  bool MainIsReady() const;
+  void Block(const std::function<bool()>& ready, Instant deadline);
+
+  World& world_;
+  Network& network_;
+  const NodeId id_;
+  const std::string label_;
+  const std::string host_;
+
+  // The first is the main thread's.
+  std::deque<Strand> strands_;
+  Strand* running_ = nullptr;
+  Instant frozen_until_;
+  bool crashed_ = false;
+  std::optional<absl::Status> outcome_;
+
+  // The baton. GCC 12's std::binary_semaphore spins, which wastes the one core that this needs.
+  sem_t main_may_run_;
+  sem_t main_has_stopped_;
+  const std::function<bool()>* main_waits_for_ = nullptr;
+  Instant main_deadline_;
+  std::thread main_;
+};
+
+}  // namespace kvstore::sim

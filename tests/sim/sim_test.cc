@@ -1,0 +1,89 @@
+#include <cstdint>
+#include <set>
+#include <sstream>
+#include <string>
+
+#include "gmock/gmock.h"
+#include "sim/simulate.h"
+
+namespace kvstore::sim {
+namespace {
+
+using testing::HasSubstr;
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+constexpr bool kSanitized = true;
+#else
+constexpr bool kSanitized = false;
+#endif
+
+TEST(Simulator, JobsKeepTheirPromisesThroughEveryKindOfFault) {
+  Counts totals;
+  for (std::uint64_t seed = 0; seed < (kSanitized ? 100 : 600); ++seed) {
+    const Verdict verdict = Simulate(seed);
+    EXPECT_EQ(verdict.violation, "") << "See it with: simulate --trace " << seed;
+    for (const auto& [what, times] : verdict.counts) totals[what] += times;
+  }
+  // Too few seeds for the rarest.
+  if (kSanitized) return;
+  for (const char* what : {"end: failed",
+                           "end: finished against the odds",
+                           "fault: crashed host",
+                           "fault: crashed reader",
+                           "fault: crashed scheduler",
+                           "fault: crashed server",
+                           "fault: crashed worker",
+                           "fault: cut data connection",
+                           "fault: cut scheduler connection",
+                           "fault: delay spike",
+                           "fault: drain",
+                           "fault: duplicated batch",
+                           "fault: freeze",
+                           "fault: full partition",
+                           "fault: new server",
+                           "fault: one-link partition",
+                           "fault: split network",
+                           "fault: stalled data thread",
+                           "fault: torn body",
+                           "path: call interrupted",
+                           "path: copies differed",
+                           "path: load",
+                           "path: push sent again",
+                           "path: request refused",
+                           "path: save",
+                           "path: scheduler recovered",
+                           "path: server drained",
+                           "path: server fenced",
+                           "path: shard handed over",
+                           "path: shard promoted",
+                           "path: unreachable server reported",
+                           "path: worker fenced",
+                           "path: worker resumed"}) {
+    EXPECT_GT(totals[what], 0) << what;
+  }
+}
+
+TEST(Simulator, ASeedReplaysExactly) {
+  constexpr std::uint64_t kSeeds = 30;
+  std::set<std::uint64_t> fingerprints;
+  for (std::uint64_t seed = 0; seed < kSeeds; ++seed) {
+    std::ostringstream trace;
+    const std::uint64_t fingerprint = Simulate(seed).fingerprint;
+    EXPECT_EQ(Simulate(seed, {.trace = &trace}).fingerprint, fingerprint) << "seed " << seed;
+    EXPECT_THAT(trace.str(), HasSubstr("logs: scheduler listens at"));
+    fingerprints.insert(fingerprint);
+  }
+  EXPECT_EQ(fingerprints.size(), kSeeds);
+}
+
+TEST(Simulator, CatchesAServerThatAppliesDuplicates) {
+  int wrong_values = 0;
+  for (std::uint64_t seed = 0; seed < 30; ++seed) {
+    const Verdict verdict = Simulate(seed, {.detect_duplicates = false});
+    wrong_values += verdict.violation.starts_with("a wrong value was read");
+  }
+  EXPECT_GE(wrong_values, 5);
+}
+
+}  // namespace
+}  // namespace kvstore::sim

@@ -1,0 +1,245 @@
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "base/status.h"
+#include "sim/programs.h"
+#include "worker/backend.h"
+
+namespace kvstore::sim {
+namespace {
+
+class Worker {
+ public:
+  Worker(Process& process, KVStore& kv, Model& model, std::string folder)
+      : process_(process), kv_(kv), model_(model), folder_(std::move(folder)) {}
+
+  void Run() {
+    auto step = plan_.steps.begin();
+    for (; step->kind == Step::kInit; ++step) Init(step->operand);
+    const ResumePoint resume = Resume();
+    model_.set_up |= 1U << rank_;
+    for (std::int64_t calls = 0; step != plan_.steps.end(); ++step) {
+      const bool done = step->kind >= Step::kBarrier ? calls++ < resume.collective_calls
+                                                     : step->round < resume.steps;
+      if (done || !step->Involves(rank_)) continue;
+      Take(*step);
+      model_.last_progress = world_.now();
+    }
+    if (dice_.OneIn(2)) kv_.WaitAll();
+    if (process_.alive()) model_.finished |= 1U << rank_;
+    kv_.Close();
+  }
+
+ private:
+  ResumePoint Resume() {
+    if (!plan_.mortal_workers) return {};
+    std::vector<Key> names;
+    for (const int key : keys_) names.emplace_back(plan_.keys[key].name);
+    const ResumePoint resume = kv_.Resume(names);
+    if (!kv_.restarted()) return resume;
+    world_.Count("path: worker resumed");
+    world_.Trace(absl::StrFormat("resumes at step %d, after %d calls", resume.steps,
+                                 resume.collective_calls));
+    for (const auto& key : model_.keys) {
+      while ((key->begun() & ~FirstRounds(caught_up_at_)) != 0) ++caught_up_at_;
+    }
+    return resume;
+  }
+
+  void Take(const Step& step) {
+    if (world_.tracing())
+      world_.Trace(absl::StrFormat("step %d, round %d", &step - plan_.steps.data(), step.round));
+    switch (step.kind) {
+      case Step::kInit:
+        return Init(step.operand);
+      case Step::kTrain:
+        return Train(step);
+      case Step::kPullAll:
+        for (const int key : keys_) Pull(key, step.round, NewArray(key));
+        return;
+      case Step::kPeriodicSave:
+        kv_.SaveEvery(1, step.round, folder_, kBlob);
+        return;
+      case Step::kJoin:
+        kv_.Join();
+        break;
+      case Step::kBarrier:
+        kv_.Barrier();
+        break;
+      case Step::kAllreduce:
+        Allreduce(step);
+        break;
+      case Step::kBroadcast:
+        Broadcast(step);
+        break;
+      case Step::kSave:
+        kv_.Save(folder_, kBlob);
+        world_.Count("path: save");
+        break;
+      case Step::kLoad:
+        return Load(step);
+    }
+    // All the others' earlier pushes have been applied.
+    for (const int key : keys_)
+      model_.keys[key]->NoteAcknowledged(model_.keys[key]->planned() & FirstRounds(step.round) &
+                                         Unfailing(model_));
+  }
+
+  void Init(int key) {
+    const KeyPlan& plan = plan_.keys[key];
+    kv_.SetOptimizer(plan.name, plan.optimizer, plan.options);
+    const NDArray value = rank_ == 0 ? model_.keys[key]->FirstValue() : NewArray(key);
+    kv_.Init(plan.name, value, {.unsplit = plan.unsplit});
+    model_.TakeBack(value);
+    model_.last_progress = world_.now();
+    keys_.insert(keys_.begin() + dice_.Between(0, static_cast<int>(keys_.size())), key);
+  }
+
+  void Train(const Step& step) {
+    process_.Sleep(step.compute_time + dice_.UpTo(1ms));
+    for (const int key : keys_) {
+      if (!plan_.keys[key].IsTally()) kv_.SetLearningRate(plan_.keys[key].name, step.learning_rate);
+      TakeTurn(key, step.round);
+    }
+    if (!dice_.OneIn(3)) kv_.WaitAll();
+  }
+
+  void TakeTurn(int key, int round) {
+    const KeyPlan& plan = plan_.keys[key];
+    const Turns turn = TurnOf(rank_, round);
+    const int priority = dice_.Between(0, 2);
+    model_.keys[key]->NoteBegun(turn);
+    // A round that has closed without a newcomer takes its push for a duplicate.
+    const bool counts = round >= caught_up_at_ || !(plan_.synchronous() && plan_.shrinks());
+    if (counts) own_[key] |= turn;
+    const auto acknowledge = [&model = model_, key, turn, counts](const Error* error) {
+      if (error != nullptr) return;
+      model.last_progress = model.world.now();
+      if (counts) model.keys[key]->NoteAcknowledged(turn);
+    };
+
+    if ((plan.skips & turn) != 0) {
+      kv_.Skip(plan.name).OnComplete(acknowledge);
+      if (dice_.OneIn(2)) Pull(key, round + 1, NewArray(key));
+      return;
+    }
+    const NDArray gradient = model_.keys[key]->Gradient(rank_, round);
+    enum Style { kPush, kPushThenPull, kPushPull };
+    const Style style = dice_.Pick({kPush, kPushThenPull, kPushPull, kPushPull});
+    const bool in_place = style != kPush && dice_.OneIn(2);
+    const NDArray out = in_place ? gradient : NewArray(key);
+    const Future pushed = style == kPushPull ? kv_.PushPull(plan.name, gradient, out, priority)
+                                             : kv_.Push(plan.name, gradient, priority);
+    pushed.OnComplete(acknowledge);
+    if (!in_place)
+      pushed.OnComplete([&model = model_, gradient](const Error*) { model.TakeBack(gradient); });
+    if (style == kPushPull) CheckRead(pushed, key, round + 1, out);
+    if (style == kPushThenPull) Pull(key, round + 1, out);
+  }
+
+  void Pull(int key, int rounds, const NDArray& out) {
+    CheckRead(kv_.Pull(plan_.keys[key].name, out, dice_.Between(0, 2)), key, rounds, out);
+  }
+
+  // The worker has taken its turns in `rounds` rounds.
+  void CheckRead(const Future& future, int key, int rounds, const NDArray& out) {
+    KeyModel::Read read = model_.keys[key]->BeginRead();
+    read.follows = own_[key];
+    const bool synchronous = plan_.synchronous();
+    if (synchronous && rounds >= caught_up_at_) read.rounds = rounds;
+    future.OnComplete([&model = model_, read, key, rounds, out, synchronous,
+                       rank = rank_](const Error* error) mutable {
+      if (error == nullptr && synchronous) {
+        read.follows |= model.keys[key]->planned() & FirstRounds(rounds) & Unfailing(model);
+        // Its round is all that a worker is promised while the job goes on without it.
+        if ((model.buried >> rank & 1) != 0) std::ranges::fill(read.floors, 0);
+      }
+      if (error == nullptr) model.EndRead(key, read, out);
+      model.TakeBack(out);
+    });
+  }
+
+  // Element i of a rank's array is its bit, times i + 1.
+  static NDArray Multiples(std::int64_t ranks) {
+    std::vector<std::int64_t> values(5);
+    for (int i = 0; i < std::ssize(values); ++i) values[i] = ranks * (i + 1);
+    return NDArray::FromVector(values);
+  }
+  static bool Same(const NDArray& a, const NDArray& b) {
+    return std::ranges::equal(a.Read<std::int64_t>(), b.Read<std::int64_t>());
+  }
+
+  void Allreduce(const Step& step) {
+    const NDArray array = Multiples(1 << rank_);
+    kv_.Allreduce(array);
+    const std::int64_t ranks = array.Read<std::int64_t>()[0];
+    const unsigned excused = plan_.shrinks() ? model_.buried & ~(1U << rank_) : 0;
+    if (!Same(array, Multiples(ranks)) || (ranks | excused) != model_.all_ranks() ||
+        model_.sums.try_emplace(&step, ranks).first->second != ranks) {
+      world_.Violate(absl::StrFormat("Allreduce gave a wrong sum, which begins with %#x", ranks));
+    }
+    model_.TakeBack(array);
+  }
+
+  void Broadcast(const Step& step) {
+    const NDArray array = Multiples(step.round * kMostWorkers + rank_);
+    const absl::Status status = Catching([&] { kv_.Broadcast(array, step.operand); });
+    const bool no_root = plan_.shrinks() && (model_.buried >> step.operand & 1) != 0;
+    if (no_root && absl::IsFailedPrecondition(status)) return;
+    ThrowIfError(status);
+    if (!Same(array, Multiples(step.round * kMostWorkers + step.operand)))
+      world_.Violate("Broadcast gave a wrong array");
+    model_.TakeBack(array);
+  }
+
+  void Load(const Step& step) {
+    const Turns turn = TurnOf(rank_, step.round);
+    for (const int key : keys_) model_.keys[key]->NoteBegun(turn);
+    if (kv_.Load(folder_) != kBlob) world_.Violate("Load gave a wrong blob");
+    for (const int key : keys_) model_.keys[key]->NoteAcknowledged(turn);
+    world_.Count("path: load");
+  }
+
+  // The turns that no round or meeting can have gone on without.
+  static Turns Unfailing(const Model& model) {
+    Turns turns = 0;
+    for (int rank = 0; rank < kMostWorkers; ++rank) {
+      if (!model.plan.shrinks() || (model.buried >> rank & 1) == 0) turns |= TurnsOf(rank);
+    }
+    return turns;
+  }
+
+  NDArray NewArray(int key) const {
+    return NDArray::Zeros({plan_.keys[key].size}, plan_.keys[key].dtype);
+  }
+
+  static constexpr const char* kBlob = "blob";
+
+  Process& process_;
+  KVStore& kv_;
+  Model& model_;
+  const std::string folder_;
+  World& world_ = model_.world;
+  Dice& dice_ = world_.dice();
+  const Plan& plan_ = model_.plan;
+  const int rank_ = kv_.rank();
+  // Those that it has made, in an order of its own.
+  std::vector<int> keys_;
+  // By key, what its next read must hold.
+  std::map<int, Turns> own_;
+  // Rounds before this may have closed before a restarted worker took its turn.
+  int caught_up_at_ = 0;
+};
+
+}  // namespace
+
+void RunWorker(Process& process, const Config& config, const Registry& registry, Model& model,
+               const std::string& folder) {
+  const std::string& type = model.plan.store_type;
+  const auto kv =
+      StoreAccess::Wrap(type, ValueOrThrow(MakeDistBackend(type, registry, config, process)));
+  Worker(process, *kv, model, folder).Run();
+}
+
+}  // namespace kvstore::sim

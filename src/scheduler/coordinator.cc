@@ -43,7 +43,7 @@ absl::Status Coordinator::OnMessage(Peer from, const proto::Control& message, In
   // A node that has been refused or given up on does not know it at once.
   if (outcome_ || (node == nullptr && message.has_heartbeat())) return absl::OkStatus();
   if (node == nullptr) return absl::InvalidArgumentError("its sender is not in the job");
-  node->last_heard = std::max(node->last_heard, now);
+  node->last_heard = now;
   if (node->seat) isolation_.NoteProgress(now);
 
   if (message.has_heartbeat()) {

@@ -38,7 +38,7 @@ void Coordinator::CheckNodes(Instant now) {
     Entry& node = *it++;
     if (node.seat && !IsLive(SeatOf(map_, node.role(), *node.seat))) continue;
     // When this scheduler hears nobody, the fault is probably its own.
-    if (isolated) node.last_heard = now + node.heartbeat_timeout;
+    if (isolated) node.excused_until = now + node.heartbeat_timeout;
     const std::optional<Death> death = Diagnose(node, now);
     if (!death) continue;
     if (node.seat) {
@@ -83,7 +83,7 @@ std::optional<Coordinator::Death> Coordinator::Diagnose(const Entry& node, Insta
         absl::StrFormat("is gone (%s): it crashed or was killed%s", node.hang_up_reason, also),
         "Look at its log", now - node.hung_up};
   }
-  const Duration silence = now - node.last_heard;
+  const Duration silence = now - std::max(node.last_heard, node.excused_until);
   if (silence <= node.heartbeat_timeout) return std::nullopt;
   return Death{node.role(), seat,
                absl::StrFormat("has sent no heartbeat for %s: it is frozen or cut off",

@@ -33,6 +33,8 @@ class Roster {
     std::optional<std::pair<Peer, std::uint64_t>> request;
     Instant arrived;
     Instant last_heard;
+    // Its silence up to then may be the scheduler's own fault.
+    Instant excused_until;
     Duration heartbeat_timeout{};
     // When its last connection closed, and why.
     Instant hung_up;

@@ -27,7 +27,7 @@ class CoordinatorTest : public testing::Test {
     hello.mutable_node()->set_host("h");
     hello.mutable_node()->set_incarnation(connection);
     hello.mutable_node()->set_pid(static_cast<std::int64_t>(connection));
-    EXPECT_TRUE(coordinator_.OnMessage({0, connection}, request, At(0s)).ok());
+    EXPECT_TRUE(coordinator_.OnMessage({0, connection}, request, At(hello_time_)).ok());
     return coordinator_.TakeEffects().messages.at(0).second.error().message();
   }
 
@@ -47,6 +47,7 @@ class CoordinatorTest : public testing::Test {
   }
 
   proto::Welcome memory_;
+  Duration hello_time_{};
   const Config config_{.num_workers = 2, .num_servers = 1};
   Coordinator coordinator_{config_, 42, 1, At(0s)};
 };
@@ -78,6 +79,16 @@ TEST_F(CoordinatorTest, SilentNodeIsBlamed) {
   EXPECT_EQ(Verdict(), "none");
   coordinator_.OnTick(At(4100ms));
   EXPECT_THAT(Verdict(), HasSubstr("worker 1 (host h, pid 2) has sent no heartbeat for 4.1 s"));
+}
+
+TEST_F(CoordinatorTest, ReplacementIsNotRefusedJustAfterTheSchedulerWasCutOff) {
+  StartJob();
+  coordinator_.OnTick(At(3500ms));
+  for (const Van::Connection node : {1, 2, 3}) Heartbeat(node, 4s);
+  coordinator_.OnLost({0, 3}, "closed", At(4s));
+  coordinator_.TakeEffects();
+  hello_time_ = 4010ms;
+  EXPECT_EQ(Hello(4, Role::kServer, 0), "");
 }
 
 TEST_F(CoordinatorTest, FirstFailureIsTheVerdictForAll) {

@@ -11,7 +11,7 @@ import signal
 import time
 from pathlib import Path
 
-from nodes import Job, wait_until
+from nodes import DEADLINE, Job, wait_until
 
 DETECTED = "Detected in "
 REBUILT = "every shard has 2 copies again"
@@ -86,11 +86,11 @@ class SurvivorJob(Job):
         self.start(name, **variables)
         self.scheduler.await_log(REBUILT, after=mark)
 
-    def finish(self, deaths=None):
+    def finish(self, deaths=None, seconds=DEADLINE):
         """Checks that training goes on and ends well, and how many servers were given up on."""
         self.await_steps()
         self.cue("stop")
-        self.assert_succeeds()
+        self.assert_succeeds(seconds)
         if deaths is not None:
             assert self.scheduler.log.count(DETECTED) == deaths
 
@@ -146,5 +146,6 @@ class LaunchedJob(SurvivorJob):
     def replace(self, name):
         mark = self.scheduler.mark()
         self.kill(name)
-        for sign in (REBUILT, "has joined the running job"):
+        # Nothing needs rebuilding if the dead server had only just joined.
+        for sign in (f"({REBUILT}|the shards are balanced)", "has joined the running job"):
             self.scheduler.await_match(f"{DETECTED}.*{sign}", after=mark)

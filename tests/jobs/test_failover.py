@@ -41,7 +41,7 @@ def test_async_pushes_count_once(new_job, shm, steps):
     job = new_job("count", workers=4, steps=steps, KVSTORE_SHM=shm).begin()
     job.replace("server 0")
     job.kill("server 1")
-    job.finish(deaths=2)
+    job.finish(deaths=2, seconds=300)
     counts = [re.search(r"counted (\d+) of which (\d+)", worker.log) for worker in job.workers]
     assert {int(count[1]) for count in counts} == {sum(int(count[2]) for count in counts)}
 

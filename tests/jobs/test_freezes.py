@@ -1,4 +1,4 @@
-"""SIGSTOP of a server."""
+"""SIGSTOP of a node."""
 
 import time
 
@@ -32,7 +32,7 @@ def test_server_that_wakes_too_late_is_fenced(new_job, scenario, shm):
     job.finish(deaths=1)
 
 
-@pytest.mark.parametrize("shm", [1, 0])
+@pytest.mark.parametrize("shm", [1, pytest.param(0, marks=pytest.mark.long)])
 def test_short_stop_is_ridden_out(new_job, shm):
     job = new_job("train", KVSTORE_SHM=shm, KVSTORE_HEARTBEAT_TIMEOUT=30).begin()
     job.nodes["server 0"].freeze()
@@ -40,3 +40,28 @@ def test_short_stop_is_ridden_out(new_job, shm):
     time.sleep(0.5)
     job.nodes["server 0"].thaw()
     job.finish(deaths=0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("scenario", ["train", "count"])
+def test_worker_that_wakes_beside_its_replacement_is_fenced(new_job, scenario):
+    job = new_job(scenario, KVSTORE_ON_WORKER_DEATH="wait").begin()
+    sleeper = job.nodes["worker 1"]
+    sleeper.freeze()
+    job.start("worker 1")
+    job.await_steps()
+    sleeper.thaw()
+    assert sleeper.wait() == 1
+    assert "worker 1 was fenced:" in sleeper.log
+    job.finish(deaths=0)
+
+
+@pytest.mark.long
+def test_scheduler_that_wakes_up_blames_nobody(new_job):
+    job = new_job("train").begin()
+    job.scheduler.freeze()
+    job.workers[0].await_log("has not answered for")
+    job.await_steps()
+    job.scheduler.thaw()
+    job.replace("server 0")
+    job.finish(deaths=1)

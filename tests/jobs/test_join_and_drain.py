@@ -5,11 +5,15 @@ import pytest
 from survivors import balanced
 
 
+def start_drain(build_dir, job, rank):
+    command = [build_dir / "bin" / "kvctl", "drain", job.write_job_file(), str(rank)]
+    return job.spawn("kvctl", command, {})
+
+
 @pytest.fixture
 def drain(build_dir):
     def drain(job, rank):
-        command = [build_dir / "bin" / "kvctl", "drain", job.write_job_file(), str(rank)]
-        kvctl = job.spawn("kvctl", command, {})
+        kvctl = start_drain(build_dir, job, rank)
         return kvctl.wait(), kvctl.log
 
     return drain
@@ -52,3 +56,20 @@ def test_server_without_the_plugin_is_refused(new_job, build_dir):
     assert misfit.wait() == 1
     assert "it lacks the updater 'lamb'" in misfit.log
     job.finish(deaths=0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("victim", ["server 0", "server 1", "scheduler"])
+def test_drain_outlives_a_death(new_job, build_dir, victim):
+    for _ in range(5):
+        job = new_job("train", servers=3).begin()
+        # Or the drain would be over before the test had read of it.
+        job.nodes["server 2"].freeze()
+        kvctl = start_drain(build_dir, job, 0)
+        job.scheduler.await_log("draining server 0")
+        job.nodes["server 2"].thaw()
+        job.nodes.pop(victim).kill()
+        if victim == "scheduler":
+            job.start(victim)
+        assert kvctl.wait() == 0, kvctl.log
+        job.finish()

@@ -72,3 +72,13 @@ def test_training_goes_on_while_the_scheduler_is_cut_off(begin, network):
     job.await_steps()
     job.replace("server 0")
     job.finish(deaths=1)
+
+
+@pytest.mark.long
+def test_server_that_died_while_the_scheduler_was_cut_off_is_found(begin, network):
+    job = begin("count")
+    network.cut("scheduler")
+    job.scheduler.await_log("the scheduler has heard from no node")
+    job.kill("server 0")
+    network.heal()
+    job.finish(deaths=1)

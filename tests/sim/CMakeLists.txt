@@ -9,4 +9,4 @@ add_executable(simulate main.cc)
 set_target_properties(simulate PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 target_link_libraries(simulate PRIVATE sim)
 
-kvstore_test(sim_test SOURCES sim_test.cc DEPS sim)
+kvstore_test(sim_test SOURCES scripted_test.cc sim_test.cc DEPS sim)

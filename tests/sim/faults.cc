@@ -1,15 +1,14 @@
 #include "sim/faults.h"
 
 #include <algorithm>
-#include <bit>
 
 namespace kvstore::sim {
 namespace {
 
 // With the gap between heartbeats, well within their timeout.
 constexpr Duration kLongestHiccup = 400ms;
-// For redialling, and for reports that are on their way.
-constexpr Duration kAftermath = 300ms;
+// For redialling, and for the scheduler to judge the reports that it has gathered.
+constexpr Duration kAftermath = 700ms;
 
 }  // namespace
 
@@ -21,8 +20,13 @@ void Faults::Arm() {
       ++armed_;
       world_.After(dice_.UpTo(plan_.weather.latency), [this] { Strike(); });
     };
-    observer_.AfterMessages(dice_.Between(1, 40), fire);
-    world_.After(300ms, fire);
+    const auto count_down = [this, fire, trigger = armed_] {
+      if (trigger == armed_) observer_.AfterMessages(dice_.Between(1, 40), fire);
+    };
+    // The moments after a new map are the delicate ones, and few.
+    const bool on_map = dice_.OneIn(3);
+    on_map ? observer_.AfterNextMap(count_down) : count_down();
+    world_.After(on_map ? 1200ms : 300ms, fire);
   });
 }
 
@@ -87,7 +91,7 @@ bool Faults::Isolate() {
   outage.fatal |= rejects;
   if (!MayDelay() || (outage.fatal && !scheduler && !MayLose(victim))) return false;
   if (outage.fatal && !scheduler) launcher_.Excuse(victim);
-  Part(victim, nullptr, outage, rejects);
+  Part(victim, nullptr, outage.length, rejects);
   Note("full partition", victim, outage.length, !outage.fatal || victim.id().role != Role::kServer);
   return true;
 }
@@ -111,28 +115,34 @@ bool Faults::BreakLink() {
       return false;
     for (const Process* each : at_risk) launcher_.Excuse(*each);
   }
-  Part(*a, b, outage, rejects);
+  Part(*a, b, outage.length, rejects);
   world_.Trace("breaks the link to " + b->label());
   Note("one-link partition", *a, outage.length,
        !outage.fatal || at_risk.front()->id().role != Role::kServer);
   return true;
 }
 
+// The smaller side has a server, and nodes that go on relying on it after it has been deposed.
 bool Faults::Split() {
-  if (plan_.survivable) return false;
-  // The smaller side has a server and whoever still relies on it.
-  std::vector<Process*> others = launcher_.Alive();
-  std::vector<Process*> side;
-  for (int count = dice_.Between(2, 3); count > 0; --count) {
-    side.push_back(PickVictim());
-    std::erase(others, side.back());
+  const std::vector<Process*> servers = launcher_.Alive(Role::kServer);
+  const std::vector<Process*> readers = launcher_.Alive(Role::kReader);
+  if (servers.empty() || !MayDelay()) return false;
+  std::vector<Process*> side = {dice_.Pick(servers)};
+  if (!readers.empty()) side.push_back(dice_.Pick(readers));
+  if (Process* third = PickVictim(); dice_.OneIn(2)) {
+    if (plan_.survivable && third->id().role != Role::kWorker) return false;
+    side.push_back(third);
   }
+  if (!std::ranges::all_of(side, [&](const Process* each) { return MayLose(*each); })) return false;
   const Outage outage = PickOutage();
   const bool rejects = dice_.OneIn(2);
   for (Process* a : side) {
-    for (Process* b : others) Part(*a, b, outage, rejects);
+    launcher_.Excuse(*a);
+    for (Process* b : launcher_.Alive()) {
+      if (std::ranges::count(side, b) == 0) Part(*a, b, outage.length, rejects);
+    }
+    Note("split network", *a, outage.length, a->id().role == Role::kWorker);
   }
-  for (const Process* each : side) Note("split network", *each, outage.length, /*must_wait=*/true);
   return true;
 }
 
@@ -233,8 +243,8 @@ bool Faults::MayDelay() const {
   return !plan_.survivable || (!schedulers.empty() && observer_.IsInJob(*schedulers.front()));
 }
 
-void Faults::Part(Process& a, Process* b, Outage outage, bool rejects) {
-  rejects ? network_.Reject(a, b, outage.length) : network_.Block(a, b, outage.length);
+void Faults::Part(Process& a, Process* b, Duration length, bool rejects) {
+  rejects ? network_.Reject(a, b, length) : network_.Block(a, b, length);
 }
 
 void Faults::Note(const std::string& fault, const Process& victim, Duration length,

@@ -51,7 +51,7 @@ class Faults {
   bool MayLose(const Process& process) const;
   bool MayLoseServer() const;
   bool MayDelay() const;
-  void Part(Process& a, Process* b, Outage outage, bool rejects);
+  void Part(Process& a, Process* b, Duration length, bool rejects);
   void Note(const std::string& fault, const Process& victim, Duration length, bool must_wait);
 
   World& world_;

@@ -129,12 +129,13 @@ bool Launcher::MayFail(const Node& node) const {
   const Process& process = *node.process;
   const Role role = process.id().role;
   const bool trained = (model_.finished | model_.buried) == model_.all_ranks();
-  if (role != Role::kWorker && trained && scheduler_is_late_) return true;
+  // A new scheduler cannot tell servers that have ended well from dead ones.
+  if (role != Role::kWorker && trained && (scheduler_is_late_ || observer_.job_is_done()))
+    return true;
   if (role == Role::kScheduler) return false;
   if (!observer_.IsInJob(process) || node.drains) return true;
-  const bool job_is_over = trained || observer_.job_is_over();
-  if (role == Role::kReader) return node.excused || job_is_over;
-  return node.excused && (WasFenced(process.outcome()) || job_is_over);
+  if (role == Role::kReader) return node.excused || trained || observer_.started_twice();
+  return node.excused && (WasFenced(process.outcome()) || trained);
 }
 
 bool Launcher::ShouldRestart(const Process& process) {
@@ -142,7 +143,7 @@ bool Launcher::ShouldRestart(const Process& process) {
   const bool died =
       process.crashed() || WasFenced(process.outcome()) ||
       (role == Role::kWorker && !process.outcome().ok() && observer_.IsInJob(process));
-  if (closed_ || !died) return false;
+  if (closed_ || !died || !plan_.restarts) return false;
   if (role == Role::kWorker && plan_.policy() == WorkerPolicy::kFail) return false;
   const bool needed =
       role == Role::kScheduler || (role == Role::kWorker && plan_.policy() == WorkerPolicy::kWait);

@@ -30,7 +30,8 @@ int main(int argc, char** argv) {
   std::vector<std::string> operands(argv + 1, argv + argc);
   sim::Settings settings;
   if (std::erase(operands, "--trace") > 0) settings.trace = &(std::cout << std::unitbuf);
-  settings.detect_duplicates = std::erase(operands, "--no-duplicate-detection") == 0;
+  if (std::erase(operands, "--no-duplicate-detection") > 0)
+    settings.adjust = sim::DisableDuplicateDetection;
   std::uint64_t first = 0;
   std::uint64_t count = 1;
   if (operands.empty() || operands.size() > 2 || !absl::SimpleAtoi(operands[0], &first) ||

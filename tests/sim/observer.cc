@@ -112,7 +112,7 @@ void Observer::OnControl(Process& from, Process* to, const proto::Control& messa
   }
   if (message.meeting().result() == proto::Meeting::INTERRUPTED)
     world_.Count("path: call interrupted");
-  job_is_over_ |= message.has_job_done() || message.has_failure();
+  job_is_done_ |= message.has_job_done();
 }
 
 void Observer::OnBatch(const Process& from, const Process* to, const Batch& batch) {
@@ -145,7 +145,9 @@ void Observer::OnMap(const proto::JobMap& map) {
   } else if (!two_copies_since_) {
     two_copies_since_ = version;
   }
+  started_twice_ |= map_ && map_->job_id() != map.job_id();
   map_ = map;
+  if (on_map_) std::exchange(on_map_, nullptr)();
 }
 
 Process* Observer::ProcessOf(const proto::Seat& seat) const {

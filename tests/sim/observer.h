@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 #include <tuple>
+#include <utility>
 
 #include "protocol/batch.h"
 #include "protocol/job_map.h"
@@ -24,6 +25,8 @@ class Observer {
   void OnSend(Process& from, Process* to, const Message& message);
   // Calls back once, after this many more messages that are not heartbeats.
   void AfterMessages(int count, std::function<void()> callback);
+  // Calls back once, when a scheduler next sends a new map.
+  void AfterNextMap(std::function<void()> callback) { on_map_ = std::move(callback); }
 
   // The last that a scheduler has sent, if any.
   const std::optional<proto::JobMap>& map() const { return map_; }
@@ -31,7 +34,9 @@ class Observer {
   Process* ProcessOf(const proto::Seat& seat) const;
   // It has been welcomed, or as a scheduler has welcomed someone.
   bool IsInJob(const Process& process) const { return in_job_.contains(&process); }
-  bool job_is_over() const { return job_is_over_; }
+  bool job_is_done() const { return job_is_done_; }
+  // A scheduler died so soon after the start that its successor made a new job of the same nodes.
+  bool started_twice() const { return started_twice_; }
   // Whether every shard has two whole copies, by a map that would outlive any one server.
   bool HasTwoCopies() const;
 
@@ -44,6 +49,7 @@ class Observer {
   Model& model_;
   int countdown_ = 0;
   std::function<void()> on_countdown_;
+  std::function<void()> on_map_;
 
   std::optional<proto::JobMap> map_;
   // Since when every map has had a backup for every shard.
@@ -53,7 +59,8 @@ class Observer {
   std::set<const Process*> in_job_;
   // By worker, key and block, the number of the next new push.
   std::map<std::tuple<const Process*, KeyId, std::uint32_t>, std::uint64_t> next_push_;
-  bool job_is_over_ = false;
+  bool job_is_done_ = false;
+  bool started_twice_ = false;
 };
 
 }  // namespace kvstore::sim

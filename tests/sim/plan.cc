@@ -9,7 +9,7 @@ namespace kvstore::sim {
 namespace {
 
 void ChooseJob(Dice& dice, Plan& plan) {
-  plan.survivable = !dice.OneIn(3);
+  plan.survivable = dice.OneIn(2);
   plan.store_type = dice.Pick({"dist_sync", "dist_async"});
   plan.server_hosts = dice.Between(1, 4);
   plan.readers = dice.Pick({0, 0, 1, 1, 2});
@@ -102,12 +102,11 @@ void WriteProgram(Dice& dice, Plan& plan) {
 }
 
 void ChooseFaults(Dice& dice, Plan& plan) {
-  plan.faults = dice.Between(0, 12);
+  plan.faults = dice.Between(1, 14);
   plan.weather.latency = dice.Pick<Duration>({100us, 1ms, 5ms});
   plan.weather.cut_one_in = dice.Pick({0, 0, 400, 60});
   plan.weather.tear_one_in = dice.Pick({0, 0, 10});
-  // Load takes the numbering of pushes back, and relies on the vans to deliver nothing twice.
-  plan.weather.duplicate_one_in = plan.Has(Step::kLoad) ? 0 : dice.Pick({0, 20, 4});
+  plan.weather.duplicate_one_in = dice.Pick({0, 20, 4});
 }
 
 }  // namespace
@@ -135,11 +134,14 @@ std::string Plan::Describe() const {
   return text;
 }
 
-Plan MakePlan(Dice& dice) {
+Plan MakePlan(Dice& dice, const std::function<void(Plan&)>& adjust) {
   Plan plan{};
   ChooseJob(dice, plan);
-  WriteProgram(dice, plan);
   ChooseFaults(dice, plan);
+  if (adjust) adjust(plan);
+  WriteProgram(dice, plan);
+  // Load takes the numbering of pushes back, and relies on the vans to deliver nothing twice.
+  if (plan.Has(Step::kLoad)) plan.weather.duplicate_one_in = 0;
   return plan;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -80,6 +81,7 @@ struct Plan {
   // Workers may die and be replaced, so the program is one that Resume can pick up.
   bool mortal_workers;
   int faults;
+  bool restarts = true;
   Weather weather;
 
   std::vector<KeyPlan> keys;
@@ -93,6 +95,7 @@ struct Plan {
   std::string Describe() const;
 };
 
-Plan MakePlan(Dice& dice);
+// `adjust` may be null. It can change the job and its faults, but not the program.
+Plan MakePlan(Dice& dice, const std::function<void(Plan&)>& adjust);
 
 }  // namespace kvstore::sim

@@ -79,7 +79,7 @@ TEST(Simulator, ASeedReplaysExactly) {
 TEST(Simulator, CatchesAServerThatAppliesDuplicates) {
   int wrong_values = 0;
   for (std::uint64_t seed = 0; seed < 30; ++seed) {
-    const Verdict verdict = Simulate(seed, {.detect_duplicates = false});
+    const Verdict verdict = Simulate(seed, {.adjust = DisableDuplicateDetection});
     wrong_values += verdict.violation.starts_with("a wrong value was read");
   }
   EXPECT_GE(wrong_values, 5);

@@ -61,22 +61,17 @@ void StayOnThisCore() {
   sched_setaffinity(0, sizeof(cores), &cores);
 }
 
-Plan MakePlan(Dice& dice, const Settings& settings) {
-  Plan plan = MakePlan(dice);
-  plan.config.tuning.detect_duplicates = settings.detect_duplicates;
-  return plan;
-}
-
 class Simulation {
  public:
   Simulation(std::uint64_t seed, const Settings& settings)
-      : world_(Dice(seed).Bits(), settings.trace), plan_(MakePlan(world_.dice(), settings)) {}
+      : world_(Dice(seed).Bits(), settings.trace),
+        plan_(MakePlan(world_.dice(), settings.adjust)) {}
 
-  Verdict Run() {
+  Verdict Run(const std::function<void(const Stage&)>& script) {
     world_.Trace(plan_.Describe());
     std::filesystem::remove_all(folder_);
     launcher_.StartJob();
-    faults_.Start();
+    script ? script(stage_) : faults_.Start();
     CheckProgress();
     for (int events = 0; !launcher_.all_exited() && world_.RunNextEvent(); ++events) {
       if (events == kMostEvents) world_.Violate("the nodes keep busy and get nowhere");
@@ -114,6 +109,7 @@ class Simulation {
   Network network_{world_, plan_.weather, std::bind_front(&Observer::OnSend, &observer_)};
   Launcher launcher_{world_, network_, model_, observer_, folder_};
   Faults faults_{world_, network_, model_, observer_, launcher_};
+  const Stage stage_{world_, network_, observer_, launcher_, model_};
   Duration longest_pause_{};
 };
 
@@ -125,7 +121,7 @@ Verdict Simulate(std::uint64_t seed, const Settings& settings) {
   std::thread([&] {
     StayOnThisCore();
     ForbidBlockingOnThisThread();
-    verdict = Simulation(seed, settings).Run();
+    verdict = Simulation(seed, settings).Run(settings.script);
   }).join();
   return verdict;
 }

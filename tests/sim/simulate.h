@@ -1,18 +1,30 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <ostream>
 #include <string>
 
-#include "sim/world.h"
+#include "sim/launcher.h"
 
 namespace kvstore::sim {
+
+// What a script can act on.
+struct Stage {
+  World& world;
+  Network& network;
+  Observer& observer;
+  Launcher& launcher;
+  const Model& model;
+};
 
 struct Settings {
   // Gets the plan, every message and fault, and the nodes' logs.
   std::ostream* trace = nullptr;
-  // See Tuning.
-  bool detect_duplicates = true;
+  // See MakePlan.
+  std::function<void(Plan&)> adjust;
+  // Sets up faults in place of the seed's own.
+  std::function<void(const Stage&)> script;
 };
 
 struct Verdict {
@@ -23,6 +35,9 @@ struct Verdict {
   // In a survivable job, the longest that no worker got anywhere and no fault explained it.
   Duration longest_pause{};
 };
+
+// For Settings::adjust: a defect that the simulator must notice.
+inline void DisableDuplicateDetection(Plan& plan) { plan.config.tuning.detect_duplicates = false; }
 
 // Runs one job, of real nodes on simulated hosts, under the faults that `seed` stands for. The same
 // seed gives the same run. Takes over glog, so only one may run at a time.

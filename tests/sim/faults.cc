@@ -12,9 +12,21 @@ constexpr Duration kAftermath = 700ms;
 
 }  // namespace
 
+// A run with few kinds of fault has each often enough to reach what only their repetition does.
+void Faults::Start() {
+  menu_ = {&Faults::Crash};
+  const int one_in = dice_.Pick({1, 3, 3});
+  for (const Fault fault : {&Faults::Cut, &Faults::Spike, &Faults::Stall, &Faults::Freeze,
+                            &Faults::Isolate, &Faults::BreakLink, &Faults::Split, &Faults::Crash,
+                            &Faults::CrashHost, &Faults::Join, &Faults::Drain}) {
+    if (dice_.OneIn(one_in)) menu_.insert(menu_.end(), dice_.Between(1, 3), fault);
+  }
+  Arm();
+}
+
 void Faults::Arm() {
   const Instant earliest = plan_.survivable ? std::max(calm_at_, world_.now()) : world_.now();
-  world_.At(earliest + dice_.UpTo(600ms), [this] {
+  world_.At(earliest + dice_.UpTo(plan_.longest_calm), [this] {
     const auto fire = [this, trigger = armed_] {
       if (trigger != armed_) return;
       ++armed_;
@@ -34,12 +46,7 @@ void Faults::Strike() {
   if (left_ == 0 || launcher_.workers_are_done() || !world_.violation().empty()) return;
   // Most such jobs would never start, and so test little.
   if (!observer_.map() && !dice_.OneIn(8)) return Arm();
-  const auto fault =
-      dice_.Pick({&Faults::Cut, &Faults::Spike, &Faults::Stall, &Faults::Freeze, &Faults::Freeze,
-                  &Faults::Isolate, &Faults::BreakLink, &Faults::BreakLink, &Faults::Split,
-                  &Faults::Crash, &Faults::Crash, &Faults::Crash, &Faults::Crash,
-                  &Faults::CrashHost, &Faults::Join, &Faults::Join, &Faults::Drain});
-  if (!launcher_.Alive().empty() && (this->*fault)()) --left_;
+  if (!launcher_.Alive().empty() && (this->*dice_.Pick(menu_))()) --left_;
   Arm();
 }
 
@@ -153,7 +160,7 @@ bool Faults::Crash() {
   // When a machine loses power, nobody closes its connections.
   if (role != Role::kScheduler && dice_.OneIn(4)) {
     network_.Block(victim, nullptr, 3s);
-    healed_at_ = std::max(healed_at_, world_.now() + 3s);
+    model_.healed_at = std::max(model_.healed_at, world_.now() + 3s);
   }
   victim.Crash();
   Note(std::string("crashed ") + NameOf(role), victim, {}, /*must_wait=*/false);
@@ -252,7 +259,7 @@ void Faults::Note(const std::string& fault, const Process& victim, Duration leng
   world_.Count("fault: " + fault);
   world_.Trace("FAULT " + fault + ": " + victim.label() + ", " + FormatMilliseconds(length));
   const Instant end = world_.now() + length;
-  healed_at_ = std::max(healed_at_, end);
+  model_.healed_at = std::max(model_.healed_at, end);
   waiting_until_ = std::max(waiting_until_, must_wait ? end : world_.now());
   if (length > Duration()) calm_at_ = std::max(calm_at_, end + std::min(length, kAftermath));
 }

@@ -15,14 +15,13 @@ class Faults {
   Faults(World& world, Network& network, Model& model, Observer& observer, Launcher& launcher)
       : world_(world), network_(network), model_(model), observer_(observer), launcher_(launcher) {}
 
-  void Start() { Arm(); }
+  void Start();
 
   // Until then, a fault that the job can only sit out is in force.
   Instant waiting_until() const { return waiting_until_; }
-  // After this, all that is broken has healed.
-  Instant healed_at() const { return healed_at_; }
 
  private:
+  using Fault = bool (Faults::*)();
   // What a fault does to a node that the job cannot reach or hear meanwhile.
   struct Outage {
     Duration length;
@@ -62,11 +61,12 @@ class Faults {
   const Plan& plan_ = model_.plan;
   Dice& dice_ = world_.dice();
 
+  std::vector<Fault> menu_;
   int left_ = plan_.faults;
   // Tells the current trigger from those that have been overtaken.
   int armed_ = 0;
   Instant waiting_until_;
-  Instant healed_at_;
+
   // Until then the last fault may yet cost a node its place.
   Instant calm_at_;
 };

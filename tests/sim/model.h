@@ -36,6 +36,8 @@ struct Model {
   unsigned finished = 0;
   unsigned buried = 0;
   Instant last_progress;
+  // After this, all that the faults so far have broken is whole.
+  Instant healed_at;
 
   unsigned all_ranks() const { return (1U << plan.config.num_workers) - 1; }
 

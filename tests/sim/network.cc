@@ -16,6 +16,9 @@ constexpr Duration kLongestLinger = 30ms;
 // What was sent this shortly before a close may not have left.
 constexpr Duration kTimeToLeave = 200us;
 constexpr Duration kSynRetry = 100ms;
+constexpr Duration kLongestDataLag = 80ms;
+// A node must still be able to redial the scheduler in time.
+constexpr Duration kLongestControlLag = 30ms;
 
 bool IsBatch(const Message& message) {
   return ParseFrame(message.header)->kind == FrameKind::kBatch;
@@ -171,7 +174,9 @@ void Network::Send(End& from, Message message) {
     to.duplicate = {message.header, CopyOf(message.body)};
     world_.After(dice.UpTo(8 * weather_.latency), [this, &to] { ReleaseDuplicate(to); });
   }
-  Enqueue(to, {.message = std::move(message)}, Latency());
+  const Duration longest_lag = to.plane == Plane::kData ? kLongestDataLag : kLongestControlLag;
+  Enqueue(to, {.message = std::move(message)},
+          dice.OneIn(weather_.lag_one_in) ? dice.Between(Duration(), longest_lag) : Latency());
   if (to.plane == Plane::kData && dice.OneIn(weather_.cut_one_in)) {
     world_.After(Latency(), [this, &to] { Cut(to, 50 * weather_.latency); });
   }

@@ -21,6 +21,8 @@ enum class Plane { kControl, kData };
 // What the network does all the time. A chance of 0 is never.
 struct Weather {
   Duration latency = 1ms;
+  // Of any message: it takes far longer, and holds up those behind it.
+  int lag_one_in = 0;
   // Of a message on the data plane.
   int cut_one_in = 0;
   // Of a worker's batch.

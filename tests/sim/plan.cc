@@ -71,7 +71,7 @@ Step::Kind ChooseMeeting(Dice& dice, const Plan& plan, bool saves, bool uneven) 
 void WriteProgram(Dice& dice, Plan& plan) {
   const int workers = plan.config.num_workers;
   const bool saves = dice.OneIn(5);
-  const Duration longest_compute = dice.Pick<Duration>({5ms, 100ms, 400ms, 400ms});
+  const Duration longest_compute = dice.Pick<Duration>({5ms, 30ms, 150ms, 400ms});
   double learning_rate = 0.125;
   for (int keys = dice.Between(1, 3); keys > 0; --keys) AddKey(dice, 0, plan);
 
@@ -103,7 +103,10 @@ void WriteProgram(Dice& dice, Plan& plan) {
 
 void ChooseFaults(Dice& dice, Plan& plan) {
   plan.faults = dice.Between(1, 14);
+  plan.longest_calm = dice.Pick<Duration>({60ms, 600ms});
+  plan.outlasts_faults = dice.OneIn(2);
   plan.weather.latency = dice.Pick<Duration>({100us, 1ms, 5ms});
+  plan.weather.lag_one_in = dice.Pick({0, 30, 6});
   plan.weather.cut_one_in = dice.Pick({0, 0, 400, 60});
   plan.weather.tear_one_in = dice.Pick({0, 0, 10});
   plan.weather.duplicate_one_in = dice.Pick({0, 20, 4});

@@ -81,7 +81,10 @@ struct Plan {
   // Workers may die and be replaced, so the program is one that Resume can pick up.
   bool mortal_workers;
   int faults;
+  Duration longest_calm;
   bool restarts = true;
+  // Workers stay until the faults have healed, so that the reads that those have held up can end.
+  bool outlasts_faults;
   Weather weather;
 
   std::vector<KeyPlan> keys;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "sim/programs.h"
@@ -7,27 +8,36 @@
 namespace kvstore::sim {
 namespace {
 
-void ReadOnce(Reader& reader, const KeyInfo& info, Model& model) {
-  const std::vector<KeyPlan>& keys = model.plan.keys;
-  const auto key =
-      static_cast<int>(std::ranges::find(keys, info.name, &KeyPlan::name) - keys.begin());
+int IndexOf(const KeyInfo& info, const Plan& plan) {
+  return static_cast<int>(std::ranges::find(plan.keys, info.name, &KeyPlan::name) -
+                          plan.keys.begin());
+}
+
+Future Pull(Reader& reader, const KeyInfo& info, Model& model) {
+  const int key = IndexOf(info, model.plan);
+  const NDArray out = NDArray::Zeros(info.shape, info.dtype);
+  Future pulled = reader.Pull(info.name, out);
+  pulled.OnComplete([&model, key, out, read = model.keys[key]->BeginRead()](const Error* error) {
+    if (error == nullptr) model.EndRead(key, read, out);
+    model.TakeBack(out);
+  });
+  return pulled;
+}
+
+void PullVersion(Reader& reader, const KeyInfo& info, Model& model) {
+  const int key = IndexOf(info, model.plan);
   const NDArray out = NDArray::Zeros(info.shape, info.dtype);
   const KeyModel::Read read = model.keys[key]->BeginRead();
-  Dice& dice = model.world.dice();
-  if (!info.whole || dice.OneIn(3)) {
-    reader.Pull(info.name, out).Wait();
-  } else {
-    const std::int64_t known = model.versions[key];
-    const bool newer = dice.OneIn(3);
-    const std::optional<std::int64_t> version =
-        newer ? reader.PullNewer(info.name, out, known, 50ms) : reader.PullWhole(info.name, out);
-    if (!version) return;
-    if (*version < known + (newer ? 1 : 0)) {
-      model.world.Violate(
-          absl::StrFormat("%s was read at version %d, after %d", info.name, *version, known));
-    }
-    model.versions[key] = std::max(model.versions[key], *version);
+  const std::int64_t known = model.versions[key];
+  const bool newer = model.world.dice().OneIn(3);
+  const std::optional<std::int64_t> version =
+      newer ? reader.PullNewer(info.name, out, known, 50ms) : reader.PullWhole(info.name, out);
+  if (!version) return;
+  if (*version < known + (newer ? 1 : 0)) {
+    model.world.Violate(
+        absl::StrFormat("%s was read at version %d, after %d", info.name, *version, known));
   }
+  model.versions[key] = std::max(model.versions[key], *version);
   model.EndRead(key, read, out);
   model.TakeBack(out);
 }
@@ -37,13 +47,21 @@ void ReadOnce(Reader& reader, const KeyInfo& info, Model& model) {
 void RunReader(Process& process, const Config& config, const Registry& registry, Model& model) {
   const std::unique_ptr<Reader> reader = StoreAccess::Connect(config, registry, process);
   Dice& dice = model.world.dice();
+  // One that waits is soon stuck on a server that it cannot reach, and asks a deposed one no more.
+  const bool waits = dice.OneIn(3);
+  const auto first_keys = std::ranges::count(model.plan.keys, 0, &KeyPlan::first_round);
   std::vector<KeyInfo> keys;
   while (true) {
-    // Listing waits for every server, which would keep a reader from a deposed primary.
-    if (keys.empty() || (keys.size() < model.plan.keys.size() && dice.OneIn(4)))
-      keys = reader->Keys();
-    if (!keys.empty()) ReadOnce(*reader, dice.Pick(keys), model);
-    process.Sleep(dice.OneIn(2) ? dice.UpTo(10ms) : dice.Between(Duration(), 300ms));
+    if (std::ssize(keys) < first_keys || (waits && dice.OneIn(4))) keys = reader->Keys();
+    if (!keys.empty()) {
+      const KeyInfo key = dice.Pick(keys);
+      if (waits && key.whole) {
+        PullVersion(*reader, key, model);
+      } else if (const Future pulled = Pull(*reader, key, model); waits) {
+        pulled.Wait();
+      }
+    }
+    process.Sleep(dice.OneIn(2) ? dice.UpTo(10ms) : dice.Between(Duration(), 200ms));
   }
 }
 

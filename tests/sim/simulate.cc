@@ -92,7 +92,7 @@ class Simulation {
       if (pause > kLongestPause) world_.Violate("the job has paused for " + FormatSeconds(pause));
     }
     if (world_.now() >
-        std::max(last_change, faults_.healed_at()) + plan_.config.timeout + kTimeToFail) {
+        std::max(last_change, model_.healed_at) + plan_.config.timeout + kTimeToFail) {
       std::string names;
       for (const Process* process : launcher_.Alive()) names += " " + process->label();
       world_.Violate("these neither finish nor fail:" + names);

@@ -26,6 +26,7 @@ class Worker {
       Take(*step);
       model_.last_progress = world_.now();
     }
+    if (plan_.outlasts_faults) OutlastFaults();
     if (dice_.OneIn(2)) kv_.WaitAll();
     if (process_.alive()) model_.finished |= 1U << rank_;
     kv_.Close();
@@ -45,6 +46,13 @@ class Worker {
       while ((key->begun() & ~FirstRounds(caught_up_at_)) != 0) ++caught_up_at_;
     }
     return resume;
+  }
+
+  void OutlastFaults() {
+    for (const Instant end = model_.healed_at + 300ms; world_.now() < end && process_.alive();) {
+      process_.Sleep(200ms);
+      model_.last_progress = world_.now();
+    }
   }
 
   void Take(const Step& step) {

@@ -278,7 +278,8 @@ Instant Member::OnTurn(Instant now) {
 
 void Member::CheckSilence(Instant now) {
   if (now - last_heard_ <= config_.heartbeat_timeout) return;
-  if (answered_) std::swap(silent_, scheduler_);
+  // The scheduler may know this node by a connection on which it has yet to answer.
+  if (answered_ || !silent_) std::swap(silent_, scheduler_);
   if (scheduler_) loop_.Disconnect(*scheduler_);
   GoAway("it is frozen or cut off", now);
 }

@@ -61,7 +61,8 @@ class Member final : private EventLoop::Handler {
   // Asks the scheduler to end the job. Its verdict, which is the first failure that it heard of,
   // arrives through ended(): so all nodes give one cause, and not each other's exits.
   void Report(Failure failure);
-  // Leaves it to the scheduler whether the job can do without one of the two.
+  // Leaves it to the scheduler whether the job can do without one of the two. An empty message
+  // takes that back.
   void ReportUnreachable(ServerId server, std::string message);
 
   // After a goodbye to all servers of the map `told`. With that the worker has left, whatever a

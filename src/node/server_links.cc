@@ -76,6 +76,7 @@ void ServerLinks::Connect(ServerId server, Link& link) {
       return OnAttemptFailed(server, link, loop_.Now());
     }
     link.up = true;
+    if (std::exchange(link.reported, false)) member_.ReportUnreachable(server, "");
     link.last_contact = loop_.Now();
     // A connection that is made again and again is no progress.
     if (!std::exchange(link.was_up, true)) NoteHeard(server, link.last_contact);
@@ -124,6 +125,7 @@ void ServerLinks::OnAttemptFailed(ServerId server, Link& link, Instant now) {
     member_.Report({absl::UnavailableError(CannotReach(server, link)),
                     NodeId{Role::kServer, map_->server(server).rank()}});
   } else {
+    link.reported = true;
     member_.ReportUnreachable(server, CannotReach(server, link));
   }
 }

@@ -64,6 +64,8 @@ class ServerLinks {
     bool was_up = false;
     // It was hung up for its silence, and no attempt has failed since.
     bool replaced = false;
+    // The scheduler has been told that it is down.
+    bool reported = false;
     Instant connect_at;
     // A second connection, which can be made even while the server is busy.
     std::optional<Peer> probe;

@@ -7,7 +7,11 @@ namespace kvstore {
 void Complaints::Add(Party reporter, const proto::Unreachable& report, Instant now) {
   if (messages_.empty()) first_ = now;
   const Party accused{Role::kServer, report.server()};
-  messages_.try_emplace(std::minmax(reporter, accused), report.message());
+  if (report.message().empty()) {
+    messages_.erase(std::minmax(reporter, accused));
+  } else {
+    messages_.try_emplace(std::minmax(reporter, accused), report.message());
+  }
 }
 
 std::optional<Complaints::Case> Complaints::Take(const proto::JobMap& map, Instant now) {

@@ -31,6 +31,7 @@ class Complaints {
     std::string message;
   };
 
+  // Or takes one back.
   void Add(Party reporter, const proto::Unreachable& report, Instant now);
   // Once it is time, and unless all pairs have lost a party since.
   std::optional<Case> Take(const proto::JobMap& map, Instant now);

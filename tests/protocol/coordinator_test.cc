@@ -120,6 +120,7 @@ TEST(Complaints, TheNodeInMostPairsIsSuspectedWhoeverReportsFirst) {
     for (const auto& [reporter, accused] : pairs) {
       proto::Unreachable report;
       report.set_server(accused);
+      report.set_message("no route");
       complaints.Add(reporter, report, At(0s));
     }
     EXPECT_FALSE(complaints.Take(map, At(100ms)));

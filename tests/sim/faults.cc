@@ -124,8 +124,10 @@ bool Faults::BreakLink() {
   }
   Part(*a, b, outage.length, rejects);
   world_.Trace("breaks the link to " + b->label());
-  Note("one-link partition", *a, outage.length,
-       !outage.fatal || at_risk.front()->id().role != Role::kServer);
+  // A link that has never been up is given far longer.
+  const bool fails_over = outage.fatal && at_risk.front()->id().role == Role::kServer &&
+                          (first == Role::kScheduler || observer_.HaveTalked(*a, *b));
+  Note("one-link partition", *a, outage.length, !fails_over);
   return true;
 }
 

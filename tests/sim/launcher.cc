@@ -89,7 +89,10 @@ void Launcher::OnExit(Node& node) {
   const NodeId id = process.id();
   --running_;
   last_change_ = std::max(last_change_, world_.now());
-  if (id.role == Role::kScheduler && process.crashed()) scheduler_is_late_ = true;
+  if (id.role == Role::kScheduler && process.crashed()) {
+    scheduler_is_late_ = true;
+    if (observer_.IsInJob(process)) scheduler_lost_ = world_.now();
+  }
   if (node.drains) --drains_pending_;
   if (!process.crashed()) Judge(node);
   if (node.drains || !ShouldRestart(process)) {
@@ -98,9 +101,9 @@ void Launcher::OnExit(Node& node) {
   }
   const Duration delay = world_.dice().UpTo(1500ms);
   last_change_ = std::max(last_change_, world_.now() + delay);
-  world_.After(delay, [this, id, delay] {
+  world_.After(delay, [this, id] {
     if (!closed_ && !workers_are_done()) {
-      if (id.role == Role::kScheduler) scheduler_is_late_ = delay > 500ms;
+      if (id.role == Role::kScheduler) scheduler_is_late_ = world_.now() > scheduler_lost_ + 500ms;
       return StartRole(id);
     }
     if (id.role == Role::kWorker) OnWorkerGone();
@@ -134,7 +137,7 @@ bool Launcher::MayFail(const Node& node) const {
     return true;
   if (role == Role::kScheduler) return false;
   if (!observer_.IsInJob(process) || node.drains) return true;
-  if (role == Role::kReader) return node.excused || trained || observer_.started_twice();
+  if (role == Role::kReader) return node.excused || trained;
   return node.excused && (WasFenced(process.outcome()) || trained);
 }
 

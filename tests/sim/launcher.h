@@ -79,6 +79,7 @@ class Launcher {
   Instant last_change_;
   // The last scheduler did not come at once, so the servers may have ended the job without it.
   bool scheduler_is_late_ = false;
+  Instant scheduler_lost_;
   // The scheduler has ended the job, or all have been killed.
   bool closed_ = false;
   bool succeeded_ = false;

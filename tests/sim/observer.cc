@@ -116,6 +116,7 @@ void Observer::OnControl(Process& from, Process* to, const proto::Control& messa
 }
 
 void Observer::OnBatch(const Process& from, const Process* to, const Batch& batch) {
+  talked_.insert({&from, to});
   for (const Record& record : batch.records) {
     if (record.op == Op::kRefused) {
       world_.Count(to->id().role == Role::kServer ? "path: copies differed"

@@ -34,8 +34,12 @@ class Observer {
   Process* ProcessOf(const proto::Seat& seat) const;
   // It has been welcomed, or as a scheduler has welcomed someone.
   bool IsInJob(const Process& process) const { return in_job_.contains(&process); }
+  // Whether tensors have passed between them, either way.
+  bool HaveTalked(const Process& a, const Process& b) const {
+    return talked_.contains({&a, &b}) || talked_.contains({&b, &a});
+  }
   bool job_is_done() const { return job_is_done_; }
-  // A scheduler died so soon after the start that its successor made a new job of the same nodes.
+  // A restarted scheduler has found enough nodes that remember nothing to make a new job.
   bool started_twice() const { return started_twice_; }
   // Whether every shard has two whole copies, by a map that would outlive any one server.
   bool HasTwoCopies() const;
@@ -57,6 +61,7 @@ class Observer {
   std::map<std::uint64_t, Process*> by_incarnation_;
   std::map<const Process*, MapVersion> adopted_;
   std::set<const Process*> in_job_;
+  std::set<std::pair<const Process*, const Process*>> talked_;
   // By worker, key and block, the number of the next new push.
   std::map<std::tuple<const Process*, KeyId, std::uint32_t>, std::uint64_t> next_push_;
   bool job_is_done_ = false;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 #include "gtest/gtest.h"
 #include "sim/simulate.h"
@@ -28,16 +29,17 @@ void Play(const std::function<void(Plan&)>& adjust,
     EXPECT_EQ(Simulate(seed, {.adjust = make_job, .script = script}).violation, "") << seed;
 }
 
+void Survivable(Plan& plan) { plan.survivable = true; }
 void WithoutRestarts(Plan& plan) { plan.survivable = plan.restarts = false; }
 
 void CrashOne(const Stage& stage, Role role) {
   if (const auto alive = stage.launcher.Alive(role); !alive.empty()) alive.front()->Crash();
 }
 
-void Once(const Stage& stage, const std::function<bool()>& condition,
-          const std::function<void()>& act) {
-  if (condition()) return act();
-  stage.world.After(200us, [&stage, condition, act] { Once(stage, condition, act); });
+// Acts when every worker is among `ranks`.
+void OnceAll(const Stage& stage, unsigned Model::* ranks, const std::function<void()>& act) {
+  if (stage.model.*ranks == stage.model.all_ranks()) return act();
+  stage.world.After(200us, [&stage, ranks, act] { OnceAll(stage, ranks, act); });
 }
 
 TEST(Scripted, CreateFailsIfALinkBreaksForGoodWhileAnotherIsBeingMade) {
@@ -64,34 +66,42 @@ TEST(Scripted, TheWaitForAWorkersReplacementEndsWithoutAScheduler) {
       CrashOne(stage, Role::kWorker);
       stage.world.After(300ms, [&stage] { CrashOne(stage, Role::kScheduler); });
     };
-    Once(stage, [&stage] { return stage.model.set_up == stage.model.all_ranks(); }, crash_both);
+    OnceAll(stage, &Model::set_up, crash_both);
   });
 }
 
 TEST(Scripted, AFinishedJobEndsWellWhileItsSchedulerWaitsForADeadServer) {
-  Play([](Plan& plan) { plan.survivable = true; },
-       [](const Stage& stage) {
-         const auto crash_both = [&stage] {
-           CrashOne(stage, Role::kScheduler);
-           stage.world.After(20ms, [&stage] { CrashOne(stage, Role::kServer); });
-         };
-         Once(
-             stage, [&stage] { return stage.model.finished == stage.model.all_ranks(); },
-             crash_both);
-       });
+  Play(Survivable, [](const Stage& stage) {
+    const auto crash_both = [&stage] {
+      CrashOne(stage, Role::kScheduler);
+      stage.world.After(20ms, [&stage] { CrashOne(stage, Role::kServer); });
+    };
+    OnceAll(stage, &Model::finished, crash_both);
+  });
 }
 
-// Its peer is refused at once, and reports it before its heartbeats have run out.
-TEST(Scripted, ALiveServerIsNotDroppedForFailingToReachADeadOne) {
-  Play([](Plan& plan) { plan.survivable = true; },
-       [](const Stage& stage) {
-         const auto lose_power = [&stage] {
-           stage.network.Block(*stage.launcher.Alive(Role::kServer).front(),
-                               stage.launcher.Alive(Role::kScheduler).front(), 3s);
-           CrashOne(stage, Role::kServer);
-         };
-         Once(stage, [&stage] { return stage.observer.HasTwoCopies(); }, lose_power);
-       });
+TEST(Scripted, ALinkThatHealsJustAfterItWasReportedCostsNoServer) {
+  Play(Survivable, [](const Stage& stage) {
+    const auto break_link = [&stage] {
+      const std::vector<Process*> servers = stage.launcher.Alive(Role::kServer);
+      stage.network.Reject(*servers.front(), servers.back(), 1150ms);
+    };
+    OnceAll(stage, &Model::set_up, break_link);
+  });
+}
+
+TEST(Scripted, ANodeKeepsTheConnectionOnWhichItsWelcomeIsHeldUp) {
+  Play(Survivable, [](const Stage& stage) {
+    const auto hold_up = [&stage] {
+      Process& scheduler = *stage.launcher.Alive(Role::kScheduler).front();
+      stage.network.Block(scheduler, nullptr, stage.world.dice().Between(1900ms, 2100ms));
+    };
+    const auto restart = [&stage, hold_up] {
+      CrashOne(stage, Role::kScheduler);
+      stage.observer.AfterNextMap(hold_up);
+    };
+    OnceAll(stage, &Model::set_up, restart);
+  });
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ from survivors import DETECTED, REBUILT
     ("scenario", "shm"),
     [
         ("train", 1),
-        ("count", 0),
+        pytest.param("count", 0, marks=pytest.mark.long),
         pytest.param("train", 0, marks=pytest.mark.long),
         pytest.param("count", 1, marks=pytest.mark.long),
     ],

@@ -37,6 +37,11 @@ def test_worker_and_server_die_together(launch):
 @pytest.mark.release_only
 def test_worker_that_is_not_replaced_is_named(new_job):
     job = new_job("train", KVSTORE_ON_WORKER_DEATH="wait")
+    # The scheduler comes last, because its timeout is for the start too.
+    for name in ("worker 0", "worker 1", "server 0", "server 1"):
+        job.start(name)
+    for rank in range(2):
+        job.nodes[f"server {rank}"].await_log("server listens")
     job.start("scheduler", KVSTORE_TIMEOUT=2)
     job.begin()
     pid = job.kill("worker 1").process.pid

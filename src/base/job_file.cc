@@ -5,6 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/status.h"
@@ -30,7 +31,8 @@ std::optional<absl::string_view> Unquote(absl::string_view value) {
 absl::StatusOr<Assignments> Parse(const std::string& text) {
   Assignments assignments;
   int number = 0;
-  for (absl::string_view line : absl::StrSplit(text, '\n')) {
+  const std::string lines = absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
+  for (absl::string_view line : absl::StrSplit(lines, '\n')) {
     ++number;
     line = absl::StripPrefix(absl::StripAsciiWhitespace(line), "export ");
     if (line.empty() || line.front() == '#') continue;

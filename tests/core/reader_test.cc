@@ -98,7 +98,7 @@ TEST_F(Readers, JobFileMayHaveBeenEdited) {
         "export DMLC_PS_ROOT_URI=\"127.0.0.1\" # here\r\n\r\n"
         "  DMLC_PS_ROOT_PORT = " +
         port +
-        " # there\r\nDMLC_NUM_WORKER=1\r\n"
+        " # there\r\nDMLC_NUM_WORKER=1\r"
         "DMLC_NUM_SERVER=2\r\nKVSTORE_SECRET_FILE=" +
         folder_ / "secret");
     std::ofstream(folder_ / "secret") << "s e#cret\r\n";

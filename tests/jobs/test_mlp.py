@@ -61,3 +61,22 @@ def test_sync_matches_one_process_on_the_joined_batch(kvlaunch, build_dir, small
     assert len(alone) == 3
     assert alone[-1] < alone[0]
     assert losses(train(kvlaunch, *arguments, workers=3)) == pytest.approx(alone, abs=1e-4)
+
+
+def test_killed_worker_resumes_and_the_model_is_saved(kvlaunch, build_dir, small_data, tmp_path):
+    # The first worker 0 dies of SIGXFSZ when it has reported some 20 epochs. The limit would also
+    # refuse shared memory.
+    script = """
+        if [ $DMLC_WORKER_ID = 0 ] && mkdir "$0"; then ulimit -c 0 -f 1; exec >"$0/log"; fi
+        exec "$@"
+    """
+    mlp = [build_dir / "bin" / "mlp", *small_data, "--epochs", "40", "--batch", "16"]
+    arguments = ["-c", script, tmp_path / "first", *mlp, "--save", tmp_path / "model"]
+    result = kvlaunch("/bin/bash", *arguments, flags=["--on-worker-death", "wait"], KVSTORE_SHM="0")
+    assert result.returncode == 0, result.stderr
+    assert "worker 0 was killed by signal 25" in result.stderr
+    assert "epoch 10/40" not in result.stdout
+    assert "epoch 40/40" in result.stdout
+    listing = [build_dir / "bin" / "kvctl", "checkpoint", "list", tmp_path / "model"]
+    # 40 epochs of 7 batches, each applied once.
+    assert re.findall(r"sgd +(\S+)", subprocess.check_output(listing, text=True)) == ["280"] * 6

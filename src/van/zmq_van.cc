@@ -28,16 +28,32 @@ void TeachMallocToKeepFrames() {
   });
 }
 
-zmq::context_t MakeContext() {
-  try {
-    zmq::context_t context;
-    // With its monitor, a connection takes three.
-    context.set(zmq::ctxopt::max_sockets, context.get(zmq::ctxopt::socket_limit));
-    return context;
-  } catch (const zmq::error_t& error) {
-    ThrowExhausted("start ZeroMQ", error.num());
+// libzmq starts and stops libpgm's global state with each context, and takes no lock for that.
+class Context : public zmq::context_t {
+ public:
+  Context() : zmq::context_t(Make()) {}
+  ~Context() {
+    const std::lock_guard lock(mutex_);
+    close();
   }
-}
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+
+ private:
+  static zmq::context_t Make() {
+    const std::lock_guard lock(mutex_);
+    try {
+      zmq::context_t context;
+      // With its monitor, a connection takes three.
+      context.set(zmq::ctxopt::max_sockets, context.get(zmq::ctxopt::socket_limit));
+      return context;
+    } catch (const zmq::error_t& error) {
+      ThrowExhausted("start ZeroMQ", error.num());
+    }
+  }
+
+  static inline std::mutex mutex_;
+};
 
 // Sockets fill the inbox and the receiver is called from that, so it cannot pull a socket away
 // while it is being read.
@@ -142,7 +158,7 @@ class ZmqVan final : public Van {
   }
 
   // Destroyed last, which waits until libzmq's thread has dropped every body.
-  zmq::context_t context_ = MakeContext();
+  Context context_;
   Poller poller_;
   std::uint64_t last_id_ = 0;
   std::optional<ZmqListener> listener_;

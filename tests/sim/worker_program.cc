@@ -36,6 +36,7 @@ class Worker {
   ResumePoint Resume() {
     if (!plan_.mortal_workers) return {};
     std::vector<Key> names;
+    names.reserve(keys_.size());
     for (const int key : keys_) names.emplace_back(plan_.keys[key].name);
     const ResumePoint resume = kv_.Resume(names);
     if (!kv_.restarted()) return resume;

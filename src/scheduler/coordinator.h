@@ -79,6 +79,7 @@ class Coordinator {
   bool IsIsolated(Instant now);
   std::optional<Death> Diagnose(const Entry& node, Instant now);
   void JudgeComplaints(Instant now);
+  bool WorkersHaveClosed() const;
   void Bury(const std::vector<Death>& deaths, Instant now);
   void BuryWorker(const Death& death, Instant now);
   void BuryServers(const std::vector<Death>& deaths, Instant now);

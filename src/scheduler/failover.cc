@@ -111,7 +111,21 @@ void Coordinator::JudgeComplaints(Instant now) {
   End({absl::UnavailableError(heard->message), NodeId{role, SeatOf(map_, role, seat).rank()}}, now);
 }
 
+bool Coordinator::WorkersHaveClosed() const {
+  const bool shrinks = static_cast<WorkerPolicy>(map_.on_worker_death()) == WorkerPolicy::kShrink;
+  bool any = false;
+  for (const proto::Seat& seat : map_.workers()) {
+    if (shrinks && seat.state() == proto::Seat::DEAD) continue;
+    if (seat.state() != proto::Seat::LEFT && !SaidGoodbye(roster_, seat.node().incarnation()))
+      return false;
+    any = true;
+  }
+  return any;
+}
+
 void Coordinator::Bury(const std::vector<Death>& deaths, Instant now) {
+  // Servers that have had every goodbye do not wait for a scheduler that is frozen or cut off.
+  if (WorkersHaveClosed()) return End({}, now);
   std::vector<Death> servers;
   std::ranges::copy_if(deaths, std::back_inserter(servers),
                        [](const Death& death) { return death.role == Role::kServer; });

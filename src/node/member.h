@@ -123,7 +123,6 @@ class Member final : private EventLoop::Handler {
   MapCallback on_map_;
   std::list<std::shared_ptr<Question>> questions_;
   std::optional<Peer> scheduler_;
-
   // Kept until another connection works, because to hang up would look like a death.
   std::optional<Peer> silent_;
   Patience absence_;

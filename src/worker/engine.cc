@@ -223,7 +223,9 @@ void Engine::NoteStamp(std::uint64_t stamp) {
 
 void Engine::Adopt(const std::shared_ptr<const JobMap>& map) {
   if (!pipeline_->map().Precedes(map->proto())) return;
-  if (absl::Status follows = map->CheckFollows(pipeline_->map()); !follows.ok()) {
+  // A restarted scheduler does not ask readers for their maps. Any server that had one checks too.
+  if (absl::Status follows = map->CheckFollows(pipeline_->map());
+      !follows.ok() && self_.role != Role::kReader) {
     // A node that this map drops has no say, and its member knows why it ends.
     member_.Report({follows});
     return StopWith(follows);

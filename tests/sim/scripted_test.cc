@@ -80,6 +80,39 @@ TEST(Scripted, AFinishedJobEndsWellWhileItsSchedulerWaitsForADeadServer) {
   });
 }
 
+TEST(Scripted, AJobThatHasEndedWhileItsSchedulerWasFrozenEndedWell) {
+  const auto outlasts = [](Plan& plan) { plan.survivable = plan.outlasts_faults = true; };
+  Play(outlasts, [](const Stage& stage) {
+    // So that the workers give up on the scheduler before they say goodbye.
+    stage.model.healed_at = stage.world.now() + 8s;
+    stage.world.After(6s, [&stage] { stage.launcher.Alive(Role::kScheduler).front()->Freeze(6s); });
+  });
+}
+
+TEST(Scripted, AReaderOutlivesAMapThatNobodyElseHeardOf) {
+  const auto reads = [](Plan& plan) {
+    plan.survivable = plan.outlasts_faults = true;
+    plan.readers = 1;
+  };
+  Play(reads, [](const Stage& stage) {
+    const auto tell_only_the_reader = [&stage] {
+      Process& reader = *stage.launcher.Alive(Role::kReader).front();
+      Process& scheduler = *stage.launcher.Alive(Role::kScheduler).front();
+      for (Process* other : stage.launcher.Alive()) {
+        if (other == &reader || other == &scheduler) continue;
+        stage.network.Block(scheduler, other, 20ms);
+        stage.network.Block(reader, other, 2s);
+      }
+      stage.world.After(10ms, [&scheduler] { scheduler.Crash(); });
+    };
+    stage.model.healed_at = stage.world.now() + 6s;
+    stage.world.After(100ms, [&stage, tell_only_the_reader] {
+      CrashOne(stage, Role::kScheduler);
+      stage.observer.AfterNextMap(tell_only_the_reader);
+    });
+  });
+}
+
 TEST(Scripted, ALinkThatHealsJustAfterItWasReportedCostsNoServer) {
   Play(Survivable, [](const Stage& stage) {
     const auto break_link = [&stage] {

@@ -15,7 +15,7 @@ struct Stage {
   Network& network;
   Observer& observer;
   Launcher& launcher;
-  const Model& model;
+  Model& model;
 };
 
 struct Settings {

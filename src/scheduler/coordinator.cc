@@ -154,6 +154,7 @@ void Coordinator::Recover(Instant now) {
         node->seat = index;
         node->rank = seats[index].rank();
       } else {
+        may_be_closing_ |= SaidGoodbye(roster_, seats[index].node().incarnation());
         deaths.push_back({role, index, "has not come back to the restarted scheduler",
                           "Look at its log", recovery.waited(now)});
       }
@@ -315,7 +316,8 @@ bool Coordinator::MayExit(Instant now) const {
   if (!outcome_) return false;
   const auto gone = [](const Entry& node) { return node.peers.empty(); };
   // After a failed start, nodes that are still on their way should learn of it too.
-  return now >= exit_by_ || (running() && std::ranges::all_of(roster_.entries(), gone));
+  return now >= exit_by_ ||
+         (running() && !may_be_closing_ && std::ranges::all_of(roster_.entries(), gone));
 }
 
 }  // namespace kvstore

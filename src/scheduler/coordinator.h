@@ -110,6 +110,9 @@ class Coordinator {
   Meetings meetings_{map_, effects_};
   RepairLog repair_log_{map_, effects_};
   std::optional<Recovery> recovery_;
+  // Recovery did not wait for a worker that had told a server goodbye. It may still wait for
+  // another's answer, and must then hear that the job is over.
+  bool may_be_closing_ = false;
   // The servers have changed since the shards last reached their places.
   bool moving_ = false;
   std::vector<Drain> drains_;

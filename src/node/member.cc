@@ -15,7 +15,8 @@ namespace {
 using std::chrono::milliseconds;
 
 constexpr Duration kFirstRetry = milliseconds(10);
-constexpr Duration kSlowestRetry = milliseconds(250);
+// A scheduler may have heard a hello that it never answered, and waits 150 ms for the next.
+constexpr Duration kSlowestRetry = milliseconds(100);
 constexpr Duration kVerdictWait = milliseconds(2000);
 // After that, the servers will tell the next scheduler that this worker has left.
 constexpr Duration kGoodbyeWait = milliseconds(1000);

@@ -91,6 +91,7 @@ void Launcher::OnExit(Node& node) {
   last_change_ = std::max(last_change_, world_.now());
   if (id.role == Role::kScheduler && process.crashed()) {
     scheduler_is_late_ = true;
+    verdict_was_cut_short_ |= observer_.job_is_done();
     if (observer_.IsInJob(process)) scheduler_lost_ = world_.now();
   }
   if (node.drains) --drains_pending_;
@@ -133,7 +134,7 @@ bool Launcher::MayFail(const Node& node) const {
   const Role role = process.id().role;
   const bool trained = (model_.finished | model_.buried) == model_.all_ranks();
   // A new scheduler cannot tell servers that have ended well from dead ones.
-  if (role != Role::kWorker && trained && (scheduler_is_late_ || observer_.job_is_done()))
+  if (verdict_was_cut_short_ || (role != Role::kWorker && trained && scheduler_is_late_))
     return true;
   if (role == Role::kScheduler) return false;
   if (!observer_.IsInJob(process) || node.drains) return true;

@@ -80,6 +80,8 @@ class Launcher {
   // The last scheduler did not come at once, so the servers may have ended the job without it.
   bool scheduler_is_late_ = false;
   Instant scheduler_lost_;
+  // A scheduler died as it announced the job's end.
+  bool verdict_was_cut_short_ = false;
   // The scheduler has ended the job, or all have been killed.
   bool closed_ = false;
   bool succeeded_ = false;

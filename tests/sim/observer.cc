@@ -109,9 +109,16 @@ void Observer::OnControl(Process& from, Process* to, const proto::Control& messa
     if (map_ && !in_job_.contains(&from)) world_.Count("path: scheduler recovered");
     in_job_.insert({&from, to});
     OnMap(message.welcome().map());
+    const auto remembers = [&](const proto::Seat& seat) {
+      return IsLive(seat) && met_.contains(ProcessOf(seat));
+    };
+    forgotten_ |= to->id().role == Role::kWorker && message.welcome().meetings().empty() &&
+                  !met_.empty() &&
+                  std::ranges::none_of(message.welcome().map().workers(), remembers);
   }
   if (message.meeting().result() == proto::Meeting::INTERRUPTED)
     world_.Count("path: call interrupted");
+  if (message.has_meeting()) met_.insert(to);
   job_is_done_ |= message.has_job_done();
 }
 
@@ -146,7 +153,7 @@ void Observer::OnMap(const proto::JobMap& map) {
   } else if (!two_copies_since_) {
     two_copies_since_ = version;
   }
-  started_twice_ |= map_ && map_->job_id() != map.job_id();
+  forgotten_ |= map_ && map_->job_id() != map.job_id();
   map_ = map;
   if (on_map_) std::exchange(on_map_, nullptr)();
 }

@@ -39,8 +39,9 @@ class Observer {
     return talked_.contains({&a, &b}) || talked_.contains({&b, &a});
   }
   bool job_is_done() const { return job_is_done_; }
-  // A restarted scheduler has found enough nodes that remember nothing to make a new job.
-  bool started_twice() const { return started_twice_; }
+  // A restarted scheduler has made a new job of replacements, or found no worker that remembers
+  // the collective calls. A job promises nothing after that.
+  bool is_forgotten() const { return forgotten_; }
   // Whether every shard has two whole copies, by a map that would outlive any one server.
   bool HasTwoCopies() const;
 
@@ -65,7 +66,9 @@ class Observer {
   // By worker, key and block, the number of the next new push.
   std::map<std::tuple<const Process*, KeyId, std::uint32_t>, std::uint64_t> next_push_;
   bool job_is_done_ = false;
-  bool started_twice_ = false;
+  bool forgotten_ = false;
+  // The workers that have been to a meeting.
+  std::set<const Process*> met_;
 };
 
 }  // namespace kvstore::sim

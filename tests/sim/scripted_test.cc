@@ -89,6 +89,21 @@ TEST(Scripted, AJobThatHasEndedWhileItsSchedulerWasFrozenEndedWell) {
   });
 }
 
+TEST(Scripted, AWorkerInTheMiddleOfItsGoodbyesHearsThatTheJobIsOver) {
+  const auto alone = [](Plan& plan) {
+    plan.survivable = true;
+    plan.config.num_workers = 1;
+  };
+  Play(alone, [](const Stage& stage) {
+    OnceAll(stage, &Model::finished, [&stage] {
+      Process& worker = *stage.launcher.Alive(Role::kWorker).front();
+      stage.network.Block(worker, stage.launcher.Alive(Role::kServer).front(), 600ms);
+      stage.world.After(10ms, [&stage, &worker] { stage.network.Block(worker, nullptr, 600ms); });
+      CrashOne(stage, Role::kScheduler);
+    });
+  });
+}
+
 TEST(Scripted, AReaderOutlivesAMapThatNobodyElseHeardOf) {
   const auto reads = [](Plan& plan) {
     plan.survivable = plan.outlasts_faults = true;

@@ -75,9 +75,10 @@ class Simulation {
     CheckProgress();
     for (int events = 0; !launcher_.all_exited() && world_.RunNextEvent(); ++events) {
       if (events == kMostEvents) world_.Violate("the nodes keep busy and get nowhere");
-      if (!world_.violation().empty() || observer_.started_twice()) launcher_.KillAll();
+      if (!world_.violation().empty() || observer_.is_forgotten()) launcher_.KillAll();
     }
-    observer_.started_twice() ? world_.Count("end: replaced by a new job") : launcher_.JudgeJob();
+    observer_.is_forgotten() ? world_.Count("end: forgotten by its scheduler")
+                             : launcher_.JudgeJob();
     model_.CheckReturnedArrays();
     std::filesystem::remove_all(folder_);
     return {world_.violation(), world_.fingerprint(), world_.counts(), longest_pause_};

@@ -22,7 +22,9 @@ absl::Status Meetings::Arrive(NodeId node, Peer from, const proto::Control& requ
   Group& group = groups_[barrier.group()];
   const Arrival arrival{from, request.request_id(), barrier};
   if (barrier.epoch() == group.epoch()) {
-    group.arrivals[node] = arrival;
+    // What a broken connection still held can come after the same request on its successor.
+    Arrival& latest = group.arrivals.try_emplace(node, arrival).first->second;
+    if (arrival.request > latest.request) latest = arrival;
     group.patience.NoteProgress(now);
   } else if (barrier.epoch() + 1 == group.epoch()) {
     Answer(arrival, *group.last);

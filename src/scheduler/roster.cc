@@ -34,7 +34,9 @@ Roster::Entry& Roster::Connect(Peer peer, const proto::Control& request, Instant
     by_incarnation_[entry->incarnation()] = std::prev(entries_.end());
   }
   entry->peers.insert(peer);
-  entry->request.emplace(peer, request.request_id());
+  // What a broken connection still held can come after the hello on its successor.
+  if (!entry->request || request.request_id() > entry->request->second)
+    entry->request.emplace(peer, request.request_id());
   entry->last_heard = now;
   by_peer_[peer] = entry;
   return *entry;

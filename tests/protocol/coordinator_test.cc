@@ -113,6 +113,32 @@ TEST_F(CoordinatorTest, ReaderOfAnEarlierJobDoesNotKeepANewOneFromStarting) {
   EXPECT_EQ(Verdict(), "none");
 }
 
+TEST(Meetings, TheAnswerGoesToTheLaterRequestWhicheverComesLast) {
+  const proto::JobMap map = MapOf(1, 1);
+  SchedulerEffects effects;
+  Meetings meetings(map, effects);
+  proto::Control request;
+  request.mutable_barrier()->set_group(static_cast<std::uint32_t>(Role::kWorker));
+  for (const Van::Connection attempt : {2, 1}) {
+    request.set_request_id(attempt);
+    ASSERT_TRUE(meetings.Arrive({Role::kWorker, 0}, {0, attempt}, request, At(0s)).ok());
+  }
+  meetings.Release();
+  ASSERT_EQ(effects.messages.size(), 1);
+  EXPECT_EQ(effects.messages.front().first.connection, 2);
+}
+
+TEST(Roster, TheWelcomeGoesToTheLaterHelloWhicheverComesLast) {
+  const Config config;
+  Roster roster(config);
+  proto::Control request;
+  request.mutable_hello();
+  for (const Van::Connection attempt : {2, 1}) {
+    request.set_request_id(attempt);
+    EXPECT_EQ(roster.Connect({0, attempt}, request, At(0s)).request->first.connection, 2);
+  }
+}
+
 TEST(Complaints, TheNodeInMostPairsIsSuspectedWhoeverReportsFirst) {
   const proto::JobMap map = MapOf(2, 3);
   const auto suspects = [&](const std::vector<std::pair<Complaints::Party, ServerId>>& pairs) {

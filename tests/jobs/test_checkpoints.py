@@ -18,6 +18,7 @@ def path(tmp_path):
     shutil.rmtree(tmp_path)
 
 
+@pytest.mark.release_only
 def test_50_steps_and_50_more_on_other_servers_give_the_bits_of_100(new_job, path):
     def checksum(**options):
         return re.search(r"checksum .*", new_job("train", **options).run())[0]

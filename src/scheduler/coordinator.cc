@@ -137,8 +137,9 @@ void Coordinator::Start(Instant now) {
 
 void Coordinator::Recover(Instant now) {
   const Recovery recovery = *std::exchange(recovery_, std::nullopt);
-  if (absl::Status lineage = recovery.CheckLineage(); !lineage.ok())
-    return End({std::move(lineage)}, now);
+  absl::Status recoverable = recovery.CheckLineage();
+  recoverable.Update(recovery.CheckMeetingsAreKnown(roster_));
+  if (!recoverable.ok()) return End({std::move(recoverable)}, now);
   map_ = published_ = recovery.newest();
   *map_.mutable_recovered_from() = map_.version();
   term_ = std::max(term_, map_.version().term() + 1);

@@ -37,6 +37,24 @@ absl::Status Recovery::CheckLineage() const {
   return absl::OkStatus();
 }
 
+absl::Status Recovery::CheckMeetingsAreKnown(Roster& roster) const {
+  const auto policy = static_cast<WorkerPolicy>(newest().on_worker_death());
+  bool needed = false;
+  for (const proto::Seat& seat : newest().workers()) {
+    const std::uint64_t incarnation = seat.node().incarnation();
+    const Roster::Entry* node = roster.Find(incarnation);
+    if (IsLive(seat) && node != nullptr && node->returning) return absl::OkStatus();
+    const bool never_started = node != nullptr && seat.since() == 1;
+    needed |= IsLive(seat) ? !never_started && !SaidGoodbye(roster, incarnation)
+                           : seat.state() == proto::Seat::DEAD && policy == WorkerPolicy::kWait;
+  }
+  if (!needed || policy == WorkerPolicy::kFail) return absl::OkStatus();
+  return absl::UnavailableError(
+      "the scheduler and every worker have died together, so nobody knows which collective calls "
+      "have finished. "
+      "Restart the job from a checkpoint.");
+}
+
 bool SaidGoodbye(const Roster& roster, std::uint64_t incarnation) {
   return std::ranges::any_of(roster.entries(), [&](const Roster::Entry& entry) {
     return std::ranges::count(entry.standing.departed(), incarnation) > 0;

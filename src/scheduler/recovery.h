@@ -26,6 +26,9 @@ class Recovery {
   const proto::JobMap& newest() const { return newest_->proto(); }
   // Whether every node that stays in the job has a map that the newest follows.
   absl::Status CheckLineage() const;
+  // Only workers remember meetings. Without one, a replacement could repeat a collective call
+  // alone.
+  absl::Status CheckMeetingsAreKnown(Roster& roster) const;
 
  private:
   Instant began_;

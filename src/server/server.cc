@@ -66,8 +66,8 @@ class Server final : private EventLoop::Handler, private ServerLinks::Owner {
   bool Awaits(ServerId server) override { return store_->replicator().Awaits(server); }
   std::string DescribeAwaited(ServerId /*server*/) override { return "its copy of a block"; }
 
-  absl::Status Offer(const proto::JobMap& map);
-  void Adopt(const std::shared_ptr<const JobMap>& map);
+  absl::Status Offer(const proto::JobMap& offered);
+  void Adopt(const std::shared_ptr<const JobMap>& next);
   absl::Status Attach(Peer from, const proto::Attach& attach, Instant now);
   void Hang(SessionId session, Instant now);
   void CheckAbandoned(Instant now);

@@ -104,7 +104,7 @@ class LocalBackend final : public Backend {
     const absl::StatusOr<std::string> folder = BeginSave(path);
     KV_RETURN_IF_ERROR(folder.status());
     const absl::StatusOr<std::string> receipt = WritePart(path, *folder, 0, blocks, {});
-    const absl::Status saved =
+    absl::Status saved =
         receipt.ok() ? PublishSave(path, *folder, {*receipt}, blob) : receipt.status();
     if (saved.ok()) return true;
     DiscardSave(path, *folder);

@@ -139,6 +139,15 @@ TEST(Roster, TheWelcomeGoesToTheLaterHelloWhicheverComesLast) {
   }
 }
 
+TEST_F(CoordinatorTest, RecoveryFailsIfNoWorkerRemembersTheMeetings) {
+  proto::JobMap& map = *memory_.mutable_map() = MapOf(2, 1);
+  map.set_on_worker_death(static_cast<std::uint32_t>(WorkerPolicy::kWait));
+  EXPECT_EQ(Hello(map.servers(0).node().incarnation(), Role::kServer, 0), "");
+  Heartbeat(map.servers(0).node().incarnation(), 4s);
+  coordinator_.OnTick(At(5s));
+  EXPECT_THAT(Verdict(), HasSubstr("the scheduler and every worker have died together"));
+}
+
 TEST(Complaints, TheNodeInMostPairsIsSuspectedWhoeverReportsFirst) {
   const proto::JobMap map = MapOf(2, 3);
   const auto suspects = [&](const std::vector<std::pair<Complaints::Party, ServerId>>& pairs) {

@@ -133,6 +133,7 @@ bool Launcher::MayFail(const Node& node) const {
   const Process& process = *node.process;
   const Role role = process.id().role;
   const bool trained = (model_.finished | model_.buried) == model_.all_ranks();
+  if (observer_.gave_up() && plan_.mortal_workers) return true;
   // A new scheduler cannot tell servers that have ended well from dead ones.
   if (verdict_was_cut_short_ || (role != Role::kWorker && trained && scheduler_is_late_))
     return true;
@@ -191,7 +192,7 @@ void Launcher::JudgeJob() {
       plan_.shrinks() ? model_.finished != 0 : model_.finished == model_.all_ranks();
   if (!complete && succeeded_)
     world_.Violate("the scheduler reported success for an unfinished job");
-  if (!complete && plan_.survivable)
+  if (!complete && plan_.survivable && !(observer_.gave_up() && plan_.mortal_workers))
     world_.Violate("the job should have survived, but did not finish");
   if (!plan_.survivable) world_.Count(complete ? "end: finished against the odds" : "end: failed");
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "protocol/frame.h"
@@ -119,6 +120,7 @@ void Observer::OnControl(Process& from, Process* to, const proto::Control& messa
   if (message.meeting().result() == proto::Meeting::INTERRUPTED)
     world_.Count("path: call interrupted");
   if (message.has_meeting()) met_.insert(to);
+  gave_up_ |= absl::StrContains(message.failure().message(), "every worker have died together");
   job_is_done_ |= message.has_job_done();
 }
 

@@ -62,11 +62,11 @@ absl::Status BlockUpdater::ApplyWhole(Target target, const Rule& rule, Pushes pu
   if (entry != nullptr && rule.traits().deterministic && parameter.image().rule == rule.name() &&
       !parameter.HasOnlyValue()) {
     entry->op = Op::kSum;
-    entry->payload = parameter.Sum(target.info(crew_), gradients);
-    return parameter.UpdateWithSum(rule, target.info(crew_), entry->payload.data,
+    entry->payload = parameter.Sum(target.info(), gradients);
+    return parameter.UpdateWithSum(rule, target.info(), entry->payload.data,
                                    static_cast<int>(gradients.size()));
   }
-  KV_RETURN_IF_ERROR(parameter.Update(rule, target.info(crew_), gradients));
+  KV_RETURN_IF_ERROR(parameter.Update(rule, target.info(), gradients));
   if (entry == nullptr) return absl::OkStatus();
   entry->op = parameter.HasOnlyValue() ? Op::kResult : Op::kState;
   entry->payload = parameter.value();
@@ -104,8 +104,7 @@ absl::StatusOr<bool> BlockUpdater::Repeat(Target target, const Rule& rule, Op op
     parameter.TakeResult(rule, payload.data);
   } else if (op == Op::kSum) {
     if (payload.size != parameter.ComputeBytes()) return false;
-    KV_RETURN_IF_ERROR(
-        parameter.UpdateWithSum(rule, target.info(crew_), payload.data, contributors));
+    KV_RETURN_IF_ERROR(parameter.UpdateWithSum(rule, target.info(), payload.data, contributors));
   } else {
     if (!key.has_rows()) return false;
     const auto rows = PackedRows::Parse(payload, ComputeDType(key.dtype()), key.row_width());

@@ -14,8 +14,7 @@ class BlockUpdater {
  public:
   using Pushes = std::span<const Contribution* const>;
 
-  // A `crew` shares out the loops over a whole block.
-  explicit BlockUpdater(BufferPool& pool, Crew* crew = nullptr) : pool_(pool), crew_(crew) {}
+  explicit BlockUpdater(BufferPool& pool) : pool_(pool) {}
 
   // Gives `entry`, if there is one, the op and payload that cost the followers least. A partition
   // needs `changes` for that.
@@ -32,7 +31,6 @@ class BlockUpdater {
   RowGradients SumRows(const KeySpec& key, Pushes pushes);
 
   BufferPool& pool_;
-  Crew* crew_;
   RowSum sum_;
 };
 

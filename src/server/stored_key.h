@@ -113,8 +113,8 @@ struct Target {
   Block* block = nullptr;
 
   const KeySpec& spec() const { return *key->spec; }
-  BlockInfo info(Crew* crew = nullptr) const {
-    return {spec().name(), spec().shape(), spec().ElementOffset(block->index), crew};
+  BlockInfo info() const {
+    return {spec().name(), spec().shape(), spec().ElementOffset(block->index)};
   }
 
   // A request is progress once, however many connections it is sent on.

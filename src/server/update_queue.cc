@@ -7,8 +7,7 @@
 
 namespace kvstore {
 
-UpdateQueue::UpdateQueue(ShardContext& context, int threads)
-    : context_(context), crew_(threads), splitter_(context.pool, threads > 1 ? &crew_ : nullptr) {
+UpdateQueue::UpdateQueue(ShardContext& context, int threads) : context_(context), crew_(threads) {
   updaters_.reserve(threads);
   while (std::ssize(updaters_) < threads) updaters_.emplace_back(context.pool);
 }
@@ -20,7 +19,7 @@ void UpdateQueue::Add(Block& block, std::unique_ptr<Update> update) {
 
 void UpdateQueue::RunNow(Update& update) {
   update.Begin();
-  Finish(update, Compute(update, splitter_));
+  Finish(update, Compute(update, updaters_.front()));
 }
 
 void UpdateQueue::Settle() {

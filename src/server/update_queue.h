@@ -10,7 +10,7 @@
 namespace kvstore {
 
 // Spreads updates over threads, while the loop waits, so that nothing else in a server needs a
-// lock. A built-in's loop over a block is split at once. Other updates are collected for a turn of
+// lock. A built-in's loop over a block runs at once. Other updates are collected for a turn of
 // the loop, and then run side by side.
 class UpdateQueue {
  public:
@@ -55,7 +55,6 @@ class UpdateQueue {
   std::vector<BlockUpdater> updaters_;
   std::vector<Queued> queued_;
   Crew crew_;
-  BlockUpdater splitter_;
 };
 
 // KVSTORE_SERVER_THREADS, or by default this server's share of its host's cores.

@@ -2,7 +2,6 @@
 
 #include <bit>
 
-#include "base/crew.h"
 #include "device/copy.h"
 
 namespace kvstore {
@@ -104,17 +103,6 @@ template class GradientSum<float>;
 template class GradientSum<double>;
 template class GradientSum<std::uint32_t>;
 template class GradientSum<std::uint64_t>;
-
-void ForEachPart(const BlockUpdate& update,
-                 absl::FunctionRef<void(std::int64_t begin, std::int64_t end)> visit) {
-  // Some ten microseconds of work.
-  constexpr std::int64_t kPart = 16 << 10;
-  if (update.block.crew == nullptr || update.count < 2 * kPart) return visit(0, update.count);
-  update.block.crew->Run((update.count + kPart - 1) / kPart, [&](std::size_t part, int /*thread*/) {
-    const auto begin = static_cast<std::int64_t>(part) * kPart;
-    visit(begin, std::min(begin + kPart, update.count));
-  });
-}
 
 void StoreGradient(const BlockUpdate& update, bool mean, DType out_dtype, std::byte* out) {
   if (update.gradients.size() == 1 && out_dtype == update.gradient_dtype &&

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "absl/functional/function_ref.h"
 #include "glog/logging.h"
 #include "ndarray/element.h"
 #include "ndarray/for_each.h"
@@ -92,24 +91,19 @@ void LaunchFused(const BlockUpdate& update, SumOptions options, const Sink& sink
                        FusedKernel<T, Sink>{terms, sink, packs});
 }
 
-// Covers the block's elements with ranges, side by side if it has a crew and is large enough.
-void ForEachPart(const BlockUpdate& update,
-                 absl::FunctionRef<void(std::int64_t begin, std::int64_t end)> visit);
-
 // Gives `sink` each element of the block's gradient, in one pass over memory.
 template <typename T, typename Sink>
 void ForEachGradient(const BlockUpdate& update, SumOptions options, const Sink& sink) {
   if (update.stream.on_gpu()) return LaunchFused<T>(update, options, sink);
-  ForEachPart(update, [&](std::int64_t begin, std::int64_t end) {
-    for (GradientSum<T> sum(update, options); begin < end; begin += sum.tile_size()) {
-      const std::int64_t size = std::min(sum.tile_size(), end - begin);
-      if (const PendingSum<T> tile = sum.Tile(begin, size); tile.second != nullptr) {
-        ForEach(size, FusedStep<T, Sink, true>{tile, sink, begin});
-      } else {
-        ForEach(size, FusedStep<T, Sink, false>{tile, sink, begin});
-      }
+  GradientSum<T> sum(update, options);
+  for (std::int64_t begin = 0; begin < update.count; begin += sum.tile_size()) {
+    const std::int64_t size = std::min(sum.tile_size(), update.count - begin);
+    if (const PendingSum<T> tile = sum.Tile(begin, size); tile.second != nullptr) {
+      ForEach(size, FusedStep<T, Sink, true>{tile, sink, begin});
+    } else {
+      ForEach(size, FusedStep<T, Sink, false>{tile, sink, begin});
     }
-  });
+  }
 }
 
 // Applies one of steps.h to the block, whose weight and state are of type T.

@@ -13,15 +13,11 @@
 
 namespace kvstore {
 
-class Crew;
-
 // Where a block lies within its key.
 struct BlockInfo {
   std::string_view key;
   const Shape& key_shape;
   std::int64_t offset;
-  // Threads that may share the work on it.
-  Crew* crew = nullptr;
 };
 
 // A round's pushes to one block, in rank order. At least one.

@@ -74,6 +74,12 @@ class KVSTORE_API Van {
   // Returns a file descriptor that becomes readable when Poll has work, or -1 if it has work
   // already. The promise holds until the next call on this van.
   virtual int PrepareToSleep() = 0;
+
+  // Optional: without it, every node of the job works on one thread. Returns a van for lane 1, 2
+  // or a later one, which another thread will use; this van is lane 0. Its Connect reaches the van
+  // of the same lane at that address, and it accepts such connections wherever this van listens.
+  // It is called after Listen, and the vans may be destroyed in any order.
+  virtual std::unique_ptr<Van> MakeLane(int /*lane*/) { return nullptr; }
 };
 
 using VanFactory = std::function<std::unique_ptr<Van>()>;

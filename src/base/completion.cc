@@ -57,7 +57,7 @@ absl::Status CheckMayBlock() {
       "Hand the work to another thread.");
 }
 
-std::shared_ptr<Completion> Completion::All(const std::vector<std::shared_ptr<Completion>>& parts) {
+std::shared_ptr<Completion> Completion::All(std::span<const std::shared_ptr<Completion>> parts) {
   if (parts.size() == 1) return parts.front();
   struct Tally {
     std::mutex mutex;

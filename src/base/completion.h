@@ -3,6 +3,7 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -23,7 +24,7 @@ class Completion {
   Completion& operator=(const Completion&) = delete;
 
   // Finishes when all of `parts` have, with the first failure among them.
-  static std::shared_ptr<Completion> All(const std::vector<std::shared_ptr<Completion>>& parts);
+  static std::shared_ptr<Completion> All(std::span<const std::shared_ptr<Completion>> parts);
 
   // Wakes the waiters, then runs the callbacks. The caller keeps the object alive meanwhile.
   void Finish(absl::Status status);

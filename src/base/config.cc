@@ -25,6 +25,7 @@ namespace kvstore {
 namespace {
 
 constexpr int kMaxNodesPerRole = 100'000;
+constexpr int kMaxThreads = 256;
 constexpr int kMaxPort = 65535;
 constexpr const char* kLoopback = "127.0.0.1";
 
@@ -51,6 +52,7 @@ constexpr std::array kVariables = {"DMLC_ROLE",
                                    "KVSTORE_ON_WORKER_DEATH",
                                    "KVSTORE_STALENESS",
                                    "KVSTORE_SERVER_THREADS",
+                                   "KVSTORE_WORKER_THREADS",
                                    "KVSTORE_VAN",
                                    "KVSTORE_SHM",
                                    "KVSTORE_TIMEOUT",
@@ -307,6 +309,13 @@ absl::StatusOr<Duration> ReadTimeout(const Options& overrides) {
   return timeout;
 }
 
+absl::StatusOr<std::optional<int>> ReadWorkerThreads(const Options& overrides) {
+  Variables variables(overrides);
+  const std::optional<int> threads = variables.Integer("KVSTORE_WORKER_THREADS", 1, kMaxThreads);
+  KV_RETURN_IF_ERROR(variables.status());
+  return threads;
+}
+
 absl::StatusOr<Config> ReadConfig(const Options& overrides) {
   WarnOfUnknownVariables();
   Variables variables(overrides);
@@ -355,7 +364,8 @@ absl::StatusOr<Config> ReadConfig(const Options& overrides) {
       "KVSTORE_ON_WORKER_DEATH", {WorkerPolicy::kFail, WorkerPolicy::kWait, WorkerPolicy::kShrink});
   config.staleness =
       variables.Integer("KVSTORE_STALENESS", 0, 1'000'000'000).value_or(config.staleness);
-  config.server_threads = variables.Integer("KVSTORE_SERVER_THREADS", 1, 256);
+  config.server_threads = variables.Integer("KVSTORE_SERVER_THREADS", 1, kMaxThreads);
+  config.worker_threads = variables.Integer("KVSTORE_WORKER_THREADS", 1, kMaxThreads);
   config.van = variables.Text("KVSTORE_VAN").value_or(config.van);
   config.shm = variables.Flag("KVSTORE_SHM").value_or(config.shm);
   config.timeout = variables.Seconds("KVSTORE_TIMEOUT").value_or(config.timeout);

@@ -22,13 +22,19 @@ enum class WorkerPolicy : std::uint32_t { kFail, kWait, kShrink };
 
 const char* NameOf(WorkerPolicy policy);
 
+// Eight cores come near the bandwidth of a host's memory, and past that of its network.
+inline constexpr int kMostDefaultThreads = 8;
+
 // No variable sets these. A simulator or a test needs them small.
 struct Tuning {
   // Half this size is a tenth slower over ZeroMQ, and twice it slower through shared memory, where
   // a block from each worker, the weights and the replies should stay in the cache.
   static constexpr std::size_t kBlockBytes = std::size_t{512} << 10;
+  // From this size, copying a payload into a batch costs more than a message of its own.
+  static constexpr std::size_t kTravelsAlone = std::size_t{32} << 10;
 
   std::size_t block_bytes = kBlockBytes;
+  std::size_t travels_alone = kTravelsAlone;
   // Enough that a hundred servers' shares differ by 2.5%.
   int num_shards = 4096;
   // A message that lists every key must fit in a header, beside a checkpoint's blob.
@@ -74,12 +80,14 @@ struct Config {
   std::optional<std::uint64_t> queue_bytes;
   std::optional<std::uint64_t> server_memory;
   std::optional<int> server_threads;
+  std::optional<int> worker_threads;
 
   Tuning tuning;
 };
 
 // These read the environment, and prefer `overrides`.
 absl::StatusOr<Duration> ReadTimeout(const Options& overrides);
+absl::StatusOr<std::optional<int>> ReadWorkerThreads(const Options& overrides);
 absl::StatusOr<std::optional<Role>> ReadRole(const Options& overrides);
 absl::StatusOr<Config> ReadConfig(const Options& overrides);
 

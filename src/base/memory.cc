@@ -11,7 +11,6 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
-#include "base/shared_arena.h"
 #include "kvstore/error.h"
 
 namespace kvstore {
@@ -61,27 +60,26 @@ struct BufferPool::Shelves {
       return used;
     }
     lock.unlock();
-    const bool shares = arena && capacity >= SharedArena::kSmallestShared;
-    if (void* shared = shares ? arena->Allocate(capacity) : nullptr) return shared;
+    if (void* supplied = source ? source->Allocate(capacity) : nullptr) return supplied;
     Memory fresh = Allocate(capacity);
     lock.lock();
     return allocated.emplace_back(std::move(fresh)).get();
   }
 
-  const std::shared_ptr<SharedArena> arena;
+  const std::shared_ptr<MemorySource> source;
   std::mutex mutex;
   std::vector<Memory> allocated;
   absl::flat_hash_map<std::size_t, std::vector<void*>> by_size;
 };
 
-BufferPool::BufferPool(std::shared_ptr<SharedArena> arena)
-    : shelves_(std::make_shared<Shelves>(std::move(arena))) {}
-
-const std::shared_ptr<SharedArena>& BufferPool::arena() const { return shelves_->arena; }
+BufferPool::BufferPool(std::shared_ptr<MemorySource> source)
+    : shelves_(std::make_shared<Shelves>(std::move(source))) {}
 
 Buffer BufferPool::Take(std::size_t size) {
   const std::size_t capacity = SizeClass(size);
   std::shared_ptr<void> owner(shelves_->Take(capacity), [shelves = shelves_, capacity](void* used) {
+    if (shelves->source && !shelves->source->CanReuse({static_cast<std::byte*>(used), capacity}))
+      return;
     const std::lock_guard lock(shelves->mutex);
     shelves->by_size[capacity].push_back(used);
   });

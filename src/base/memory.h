@@ -8,8 +8,6 @@
 
 namespace kvstore {
 
-class SharedArena;
-
 std::uint64_t PhysicalMemory();
 
 // Uninitialised memory, aligned for vector loads. Throws Error if there is none.
@@ -28,15 +26,23 @@ bool IsSoleOwner(const std::shared_ptr<T>& owner) {
   return std::shared_ptr<T>(owner).use_count() == 2;
 }
 
+// Where a BufferPool gets memory that is not the heap's. Thread-safe.
+class MemorySource {
+ public:
+  virtual ~MemorySource() = default;
+  // Lasts as long as the source. With null, the pool takes it from the heap.
+  virtual std::byte* Allocate(std::size_t size) = 0;
+  // Asked of each buffer that comes back, from the heap too.
+  virtual bool CanReuse(const Buffer& /*used*/) const { return true; }
+};
+
 // Reuses buffers, because copying into fresh pages is five times slower than into used ones. Keeps
 // as much as was ever out at once, for each size class. Thread-safe; buffers may outlive the pool.
 class BufferPool {
  public:
   BufferPool() : BufferPool(nullptr) {}
-  // All but small buffers come from `arena`, if there is one and it can grow.
-  explicit BufferPool(std::shared_ptr<SharedArena> arena);
-
-  const std::shared_ptr<SharedArena>& arena() const;
+  // `source` may be null.
+  explicit BufferPool(std::shared_ptr<MemorySource> source);
 
   // Like AllocateBuffer.
   Buffer Take(std::size_t size);

@@ -1,5 +1,6 @@
 #include "base/resources.h"
 
+#include <sched.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -7,6 +8,7 @@
 #include <filesystem>
 #include <fstream>
 #include <limits>
+#include <thread>
 #include <vector>
 
 #include "absl/strings/str_split.h"
@@ -38,7 +40,7 @@ std::uint64_t LimitOfGroup(const std::string& mount, std::filesystem::path group
 }  // namespace
 
 std::uint64_t UsableMemory(const std::string& root) {
-  std::uint64_t least = std::min(PhysicalMemory(), SoftLimit(RLIMIT_AS));
+  std::uint64_t least = std::min(PhysicalMemory(), AddressSpaceLimit());
   const std::string mount = root + "/sys/fs/cgroup";
   std::ifstream groups(root + "/proc/self/cgroup");
   for (std::string line; std::getline(groups, line);) {
@@ -60,5 +62,20 @@ std::uint64_t ResidentBytes() {
 }
 
 std::size_t DescriptorLimit() { return SoftLimit(RLIMIT_NOFILE); }
+
+std::uint64_t AddressSpaceLimit() { return SoftLimit(RLIMIT_AS); }
+
+int UsableCores() {
+  cpu_set_t allowed;
+  const int cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
+                        ? CPU_COUNT(&allowed)
+                        : static_cast<int>(std::thread::hardware_concurrency());
+  // With no quota, it begins with "max".
+  std::ifstream limit("/sys/fs/cgroup/cpu.max");
+  std::int64_t quota = 0;
+  std::int64_t period = 0;
+  if (!(limit >> quota >> period) || period <= 0) return cores;
+  return static_cast<int>(std::min<std::int64_t>(cores, (quota + period - 1) / period));
+}
 
 }  // namespace kvstore

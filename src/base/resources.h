@@ -14,5 +14,9 @@ std::uint64_t UsableMemory(const std::string& root = "");
 std::uint64_t ResidentBytes();
 // `ulimit -n`.
 std::size_t DescriptorLimit();
+// `ulimit -v`.
+std::uint64_t AddressSpaceLimit();
+// Those that the process can run on, within its container's quota.
+int UsableCores();
 
 }  // namespace kvstore

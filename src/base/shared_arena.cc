@@ -9,7 +9,6 @@
 #include <iterator>
 #include <utility>
 
-#include "base/memory.h"
 #include "glog/logging.h"
 
 namespace kvstore {
@@ -39,7 +38,7 @@ SharedArena::~SharedArena() {
 
 std::byte* SharedArena::Allocate(std::size_t size) {
   // The kernel would promise any amount.
-  if (size > PhysicalMemory()) return nullptr;
+  if (size < kSmallestShared || size > PhysicalMemory()) return nullptr;
   size = (size + PageBytes() - 1) / PageBytes() * PageBytes();
   std::byte* memory = Reserve(size);
   // Faster than a fault for each page, which could not fail politely either. Old kernels refuse it.
@@ -79,11 +78,18 @@ std::optional<std::uint64_t> SharedArena::OffsetOf(const Buffer& bytes) const {
   const auto after = chunks_.upper_bound(bytes.data);
   if (after == chunks_.begin()) return std::nullopt;
   const auto& [begin, chunk] = *std::prev(after);
-  const auto withdrawn = withdrawn_pages_.lower_bound(PageOf(bytes.data));
-  const std::byte* end = bytes.data + bytes.size;
-  if (end > begin + chunk.size || (withdrawn != withdrawn_pages_.end() && *withdrawn < end))
-    return std::nullopt;
+  if (bytes.data + bytes.size > begin + chunk.size || HasWithdrawnPage(bytes)) return std::nullopt;
   return chunk.offset + (bytes.data - begin);
+}
+
+bool SharedArena::IsWithdrawn(const Buffer& bytes) const {
+  const std::lock_guard lock(mutex_);
+  return HasWithdrawnPage(bytes);
+}
+
+bool SharedArena::HasWithdrawnPage(const Buffer& bytes) const {
+  const auto withdrawn = withdrawn_pages_.lower_bound(PageOf(bytes.data));
+  return withdrawn != withdrawn_pages_.end() && *withdrawn < bytes.data + bytes.size;
 }
 
 std::uint64_t SharedArena::OffsetInChunk(std::byte* address) const {

@@ -8,14 +8,14 @@
 #include <optional>
 #include <set>
 
+#include "base/memory.h"
 #include "base/unique_fd.h"
-#include "kvstore/buffer.h"
 
 namespace kvstore {
 
 // Memory that other processes of this host can read in place. It is a file with no name, which only
 // grows; a BufferPool reuses it. Thread-safe.
-class SharedArena {
+class SharedArena final : public MemorySource {
  public:
   // Below this, a copy costs less than keeping track of a reference.
   static constexpr std::size_t kSmallestShared = std::size_t{16} << 10;
@@ -24,18 +24,20 @@ class SharedArena {
   static std::shared_ptr<SharedArena> Make();
 
   explicit SharedArena(UniqueFd file) : file_(std::move(file)) {}
-  ~SharedArena();
+  ~SharedArena() override;
 
   // Sealed against shrinking.
   int file() const { return file_.get(); }
 
-  // Lasts as long as the arena. Null if the file cannot grow.
-  std::byte* Allocate(std::size_t size);
+  // Whole pages. Null for less than kSmallestShared, or if the file cannot grow.
+  std::byte* Allocate(std::size_t size) override;
   // Where in the file the bytes are, if they are.
   std::optional<std::uint64_t> OffsetOf(const Buffer& bytes) const;
   // Takes the bytes' pages out of the file for good. They keep their contents and addresses here,
-  // and a peer that is still reading them sees no later change.
+  // and a peer that is still reading them sees no later change. A GPU that has pinned them goes on
+  // using the file's pages, so they are of no more use to it.
   void Withdraw(const Buffer& bytes);
+  bool IsWithdrawn(const Buffer& bytes) const;
 
  private:
   struct Chunk {
@@ -45,6 +47,7 @@ class SharedArena {
 
   std::byte* Reserve(std::size_t size);
   std::byte* AddChunk(std::size_t size);
+  bool HasWithdrawnPage(const Buffer& bytes) const;
   std::uint64_t OffsetInChunk(std::byte* address) const;
 
   const UniqueFd file_;

@@ -21,7 +21,7 @@ class SmallQueue {
 
   void push_back(T item) { items_.push_back(std::move(item)); }
   void pop_front() {
-    const T dropped = std::move(items_[popped_++]);
+    [[maybe_unused]] const T dropped = std::move(items_[popped_++]);
     if (2 * popped_ < items_.size()) return;
     items_.erase(items_.begin(), items_.begin() + std::exchange(popped_, 0));
   }

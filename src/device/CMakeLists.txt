@@ -1,5 +1,5 @@
 kvstore_module(device
-  SOURCES copier.cc copy.cc device.cc pinned_pool.cc polling.cc stream.cc watcher.cc
+  SOURCES copier.cc copy.cc device.cc launch_list.cc pinned_memory.cc polling.cc stream.cc watcher.cc
   CUDA_SOURCES cublas.cc cuda_driver.cc
   DEPS kv_base)
 

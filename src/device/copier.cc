@@ -5,89 +5,103 @@
 
 #include "base/status.h"
 #include "device/driver.h"
-#include "device/pinned_pool.h"
+#include "device/pinned_memory.h"
 #include "device/watcher.h"
 
 namespace kvstore {
 namespace {
 
-constexpr std::size_t kAlignment = 64;
-constexpr std::size_t kFullGroupBytes = pinned_pool::kChunkBytes / 2;
+// Enough to keep the bus busy, and little enough that the first block lands early.
+constexpr std::size_t kFullGroupBytes = std::size_t{256} << 10;
+
+bool CanBePinned(Device user, const Buffer& bytes) {
+  return !PinnedStart(user, {bytes.data, bytes.size}).empty();
+}
 
 }  // namespace
 
-Buffer Copier::TakePinned(Device device, std::size_t size) {
-  if (size > pinned_pool::kChunkBytes) return {};
-  const std::size_t padded = (size + kAlignment - 1) / kAlignment * kAlignment;
-  if (padded > shared_chunk_.size) {
-    Buffer chunk = pinned_pool::TakeChunk(device);
-    if (chunk.data == nullptr) return {};
-    if (size > chunk.size / 4) return SliceOf(chunk, 0, size);
-    shared_chunk_ = std::move(chunk);
-  }
-  Buffer taken = SliceOf(shared_chunk_, 0, size);
-  shared_chunk_.data += padded;
-  shared_chunk_.size -= padded;
-  return taken;
-}
-
-Buffer Copier::Take(Device device, std::size_t size) {
-  Buffer pinned = TakePinned(device, size);
-  return pinned.data != nullptr ? pinned : unpinned_.Take(size);
-}
-
-Copier::Download Copier::Fetch(Address from, std::size_t size) {
+Buffer Copier::Take(std::size_t size) {
   if (size == 0) return {};
-  const Buffer bytes = Take(from.device, size);
-  const Stream stream = Stream::Of(from.device, Stream::Purpose::kDownload);
-  return {bytes, Start(stream, {cpu(), bytes.data}, from, bytes)};
+  if (!staging_) staging_ = StagingPool();
+  return staging_->Take(size);
+}
+
+Copier::Download Copier::Fetch(Address from, Buffer into) {
+  if (into.size == 0) return {};
+  Start(Stream::Purpose::kDownload, from, into);
+  return {std::move(into), Newest()};
+}
+
+Copier::Ticket Copier::FollowFetches(Device device) {
+  OpenGroup(Stream::Of(device, Stream::Purpose::kDownload));
+  return Newest();
 }
 
 Copier::Ticket Copier::Deliver(const Buffer& bytes, std::span<const Address> targets,
                                std::size_t offset) {
-  Ticket ticket;
-  if (bytes.size == 0) return ticket;
-  Buffer staged;
+  if (bytes.size == 0) return {};
+  Buffer source;
   for (const Address& target : targets) {
     const Address to = target + offset;
     if (!to.device.is_gpu()) {
       if (to.data != bytes.data) std::copy_n(bytes.data, bytes.size, to.data);
       continue;
     }
-    if (staged.data == nullptr && !pinned_pool::Holds(bytes.data)) {
-      staged = TakePinned(to.device, bytes.size);
-      if (staged.data != nullptr) std::copy_n(bytes.data, bytes.size, staged.data);
+    if (source.data == nullptr) {
+      source = CanBePinned(to.device, bytes) ? bytes : Take(bytes.size);
+      if (source.data != bytes.data) std::copy_n(bytes.data, bytes.size, source.data);
     }
-    if (staged.data == nullptr) staged = bytes;
-    Start(Stream::Of(to.device, Stream::Purpose::kUpload), to, {cpu(), staged.data}, staged);
-    ticket.last_ = groups_.back();
+    Start(Stream::Purpose::kUpload, to, source);
   }
+  return source.data != nullptr ? Newest() : Ticket();
+}
+
+Copier::Ticket Copier::Newest() const {
+  Ticket ticket;
+  ticket.last_ = groups_.back();
   return ticket;
 }
 
-Copier::Ticket Copier::Start(const Stream& stream, Address to, Address from,
-                             const Buffer& host_side) {
+Copier::Group& Copier::OpenGroup(const Stream& stream) {
   if (!busy()) polling_.NoteProgress(Clock::now());
-  auto open = std::ranges::find(open_, stream, [](const auto& group) { return group->stream; });
-  if (open == open_.end()) {
-    open = open_.insert(open, groups_.emplace_back(std::make_shared<Group>(Group{stream})));
+  const auto open = std::ranges::find(open_, stream, &Group::stream);
+  if (open != open_.end()) return **open;
+  return *open_.emplace_back(groups_.emplace_back(std::make_shared<Group>(Group{stream})).get());
+}
+
+void Copier::Start(Stream::Purpose purpose, Address on_gpu, const Buffer& on_host) {
+  Group& group = OpenGroup(Stream::Of(on_gpu.device, purpose));
+  if (group.host_memory.empty() || group.host_memory.back() != on_host.owner)
+    group.host_memory.push_back(on_host.owner);
+  // A copy must end in the pinned range that it starts in.
+  for (std::size_t done = 0; done < on_host.size;) {
+    const std::span rest(on_host.data + done, on_host.size - done);
+    const std::span pinned = PinnedStart(on_gpu.device, rest);
+    const std::span part = pinned.empty() ? rest : pinned;
+    MemoryCopy copy = {on_gpu + done, {cpu(), part.data()}, part.size()};
+    if (purpose == Stream::Purpose::kDownload) std::swap(copy.to, copy.from);
+    pinned.empty() ? TheDriver().Copy(group.stream, copy.to, copy.from, copy.size)
+                   : group.unsubmitted.push_back(copy);
+    done += part.size();
   }
-  Ticket ticket;
-  ticket.last_ = *open;
-  Group& group = **open;
-  group.host_memory.push_back(host_side.owner);
-  TheDriver().Copy(stream, to, from, host_side.size);
-  group.bytes += host_side.size;
-  if (group.bytes >= kFullGroupBytes) {
-    group.end = stream.Record();
-    open_.erase(open);
-  }
-  return ticket;
+  group.bytes += on_host.size;
+  if (group.bytes >= kFullGroupBytes) Close(group);
+}
+
+void Copier::Close(Group& group) {
+  if (!group.unsubmitted.empty())
+    TheDriver().CopyAll(group.stream, std::exchange(group.unsubmitted, {}));
+  group.end = group.stream.Record();
+  std::erase(open_, &group);
+}
+
+void Copier::Submit() {
+  while (!open_.empty()) Close(*open_.front());
 }
 
 void Copier::Poll() {
   if (!busy()) return;
-  for (; !open_.empty(); open_.pop_back()) open_.back()->end = open_.back()->stream.Record();
+  Submit();
   const Instant now = Clock::now();
   for (; busy() && groups_.front()->end->Done(); groups_.pop_front()) {
     groups_.front()->landed = true;
@@ -103,9 +117,7 @@ void Copier::Wait(const Ticket& ticket) {
 
 absl::Status Copier::Drain() {
   if (!busy()) return absl::OkStatus();
-  Ticket all;
-  all.last_ = groups_.back();
-  return Catching([&] { Wait(all); });
+  return Catching([&] { Wait(Newest()); });
 }
 
 void Copier::Abandon(const std::shared_ptr<void>& arrays) {

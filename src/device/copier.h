@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -15,14 +16,15 @@
 namespace kvstore {
 
 // Moves blocks between GPUs and host memory while its caller does other work. The GPUs' work on
-// those blocks must have ended before. It uses the pinned pool; when that has no room, it copies
-// through ordinary memory, which is slower and blocks, but never waits for room. Failures throw
-// Error. Not thread-safe.
+// those blocks must have ended before. The copies go by DMA, straight to and from any memory that
+// can be pinned; other memory is slower, and may block. Failures throw Error. Not thread-safe.
 class Copier {
-  // Copies that share an event, because one costs about as much as a small copy.
+  // Copies that are submitted together and share an event, since each call costs about as much as a
+  // small copy.
   struct Group {
     Stream stream;
     std::size_t bytes = 0;
+    std::vector<MemoryCopy> unsubmitted;
     std::vector<std::shared_ptr<void>> host_memory;
     std::optional<Event> end;
     bool landed = false;
@@ -44,16 +46,24 @@ class Copier {
     Ticket ticket;
   };
 
-  explicit Copier(Duration timeout) : polling_(timeout, Clock::now()) {}
+  // `staging` is a StagingPool. Without one, the process's is used when a GPU first needs it.
+  explicit Copier(Duration timeout, std::optional<BufferPool> staging = std::nullopt)
+      : polling_(timeout, Clock::now()), staging_(std::move(staging)) {}
 
-  // Host memory from which Deliver need not copy, for blocks that are bound for `device`.
-  Buffer Take(Device device, std::size_t size);
+  // Host memory for blocks on their way to or from a GPU.
+  Buffer Take(std::size_t size);
 
-  Download Fetch(Address from, std::size_t size);
+  Download Fetch(Address from, std::size_t size) { return Fetch(from, Take(size)); }
+  // `into` is from Take.
+  Download Fetch(Address from, Buffer into);
+  // Lands after the fetches from that GPU that any copier has submitted so far.
+  Ticket FollowFetches(Device device);
   // Writes `bytes`, which stay unchanged while their owner is held, at `offset` in each target.
   Ticket Deliver(const Buffer& bytes, std::span<const Address> targets, std::size_t offset);
 
-  // Finds out what has landed. While busy, it wants to be called again after Pause.
+  // Starts the copies that were waiting for company.
+  void Submit();
+  // The same, and finds out what has landed. While busy, it wants to be called again after Pause.
   void Poll();
   bool busy() const { return !groups_.empty(); }
   Duration Pause() const { return polling_.Pause(Clock::now()); }
@@ -66,18 +76,18 @@ class Copier {
   void Abandon(const std::shared_ptr<void>& arrays);
 
  private:
-  // Empty if there is no room.
-  Buffer TakePinned(Device device, std::size_t size);
-  Ticket Start(const Stream& stream, Address to, Address from, const Buffer& host_side);
+  Group& OpenGroup(const Stream& stream);
+  void Close(Group& group);
+  Ticket Newest() const;
+  // The stream's purpose tells the direction.
+  void Start(Stream::Purpose purpose, Address on_gpu, const Buffer& on_host);
 
   Polling polling_;
-  // What is left of the chunk that small blocks share.
-  Buffer shared_chunk_;
-  BufferPool unpinned_;
+  std::optional<BufferPool> staging_;
   // Oldest first. A group counts as landed only after those before it.
   std::deque<std::shared_ptr<Group>> groups_;
   // Those that have no event yet; at most one for each stream.
-  std::vector<std::shared_ptr<Group>> open_;
+  std::vector<Group*> open_;
 };
 
 }  // namespace kvstore

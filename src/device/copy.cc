@@ -9,12 +9,15 @@
 
 #include "base/memory.h"
 #include "device/driver.h"
+#include "device/launch_list.h"
 #include "device/per_gpu.h"
-#include "device/pinned_pool.h"
+#include "device/pinned_memory.h"
 #include "device/watcher.h"
 
 namespace kvstore {
 namespace {
+
+constexpr std::size_t kRelayPieceBytes = std::size_t{512} << 10;
 
 // Carries one GPU's bytes through host memory to GPUs that are not its peers. Events alone order
 // the slots' reuse, so the caller does not wait, and one piece goes up while the next comes down.
@@ -27,8 +30,8 @@ class Relay {
     const Stream& up = sends ? far : stream;
     const std::lock_guard lock(mutex_);
     far.WaitFor(stream.Record());
-    for (std::size_t offset = 0; offset < size; offset += pinned_pool::kChunkBytes) {
-      const std::size_t piece = std::min(pinned_pool::kChunkBytes, size - offset);
+    for (std::size_t offset = 0; offset < size; offset += kRelayPieceBytes) {
+      const std::size_t piece = std::min(kRelayPieceBytes, size - offset);
       Slot& slot = NextSlot(from.device);
       const Address host = {cpu(), slot.memory.data};
       if (slot.emptied) down.WaitFor(*slot.emptied);
@@ -48,12 +51,11 @@ class Relay {
 
   Slot& NextSlot(Device user) {
     Slot& slot = slots_[next_++ % slots_.size()];
-    if (pinned_pool::Holds(slot.memory.data)) return slot;
-    if (Buffer chunk = pinned_pool::TakeChunk(user); chunk.data != nullptr) {
-      if (slot.emptied) KeepUntil(*slot.emptied, slot.memory.owner);
-      slot.memory = std::move(chunk);
-    }
-    if (slot.memory.data == nullptr) slot.memory = AllocateBuffer(pinned_pool::kChunkBytes);
+    if (!PinnedStart(user, {slot.memory.data, slot.memory.size}).empty()) return slot;
+    // The pool may have had no room the last time.
+    const Buffer earlier = std::exchange(slot.memory, StagingPool().Take(kRelayPieceBytes));
+    if (slot.emptied) KeepUntil(*slot.emptied, earlier.owner);
+    PinnedStart(user, {slot.memory.data, slot.memory.size});
     return slot;
   }
 
@@ -83,8 +85,10 @@ void CopyBytes(const Stream& stream, Address to, Address from, std::size_t size)
   if (!stream.on_gpu()) {
     std::memmove(to.data, from.data, size);
   } else if (to.device == from.device) {
-    TheDriver().Copy(stream, to, from, size);
+    LaunchList* list = LaunchList::Of(stream);
+    list != nullptr ? list->Add({to, from, size}) : TheDriver().Copy(stream, to, from, size);
   } else if (to.device.is_gpu() && from.device.is_gpu()) {
+    stream.SubmitCollected();
     CopyBetweenGpus(stream, to, from, size);
   } else {
     // The driver would wait for the earlier work too, but with no deadline.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <limits>
 #include <optional>
+#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "base/status.h"
@@ -124,10 +125,12 @@ class CudaDriver final : public Driver {
 
   bool Done(Device device, GpuEvent event) override {
     const OnGpu current(device);
-    return HasEnded(cudaEventQuery(event), device);
+    if (!HasEnded(cudaEventQuery(event), device)) return false;
+    // It returns at once. Unlike the query, compute-sanitizer counts it as ordering.
+    return HasEnded(cudaEventSynchronize(event), device);
   }
 
-  // This and Free fail only once CUDA has, which others report, or has shut down.
+  // This, Free and Unpin fail only once CUDA has, which others report, or has shut down.
   void DestroyEvent(Device device, GpuEvent event) noexcept override {
     Catching([&] {
       const OnGpu current(device);
@@ -152,12 +155,25 @@ class CudaDriver final : public Driver {
     }).IgnoreError();
   }
 
-  absl::StatusOr<std::byte*> AllocatePinned(Device device, std::size_t size) override {
-    const OnGpu current(device);
-    void* memory = nullptr;
-    const cudaError_t error = cudaHostAlloc(&memory, size, cudaHostAllocPortable);
-    if (error != cudaSuccess) return absl::ResourceExhaustedError(cudaGetErrorString(error));
-    return static_cast<std::byte*>(memory);
+  absl::Status Pin(Device user, std::span<std::byte> memory, bool writable) override {
+    const OnGpu current(user);
+    int takes_read_only = 0;
+    cudaDeviceGetAttribute(&takes_read_only, cudaDevAttrHostRegisterReadOnlySupported,
+                           user.index());
+    if (!writable && takes_read_only == 0)
+      return absl::UnimplementedError("this GPU cannot use a server's memory in place");
+    const cudaError_t error =
+        cudaHostRegister(memory.data(), memory.size(),
+                         cudaHostRegisterPortable | (writable ? 0 : cudaHostRegisterReadOnly));
+    return error == cudaSuccess ? absl::OkStatus()
+                                : absl::ResourceExhaustedError(cudaGetErrorString(error));
+  }
+
+  void Unpin(Device user, std::byte* memory) noexcept override {
+    Catching([&] {
+      const OnGpu current(user);
+      cudaHostUnregister(memory);
+    }).IgnoreError();
   }
 
   bool Holds(Device device, const void* memory) override {
@@ -177,6 +193,28 @@ class CudaDriver final : public Driver {
                                       size, stream.handle)
                 : cudaMemcpyAsync(to.data, from.data, size, cudaMemcpyDefault, stream.handle),
           stream.device, "copy");
+  }
+
+  void CopyAll(const Stream& stream, std::span<const MemoryCopy> copies) override {
+#if CUDART_VERSION >= 13000
+    if (copies.size() > 1) {
+      std::vector<void*> targets;
+      std::vector<const void*> sources;
+      std::vector<std::size_t> sizes;
+      for (const MemoryCopy& copy : copies) {
+        targets.push_back(copy.to.data);
+        sources.push_back(copy.from.data);
+        sizes.push_back(copy.size);
+      }
+      cudaMemcpyAttributes of_all = {.srcAccessOrder = cudaMemcpySrcAccessOrderStream};
+      std::size_t first = 0;
+      const OnGpu current(stream.device);
+      return Check(cudaMemcpyBatchAsync(targets.data(), sources.data(), sizes.data(), copies.size(),
+                                        &of_all, &first, 1, stream.handle),
+                   stream.device, "copy");
+    }
+#endif
+    for (const MemoryCopy& copy : copies) Copy(stream, copy.to, copy.from, copy.size);
   }
 
   void Launch(const Stream& stream, std::int64_t n, const Kernel& kernel) override {

@@ -31,3 +31,8 @@ void LaunchOnCuda(const void* functor, std::int64_t n, GpuStream stream) {
 // Compiles a functor for the GPU. Use it within namespace kvstore.
 #define KV_CUDA_KERNEL(...) \
   template void LaunchOnCuda<__VA_ARGS__>(const void*, std::int64_t, GpuStream)
+
+// The same for one that joins launches.
+#define KV_CUDA_JOINING_KERNEL(...) \
+  KV_CUDA_KERNEL(__VA_ARGS__);      \
+  KV_CUDA_KERNEL(EachLoop<__VA_ARGS__>)

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 
 #include "absl/status/statusor.h"
 #include "device/kernel.h"
@@ -51,15 +52,21 @@ class Driver {
   // From a pool, in the stream's order.
   virtual std::byte* Allocate(const Stream& stream, std::size_t size) = 0;
   virtual void Free(const Stream& stream, std::byte* memory) noexcept = 0;
-  // Host memory that every GPU can reach, for good: freeing it would wait for them all.
-  virtual absl::StatusOr<std::byte*> AllocatePinned(Device device, std::size_t size) = 0;
+  // Lets every GPU reach the pages that are mapped there now, even if others take their place. They
+  // must lie within their file, and none may be pinned already.
+  virtual absl::Status Pin(Device user, std::span<std::byte> memory, bool writable) = 0;
+  // Waits for every running kernel.
+  virtual void Unpin(Device user, std::byte* memory) noexcept = 0;
   virtual bool Holds(Device device, const void* memory) = 0;
 
   // Lets two GPUs copy to each other, if they can.
   virtual bool MakePeers(Device a, Device b) = 0;
   // One side is on the stream's GPU, and the other there too, on a peer or with the host. If the
-  // host's side is not pinned, this may block until the stream has reached the copy.
+  // host's side starts in pinned memory, it must end in what was pinned with that. If it does not,
+  // this may block until the stream has reached the copy.
   virtual void Copy(const Stream& stream, Address to, Address from, std::size_t size) = 0;
+  // The same for copies in any order, within the GPU or with pinned memory, in one of our streams.
+  virtual void CopyAll(const Stream& stream, std::span<const MemoryCopy> copies) = 0;
 
   virtual void Launch(const Stream& stream, std::int64_t n, const Kernel& kernel) = 0;
   virtual void Multiply(const Stream& stream, const MatrixProduct& product) = 0;

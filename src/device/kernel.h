@@ -2,8 +2,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <type_traits>
 
+#include "device/host_device.h"
 #include "kvstore/device.h"
 
 namespace kvstore {
@@ -12,6 +14,39 @@ namespace kvstore {
 // cuda_launch.cuh: name each F in its module's kernels.cu, or the library will not link.
 template <typename F>
 void LaunchOnCuda(const void* functor, std::int64_t n, GpuStream stream);
+
+// Several loops laid end to end, in a GPU's memory. Each starts at a multiple of kTile iterations,
+// so one lookup tells a thread which loop it is in.
+struct LoopTable {
+  static constexpr std::int64_t kTile = 1024;
+  // The loop's functor follows it.
+  struct Loop {
+    std::int64_t first;
+    std::int64_t count;
+  };
+  static constexpr std::size_t StrideFor(std::size_t functor_bytes) {
+    return (functor_bytes + 2 * sizeof(Loop) - 1) / sizeof(Loop) * sizeof(Loop);
+  }
+
+  const std::byte* loops;
+  const std::int32_t* loop_of_tile;
+};
+
+// Runs a table of loops over functors of one type.
+template <typename F>
+struct EachLoop {
+  LoopTable table;
+
+  KV_HOST_DEVICE void operator()(std::int64_t i) const {
+    const auto* loop = reinterpret_cast<const LoopTable::Loop*>(
+        table.loops + table.loop_of_tile[i / LoopTable::kTile] * LoopTable::StrideFor(sizeof(F)));
+    if (i - loop->first < loop->count) (*reinterpret_cast<const F*>(loop + 1))(i - loop->first);
+  }
+};
+
+// Whether a LaunchList joins launches of F. Its kernels.cu must then name EachLoop<F> too.
+template <typename F>
+concept JoinsLaunches = F::kJoinsLaunches;
 
 // A loop's body, as a driver sees it. It borrows the functor.
 struct Kernel {
@@ -25,6 +60,11 @@ struct Kernel {
 #ifdef KVSTORE_WITH_CUDA
     kernel.launch_on_cuda = &LaunchOnCuda<F>;
 #endif
+    if constexpr (JoinsLaunches<F>) {
+      kernel.for_table = [](const LoopTable& table) {
+        return Of(reinterpret_cast<const EachLoop<F>&>(table));
+      };
+    }
     return kernel;
   }
 
@@ -33,6 +73,10 @@ struct Kernel {
   // For a driver that stands in for a GPU.
   void (*run_on_host)(const void* functor, std::int64_t n) = nullptr;
   void (*launch_on_cuda)(const void* functor, std::int64_t n, GpuStream stream) = nullptr;
+  // Null unless the functor joins launches.
+  Kernel (*for_table)(const LoopTable& table) = nullptr;
+  // For such a driver too: memory on the GPU that holds addresses, as the functor does.
+  std::span<std::byte> table;
 };
 
 }  // namespace kvstore

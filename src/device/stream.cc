@@ -8,6 +8,7 @@
 #include "base/status.h"
 #include "device/copy.h"
 #include "device/driver.h"
+#include "device/launch_list.h"
 #include "device/per_gpu.h"
 #include "device/polling.h"
 
@@ -16,7 +17,11 @@ namespace {
 
 Buffer AllocateOnGpu(const Stream& first_user, const Stream& last_user, std::size_t size) {
   std::byte* memory = TheDriver().Allocate(first_user, std::max<std::size_t>(size, 1));
-  const auto give_back = [last_user](std::byte* used) { TheDriver().Free(last_user, used); };
+  const auto give_back = [last_user](std::byte* used) {
+    // This fails only if the GPU has, which its next call reports.
+    Catching([&] { last_user.SubmitCollected(); }).IgnoreError();
+    TheDriver().Free(last_user, used);
+  };
   return {memory, size, std::shared_ptr<void>(memory, give_back)};
 }
 
@@ -72,16 +77,28 @@ Buffer Stream::Upload(std::span<const Buffer> parts) const {
 }
 
 void Stream::LaunchKernel(std::int64_t n, const Kernel& kernel) const {
-  TheDriver().Launch(*this, n, kernel);
+  LaunchList* list = LaunchList::Of(*this);
+  list != nullptr ? list->Add(n, kernel) : TheDriver().Launch(*this, n, kernel);
 }
 
-Event Stream::Record() const { return Event(*this); }
+void Stream::SubmitCollected() const {
+  if (LaunchList* list = LaunchList::Of(*this); list != nullptr && list->has_begun_item())
+    list->Submit();
+}
+
+Event Stream::Record() const {
+  SubmitCollected();
+  return Event(*this);
+}
 
 void Stream::WaitFor(const Event& event) const {
   if (!event.handle_->seen_done) TheDriver().WaitFor(*this, event.handle_->event);
 }
 
-bool Stream::Idle() const { return TheDriver().Idle(*this); }
+bool Stream::Idle() const {
+  SubmitCollected();
+  return TheDriver().Idle(*this);
+}
 
 void Stream::Synchronize() const {
   if (!Idle()) Record().Wait();

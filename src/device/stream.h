@@ -19,6 +19,12 @@ struct Address {
   Address operator+(std::size_t bytes) const { return {device, data + bytes}; }
 };
 
+struct MemoryCopy {
+  Address to;
+  Address from;
+  std::size_t size;
+};
+
 class Event;
 
 // Names a GPU's queue of work, which runs in order, or else the calling thread. Failures throw
@@ -59,6 +65,8 @@ struct Stream {
     if (n > 0) LaunchKernel(n, Kernel::Of(f));
   }
   void LaunchKernel(std::int64_t n, const Kernel& kernel) const;
+  // For work that a LaunchList does not collect, and that must follow what it has.
+  void SubmitCollected() const;
 
   // Marks the end of the work given so far.
   Event Record() const;

@@ -1,5 +1,7 @@
 #include "ndarray/access.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/status.h"
@@ -15,6 +17,12 @@ Storage& StorageOf(const std::shared_ptr<Storage>& storage) {
 }
 
 }  // namespace
+
+void QueuedWork::Add(const Event& event) {
+  const auto alike = std::ranges::find(events, event.stream(), &Event::stream);
+  if (alike == events.end()) return events.push_back(event);
+  if (alike->Precedes(event)) *alike = event;
+}
 
 Buffer ArrayAccess::Bytes(const NDArray& array) {
   if (array.size_ > 0) StorageOf(array.storage_);
@@ -43,16 +51,16 @@ absl::Status ArrayAccess::TakeFailedWrite(const NDArray& array) {
   return StorageOf(array.storage_).TakeFailedWrite(ByteRange::Of(array.data_, array.nbytes()));
 }
 
-void ArrayAccess::BeginTransfer(const NDArray& array, Access access, const void* lane,
+void ArrayAccess::BeginTransfer(const NDArray& array, Access access, const void* queue,
                                 const std::shared_ptr<Completion>& done,
                                 std::vector<std::shared_ptr<Completion>>& after) {
   if (array.size_ == 0) return;
   const ByteRange bytes = ByteRange::Of(array.data_, array.nbytes());
-  StorageOf(array.storage_).BeginTransfer(bytes, access, lane, done, after);
+  StorageOf(array.storage_).BeginTransfer(bytes, access, queue, done, after);
 }
 
-void ArrayAccess::ListQueuedWork(const NDArray& array, Access access, std::vector<Event>& events) {
-  if (array.device_.is_gpu() && array.size_ > 0) Streams(array).ListUnfinished(access, events);
+void ArrayAccess::ListQueuedWork(const NDArray& array, Access access, QueuedWork& work) {
+  if (array.device_.is_gpu() && array.size_ > 0) Streams(array).ListUnfinished(access, work);
 }
 
 std::string Describe(DType dtype, const Shape& shape) {

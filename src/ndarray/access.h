@@ -16,6 +16,15 @@ enum class Access { kRead, kWrite };
 
 class StreamOrder;
 
+// The GPUs' unfinished work on some arrays, as one event for each stream.
+struct QueuedWork {
+  void Add(const Event& event);
+
+  std::vector<Event> events;
+  // The arrays' own streams that have been looked at.
+  std::vector<Stream> homes;
+};
+
 // The library's own way into an NDArray. Thread-safe.
 class ArrayAccess {
  public:
@@ -47,13 +56,14 @@ class ArrayAccess {
   // Records that a transfer uses `array` until `done`. Adds to `after` the unfinished transfers
   // that it must follow: those that overlap it, unless both only read.
   //
-  // Transfers on one `lane` (a key of a store) are ordered element by element by their owner. So
-  // an earlier one on the same lane and on exactly the same bytes is not added; nor is `done`.
-  static void BeginTransfer(const NDArray& array, Access access, const void* lane,
+  // Transfers in one `queue` (a key of a store) are ordered element by element by their owner. So
+  // an earlier one in the same queue and on exactly the same bytes is not added. A null queue
+  // orders nothing.
+  static void BeginTransfer(const NDArray& array, Access access, const void* queue,
                             const std::shared_ptr<Completion>& done,
                             std::vector<std::shared_ptr<Completion>>& after);
-  // Adds to `events` the GPU's queued work that such a transfer must follow too.
-  static void ListQueuedWork(const NDArray& array, Access access, std::vector<Event>& events);
+  // Adds the GPU's queued work that such a transfer must follow too.
+  static void ListQueuedWork(const NDArray& array, Access access, QueuedWork& work);
 };
 
 // "float32[128, 64]", for messages.

@@ -92,9 +92,9 @@ DLManagedTensor* ToDLPack(const NDArray& array, GpuStream stream) {
   auto exported =
       std::make_unique<Export>(Export{array, CallersStream("ToDLPack", device, stream)});
   std::byte* data = ArrayAccess::Acquire(array, Access::kWrite);
-  std::vector<Event> queued;
+  QueuedWork queued;
   ArrayAccess::ListQueuedWork(array, Access::kWrite, queued);
-  for (const Event& event : queued) exported->consumer.WaitFor(event);
+  for (const Event& event : queued.events) exported->consumer.WaitFor(event);
 
   exported->tensor = {
       .dl_tensor = {.data = data,

@@ -235,9 +235,9 @@ void NDArray::Fill(double value) {
 
 void NDArray::Wait() const {
   ArrayAccess::Acquire(*this, Access::kWrite);
-  std::vector<Event> queued;
+  QueuedWork queued;
   ArrayAccess::ListQueuedWork(*this, Access::kWrite, queued);
-  for (const Event& event : queued) event.Wait();
+  for (const Event& event : queued.events) event.Wait();
 }
 
 }  // namespace kvstore

@@ -31,11 +31,11 @@ absl::Status Storage::TakeFailedWrite(ByteRange bytes) {
   return WithContext(outcome, "a pull into this array failed, and may have left it half written");
 }
 
-void Storage::BeginTransfer(ByteRange bytes, Access access, const void* lane,
+void Storage::BeginTransfer(ByteRange bytes, Access access, const void* queue,
                             const std::shared_ptr<Completion>& done,
                             std::vector<std::shared_ptr<Completion>>& after) {
   const auto follow = [&](const Transfer& earlier) {
-    const bool ordered = earlier.done == done || (earlier.lane == lane && earlier.bytes == bytes);
+    const bool ordered = queue != nullptr && earlier.queue == queue && earlier.bytes == bytes;
     const bool repeated = !after.empty() && after.back() == earlier.done;
     if (!ordered && !repeated && !earlier.done->done()) after.push_back(earlier.done);
     return Verdict::kKeep;
@@ -45,7 +45,7 @@ void Storage::BeginTransfer(ByteRange bytes, Access access, const void* lane,
   const std::lock_guard lock(mutex_);
   writes_.VisitOverlapping(bytes, follow);
   if (access == Access::kWrite) reads_.VisitOverlapping(bytes, follow);
-  replaced = (access == Access::kWrite ? writes_ : reads_).Add({bytes, lane, done});
+  replaced = (access == Access::kWrite ? writes_ : reads_).Add({bytes, queue, done});
 }
 
 absl::InlinedVector<std::shared_ptr<Completion>, 2> Storage::Conflicts(ByteRange bytes,

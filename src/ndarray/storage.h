@@ -31,7 +31,7 @@ class Storage {
   // For these three, see ArrayAccess.
   bool IsFree(ByteRange bytes, Access access);
   absl::Status TakeFailedWrite(ByteRange bytes);
-  void BeginTransfer(ByteRange bytes, Access access, const void* lane,
+  void BeginTransfer(ByteRange bytes, Access access, const void* queue,
                      const std::shared_ptr<Completion>& done,
                      std::vector<std::shared_ptr<Completion>>& after);
 

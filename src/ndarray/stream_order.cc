@@ -15,11 +15,14 @@ void StreamOrder::FollowVisitors(const Stream& user, Access access) {
   }
 }
 
-void StreamOrder::ListUnfinished(Access access, std::vector<Event>& events) {
+void StreamOrder::ListUnfinished(Access access, QueuedWork& work) {
   const std::lock_guard lock(mutex_);
-  if (!home_.Idle()) events.push_back(home_.Record());
+  if (std::ranges::count(work.homes, home_) == 0) {
+    work.homes.push_back(home_);
+    if (!home_.Idle()) work.Add(home_.Record());
+  }
   for (const Use& use : uses_) {
-    if (use.Precedes(access) && !use.end.Done()) events.push_back(use.end);
+    if (use.Precedes(access) && !use.end.Done()) work.Add(use.end);
   }
 }
 

@@ -25,7 +25,7 @@ class StreamOrder {
   // stream's.
   void FollowVisitors(const Stream& user, Access access);
   // Adds the events of all unfinished work that conflicts with `access`.
-  void ListUnfinished(Access access, std::vector<Event>& events);
+  void ListUnfinished(Access access, QueuedWork& work);
   // `followed` says that the home stream has been made to wait for `end`.
   void Note(const Event& end, Access access, bool followed);
 

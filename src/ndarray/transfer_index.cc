@@ -17,7 +17,8 @@ bool Failed(const Completion& completion) { return completion.done() && !complet
 }  // namespace
 
 std::shared_ptr<Completion> TransferIndex::Add(Transfer transfer) {
-  const bool replaces = first_.lane == transfer.lane && first_.bytes == transfer.bytes;
+  const bool replaces =
+      transfer.queue != nullptr && first_.queue == transfer.queue && first_.bytes == transfer.bytes;
   if (!first_.done || (replaces ? !Failed(*first_.done) : Succeeded(*first_.done))) {
     return std::exchange(first_, std::move(transfer)).done;
   }
@@ -37,9 +38,9 @@ void TransferIndex::VisitOverlapping(ByteRange bytes,
 std::shared_ptr<Completion> TransferIndex::Others::Add(Transfer transfer) {
   const Position position = {
       static_cast<int>(std::bit_width(transfer.bytes.end - transfer.bytes.begin)), transfer.bytes,
-      reinterpret_cast<std::uintptr_t>(transfer.lane)};
+      reinterpret_cast<std::uintptr_t>(transfer.queue)};
   const auto next = transfers.upper_bound(position);
-  if (next != transfers.begin()) {
+  if (transfer.queue != nullptr && next != transfers.begin()) {
     auto& [last_position, last] = *std::prev(next);
     if (last_position == position && !Failed(*last.done)) {
       return std::exchange(last.done, std::move(transfer.done));

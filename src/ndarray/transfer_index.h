@@ -31,12 +31,12 @@ class TransferIndex {
  public:
   struct Transfer {
     ByteRange bytes;
-    const void* lane;
+    const void* queue;
     std::shared_ptr<Completion> done;
   };
   enum class Verdict { kKeep, kDrop };
 
-  // A lane is ordered, so a transfer takes the place of the last one on its lane and bytes. That
+  // A queue is ordered, so a transfer takes the place of the last one in its queue and bytes. That
   // one's completion is returned, for the caller to drop outside its lock.
   std::shared_ptr<Completion> Add(Transfer transfer);
 
@@ -49,7 +49,7 @@ class TransferIndex {
   struct Position {
     int length_class = 0;
     ByteRange bytes;
-    std::uintptr_t lane = 0;
+    std::uintptr_t queue = 0;
 
     auto operator<=>(const Position&) const = default;
   };

@@ -1,5 +1,7 @@
 #include "ndarray/work.h"
 
+#include <algorithm>
+
 #include "base/status.h"
 #include "ndarray/stream_order.h"
 
@@ -16,7 +18,8 @@ Address Work::Use(const NDArray& array, Access access) {
   StreamOrder& order = ArrayAccess::Streams(array);
   order.FollowVisitors(stream_, access);
   if (!order.WantsNote(stream_)) return address;
-  if (order.home() != stream_) stream_.WaitFor(order.home().Record());
+  if (order.home() != stream_ && std::ranges::count(followed_, order.home()) == 0)
+    stream_.WaitFor(followed_.emplace_back(order.home()).Record());
   visits_.push_back({ArrayAccess::Bytes(array).owner, &order, access});
   return address;
 }

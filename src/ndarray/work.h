@@ -54,6 +54,8 @@ class Work {
   const Stream stream_;
   const bool followed_at_once_ = true;
   absl::InlinedVector<Visit, 2> visits_;
+  // The arrays' own streams that this one has been made to follow.
+  absl::InlinedVector<Stream, 1> followed_;
 };
 
 }  // namespace kvstore

@@ -55,7 +55,7 @@ class EventLoop::VanReceiver final : public Van::Receiver {
   }
 
   void OnLost(Van::Connection connection, std::string_view reason) override {
-    loop_.ForgetRequests({van_, connection});
+    loop_.Forget({van_, connection});
     handler_.OnLost({van_, connection}, absl::UnavailableError(std::string(reason)), loop_.Now());
   }
 
@@ -82,11 +82,23 @@ Peer EventLoop::Connect(std::size_t van, const std::string& address) {
 }
 
 void EventLoop::Disconnect(Peer peer) {
-  ForgetRequests(peer);
+  Forget(peer);
   vans_[peer.van]->Disconnect(peer.connection);
 }
 
 void EventLoop::Send(Peer to, Message message) {
+  const auto held = held_.find(to);
+  held != held_.end() ? held->second.push_back(std::move(message))
+                      : SendAhead(to, std::move(message));
+}
+
+void EventLoop::Release(Peer peer) {
+  const auto held = held_.extract(peer);
+  if (!held) return;
+  for (Message& message : held.mapped()) SendAhead(peer, std::move(message));
+}
+
+void EventLoop::SendAhead(Peer to, Message message) {
   sent_bytes_ += message.header.size() + message.body.size;
   vans_[to.van]->Send(to.connection, std::move(message));
 }
@@ -98,41 +110,72 @@ void EventLoop::Request(Peer to, proto::Control request, ReplyCallback callback)
 }
 
 absl::Status EventLoop::Run(Handler& handler) {
-  absl::Status status = Catching([&] {
-    while (!stopped_) Rest(Turn(handler));
-  });
-  Shut();
-  return status;
+  absl::Status outcome;
+  RunAll({{this, &handler, [&](absl::Status ended) { outcome = std::move(ended); }}});
+  return outcome;
+}
+
+void EventLoop::RunAll(std::vector<Task> tasks) {
+  while (!tasks.empty()) {
+    // Goes on until a loop stops or throws, and leaves `current` at that one.
+    auto current = tasks.begin();
+    absl::Status thrown = Catching([&] {
+      while (!current->loop->stopped_) {
+        current->loop->Turn(*current->handler);
+        if (current->loop->stopped_ || ++current != tasks.end()) continue;
+        current = tasks.begin();
+        Rest(tasks);
+      }
+    });
+    const Task ended = std::move(*current);
+    tasks.erase(current);
+    ended.loop->Shut();
+    ended.done(std::move(thrown));
+  }
 }
 
 void EventLoop::Shut() {
   vans_.clear();
+  held_.clear();
   requests_.clear();
   mailbox_->Close();
 }
 
-EventLoop::Turned EventLoop::Turn(Handler& handler) {
-  bool busy = mailbox_->RunTasks();
+Instant EventLoop::Turn(Handler& handler) {
+  busy_ = mailbox_->RunTasks();
   for (std::size_t van = 0; van < vans_.size(); ++van) {
     VanReceiver receiver(*this, handler, van);
-    busy |= vans_[van]->Poll(receiver);
+    busy_ |= vans_[van]->Poll(receiver);
   }
   last_turn_ = Now();
   const Instant next = handler.OnTurn(last_turn_);
   longest_gap_ = next == Instant::max()
                      ? Duration{}
                      : std::max(next - last_turn_, Ticker::kPeriod) + 2 * Ticker::kPeriod;
-  return {busy, next};
+  if (busy_) last_busy_ = last_turn_;
+  return next_turn_ = next;
 }
 
-void EventLoop::Rest(Turned turned) {
-  if (turned.busy) {
-    last_busy_ = last_turn_;
-  } else if (last_turn_ - last_busy_ < spin_) {
-    std::this_thread::yield();
-  } else if (!stopped_) {
-    Sleep(turned.next);
+void EventLoop::Rest(std::span<const Task> tasks) {
+  bool spins = false;
+  for (const Task& task : tasks) {
+    if (task.loop->busy_) return;
+    spins |= task.loop->last_turn_ - task.loop->last_busy_ < task.loop->spin_;
   }
+  if (spins) return std::this_thread::yield();
+
+  absl::InlinedVector<pollfd, 4> sources;
+  Duration longest = std::chrono::hours(1);
+  for (const Task& task : tasks) {
+    EventLoop& loop = *task.loop;
+    for (const auto& van : loop.vans_)
+      sources.push_back({.fd = van->PrepareToSleep(), .events = POLLIN});
+    sources.push_back({.fd = loop.mailbox_->PrepareToSleep(), .events = POLLIN});
+    longest = std::clamp<Duration>(loop.next_turn_ - loop.Now(), {}, longest);
+  }
+  if (std::ranges::none_of(sources, [](pollfd source) { return source.fd < 0; }))
+    AwaitAny(sources, longest);
+  for (const Task& task : tasks) task.loop->mailbox_->EndSleep();
 }
 
 absl::Status EventLoop::Dispatch(Handler& handler, Peer from, Message message, Instant now) {
@@ -144,7 +187,7 @@ absl::Status EventLoop::Dispatch(Handler& handler, Peer from, Message message, I
                         "of kvstore on every node.",
                         frame->version, kWireVersion));
     if (frame->kind != FrameKind::kVersion) {
-      Send(from, Message{.header = FramePrefix(FrameKind::kVersion)});
+      SendAhead(from, Message{.header = FramePrefix(FrameKind::kVersion)});
       return mismatch;
     }
     Disconnect(from);
@@ -153,7 +196,7 @@ absl::Status EventLoop::Dispatch(Handler& handler, Peer from, Message message, I
   }
   if (frame->kind == FrameKind::kGreeting) {
     // Any answer that is no greeting ends its wait.
-    Send(from, Message{.header = FramePrefix(FrameKind::kVersion)});
+    SendAhead(from, Message{.header = FramePrefix(FrameKind::kVersion)});
     return absl::InvalidArgumentError("its sender has a secret, and so belongs to another job");
   }
   if (frame->kind == FrameKind::kBatch) {
@@ -177,19 +220,10 @@ absl::Status EventLoop::Dispatch(Handler& handler, Peer from, Message message, I
   return absl::OkStatus();
 }
 
-void EventLoop::ForgetRequests(Peer peer) {
+void EventLoop::Forget(Peer peer) {
+  held_.erase(peer);
   requests_.erase(requests_.lower_bound({peer, 0}),
                   requests_.upper_bound({peer, std::numeric_limits<std::uint64_t>::max()}));
-}
-
-void EventLoop::Sleep(Instant until) {
-  absl::InlinedVector<pollfd, 4> sources;
-  for (const auto& van : vans_) sources.push_back({.fd = van->PrepareToSleep(), .events = POLLIN});
-  sources.push_back({.fd = mailbox_->PrepareToSleep(), .events = POLLIN});
-  if (std::none_of(sources.begin(), sources.end(), [](pollfd source) { return source.fd < 0; })) {
-    AwaitAny(sources, std::clamp<Duration>(until - Now(), {}, std::chrono::hours(1)));
-  }
-  mailbox_->EndSleep();
 }
 
 }  // namespace kvstore

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -50,6 +51,13 @@ class EventLoop {
     virtual Instant OnTurn(Instant now) = 0;
   };
 
+  // A loop, and what to call with Run's result once it has ended.
+  struct Task {
+    EventLoop* loop;
+    Handler* handler;
+    std::function<void(absl::Status)> done;
+  };
+
   // Gets the reply, or the refusal in it.
   using ReplyCallback = std::function<void(absl::StatusOr<proto::Control>)>;
 
@@ -71,21 +79,24 @@ class EventLoop {
   void Disconnect(Peer peer);
   void Send(Peer to, Message message);
   void Send(Peer to, const proto::Control& message) { Send(to, Encode(message)); }
+  // From Hold until Release, what is sent to the peer waits here, but for what is sent ahead.
+  void Hold(Peer peer) { held_.try_emplace(peer); }
+  void Release(Peer peer);
+  bool Holds(Peer peer) const { return held_.contains(peer); }
+  void SendAhead(Peer to, Message message);
   // The caller keeps the deadline.
   void Request(Peer to, proto::Control request, ReplyCallback callback);
 
   // Returns after Stop, or with what a van or the handler threw. By then the vans are gone, and
   // nothing touches the buffers that they were given.
   absl::Status Run(Handler& handler);
+  // The same for several loops, which take turns on this thread.
+  static void RunAll(std::vector<Task> tasks);
   void Stop() { stopped_ = true; }
 
   // Run's parts, for a host that has no thread for the loop: Turn until stopped(), then Shut.
-  struct Turned {
-    bool busy;
-    // When the next turn is due, if nothing arrives before.
-    Instant next;
-  };
-  Turned Turn(Handler& handler);
+  // Turn returns when the next is due, if nothing arrives before.
+  Instant Turn(Handler& handler);
   bool stopped() const { return stopped_; }
   void Shut();
 
@@ -99,10 +110,9 @@ class EventLoop {
  private:
   class VanReceiver;
 
-  void Rest(Turned turned);
+  static void Rest(std::span<const Task> tasks);
   absl::Status Dispatch(Handler& handler, Peer from, Message message, Instant now);
-  void ForgetRequests(Peer peer);
-  void Sleep(Instant until);
+  void Forget(Peer peer);
 
   std::function<Instant()> clock_;
   Duration spin_;
@@ -112,11 +122,14 @@ class EventLoop {
   Duration suspended_{};
   Instant last_turn_;
   Instant last_busy_;
+  Instant next_turn_;
+  bool busy_ = false;
   bool stopped_ = false;
   std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
   std::vector<std::unique_ptr<Van>> vans_;
   std::uint64_t last_request_id_ = 0;
   std::map<std::pair<Peer, std::uint64_t>, ReplyCallback> requests_;
+  std::map<Peer, std::vector<Message>> held_;
   RareLog dropped_{"dropped a message"};
   std::uint64_t sent_bytes_ = 0;
   std::uint64_t received_bytes_ = 0;

@@ -56,14 +56,14 @@ class Machine final : public Host {
   }
 
   std::uint64_t ResidentBytes() override { return kvstore::ResidentBytes(); }
+  int Cores() override { return UsableCores(); }
 
   std::unique_ptr<Van> MakeControlVan(const std::string& secret) override {
     return MakeZmqVan(secret);
   }
 
-  std::unique_ptr<Thread> Run(EventLoop& loop, EventLoop::Handler& handler,
-                              std::function<void(absl::Status)> done) override {
-    return Spawn([&loop, &handler, done = std::move(done)] { done(loop.Run(handler)); });
+  std::unique_ptr<Thread> RunAll(std::vector<EventLoop::Task> loops) override {
+    return Spawn([loops = std::move(loops)]() mutable { EventLoop::RunAll(std::move(loops)); });
   }
 
   std::unique_ptr<Thread> Spawn(std::function<void()> work) override {

@@ -4,6 +4,8 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "node/event_loop.h"
 
@@ -30,11 +32,15 @@ class Host {
   virtual std::uint64_t CalendarMicroseconds() = 0;
   virtual std::uint64_t Random() = 0;
   virtual std::uint64_t ResidentBytes() = 0;
+  virtual int Cores() = 0;
   virtual std::unique_ptr<Van> MakeControlVan(const std::string& secret) = 0;
 
-  // Runs `loop`, and then `done` with what it returned.
-  virtual std::unique_ptr<Thread> Run(EventLoop& loop, EventLoop::Handler& handler,
-                                      std::function<void(absl::Status)> done) = 0;
+  // One thread for all of these loops. It has ended when they all have.
+  virtual std::unique_ptr<Thread> RunAll(std::vector<EventLoop::Task> loops) = 0;
+  std::unique_ptr<Thread> Run(EventLoop& loop, EventLoop::Handler& handler,
+                              std::function<void(absl::Status)> done) {
+    return RunAll({{&loop, &handler, std::move(done)}});
+  }
   // For work that would hold up a loop, such as writing files.
   virtual std::unique_ptr<Thread> Spawn(std::function<void()> work) = 0;
 

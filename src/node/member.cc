@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "glog/logging.h"
+#include "node/lane_reports.h"
 #include "van/dialing.h"
 
 namespace kvstore {
@@ -47,6 +48,11 @@ absl::StatusOr<Member::Admission> Member::Join(proto::Hello hello) {
   hello_.mutable_node()->set_host(host_.Name());
   hello_.mutable_node()->set_pid(getpid());
   hello_.mutable_node()->set_incarnation(incarnation_);
+  hello_.mutable_node()->set_cores(host_.Cores());
+  hello_.mutable_node()->set_threads(
+      (config_.role == Role::kServer ? config_.server_threads : config_.worker_threads)
+          .value_or(0));
+  node_ = hello_.node();
   hello_.set_num_workers(config_.num_workers);
   hello_.set_num_servers(config_.num_servers);
   hello_.set_van(config_.van);
@@ -68,10 +74,8 @@ absl::StatusOr<Member::Admission> Member::Join(proto::Hello hello) {
 }
 
 void Member::WatchMaps(MapCallback callback) {
-  loop_.mailbox()->Post([this, callback = std::move(callback)] {
-    on_map_ = callback;
-    on_map_(map_);
-  });
+  loop_.mailbox()->Post(
+      [this, callback = std::move(callback)] { map_watchers_.emplace_back(callback)(map_); });
 }
 
 void Member::Offer(std::shared_ptr<const JobMap> map) {
@@ -86,7 +90,7 @@ void Member::Offer(std::shared_ptr<const JobMap> map) {
 void Member::Adopt(const std::shared_ptr<const JobMap>& map) {
   if (map_ && !map_->Precedes(map->proto())) return;
   map_ = map;
-  if (on_map_) on_map_(map_);
+  for (const MapCallback& watcher : map_watchers_) watcher(map_);
   if (config_.role == Role::kReader) return;
   const std::optional<int> seat = FindSeat(map->proto(), config_.role, incarnation_);
   const auto state = seat ? SeatOf(map->proto(), config_.role, *seat).state() : proto::Seat::DEAD;
@@ -143,24 +147,26 @@ void Member::Quit(absl::Status outcome) {
   loop_.mailbox()->Post([this, outcome = std::move(outcome)] { End(outcome); });
 }
 
-void Member::SetStanding(proto::Heartbeat standing) {
-  loop_.mailbox()->Post([this, standing = std::move(standing)] {
-    *hello_.mutable_standing() = standing;
+void Member::SetStanding(int lane, proto::Heartbeat standing) {
+  loop_.mailbox()->Post([this, lane, standing = std::move(standing)] {
+    standings_.resize(map_->num_lanes());
+    standings_[lane] = standing;
+    proto::Heartbeat merged = MergeStandings(standings_);
+    if (merged.SerializeAsString() == hello_.standing().SerializeAsString()) return;
+    *hello_.mutable_standing() = std::move(merged);
     SendHeartbeat(loop_.Now());
   });
 }
 
-void Member::SetVitals(proto::Vitals vitals, const EventLoop& data_loop) {
-  vitals.set_noted_us(Microseconds(host_.Now().time_since_epoch()));
-  vitals.set_sent_bytes(data_loop.sent_bytes());
-  vitals.set_received_bytes(data_loop.received_bytes());
+void Member::SetVitals(int lane, proto::Vitals vitals) {
   const std::lock_guard lock(vitals_mutex_);
-  vitals_ = std::move(vitals);
+  if (std::ssize(vitals_) <= lane) vitals_.resize(lane + 1);
+  vitals_[lane] = std::move(vitals);
 }
 
 proto::Vitals Member::CurrentVitals() {
   std::unique_lock lock(vitals_mutex_);
-  proto::Vitals vitals = vitals_;
+  proto::Vitals vitals = MergeVitals(vitals_, config_.role);
   lock.unlock();
   vitals.set_resident_bytes(host_.ResidentBytes());
   if (vitals.noted_us() != 0)

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/completion.h"
@@ -46,6 +47,8 @@ class Member final : private EventLoop::Handler {
   // Blocks until the job has started. `hello` needs only what is particular to the role.
   absl::StatusOr<Admission> Join(proto::Hello hello);
   std::uint64_t incarnation() const { return incarnation_; }
+  // What it has told the scheduler of itself.
+  const proto::Node& node() const { return node_; }
 
   // Calls back on this object's thread, with the newest map and with each later one.
   void WatchMaps(MapCallback callback);
@@ -57,11 +60,11 @@ class Member final : private EventLoop::Handler {
 
   // Tells a barrier that waits for this node that it is still working.
   void NoteProgress() { progress_.fetch_add(1, std::memory_order_relaxed); }
-  // What a server's heartbeats say from now on.
-  void SetStanding(proto::Heartbeat standing);
+  // What a server's heartbeats say from now on, once every lane has spoken.
+  void SetStanding(int lane, proto::Heartbeat standing);
 
-  // For the next heartbeats, which add the memory and the times. Does not wake the thread.
-  void SetVitals(proto::Vitals vitals, const EventLoop& data_loop);
+  // For the next heartbeats, which add the memory and the age. Does not wake the thread.
+  void SetVitals(int lane, proto::Vitals vitals);
 
   // Asks the scheduler to end the job. Its verdict, which is the first failure that it heard of,
   // arrives through ended(): so all nodes give one cause, and not each other's exits.
@@ -126,16 +129,20 @@ class Member final : private EventLoop::Handler {
   // A scheduler has been heard on the present connection.
   std::atomic<bool> answered_ = false;
   Completion joined_;
+  proto::Node node_;
   Admission admission_;
   std::mutex vitals_mutex_;
-  proto::Vitals vitals_;
+  // By lane.
+  std::vector<proto::Vitals> vitals_;
 
   // The thread's own.
   EventLoop loop_;
   Ticker ticker_;
   proto::Hello hello_;
   std::shared_ptr<const JobMap> map_;
-  MapCallback on_map_;
+  std::vector<MapCallback> map_watchers_;
+  // By lane.
+  std::vector<proto::Heartbeat> standings_;
   std::list<std::shared_ptr<Question>> questions_;
   std::optional<Peer> scheduler_;
   // Kept until another connection works, because to hang up would look like a death. Its maps and

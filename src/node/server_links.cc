@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "glog/logging.h"
 #include "van/address.h"
 
 namespace kvstore {
@@ -12,9 +11,10 @@ namespace {
 
 // As many blocks as a ring holds.
 constexpr std::uint64_t kShmWindow = 3 * Tuning::kBlockBytes;
-// Little enough to stay in the cache between one process and the next.
+// Little enough to stay in the cache between one process and the next. With less, a lane would not
+// send one block while another is answered.
 constexpr std::uint64_t kLoopbackWindow = std::uint64_t{1} << 20;
-// Covers 1 ms of round trip at 16 Gbit/s, for each server.
+// Covers 1 ms of round trip at 16 Gbit/s, for each server. The lanes share it.
 constexpr std::uint64_t kNetworkWindow = std::uint64_t{2} << 20;
 
 constexpr Duration kRetryPause = std::chrono::milliseconds(100);
@@ -31,12 +31,12 @@ bool ListensOnLoopback(const proto::Node& node) {
 
 }  // namespace
 
-void ServerLinks::SetMap(std::shared_ptr<const JobMap> map, Instant now) {
-  map_ = std::move(map);
+void ServerLinks::OnMap(Instant now) {
+  map_ = maps_.map();
   for (auto it = links_.begin(); it != links_.end();) {
     auto& [server, link] = *it;
     if (map_->Serves(server)) {
-      if (link.peer) loop_.Send(*link.peer, map_->message());
+      if (link.peer) maps_.Announce(*link.peer);
       ++it;
     } else {
       Hang(server, link);
@@ -69,13 +69,15 @@ void ServerLinks::Connect(ServerId server, Link& link) {
                        : loop_.Connect(vans_.network, node.address());
   --unconnected_;
   server_at_[*link.peer] = server;
+  maps_.Announce(*link.peer);
   proto::Control request;
   proto::Attach& attach = *request.mutable_attach();
-  *attach.mutable_map() = map_->proto();
+  *attach.mutable_map() = map_->notice();
   attach.set_role(static_cast<std::uint32_t>(self_.role));
   attach.set_incarnation(member_.incarnation());
   attach.set_attempt(++attempts_);
   attach.set_server(server);
+  attach.set_lane(lane_);
   // A link that is erased is disconnected, and that drops this callback.
   loop_.Request(*link.peer, request, [this, server, &link](const auto& reply) {
     if (!reply.ok()) {
@@ -88,10 +90,16 @@ void ServerLinks::Connect(ServerId server, Link& link) {
     link.last_contact = loop_.Now();
     // A connection that is made again and again is no progress.
     if (!std::exchange(link.was_up, true)) NoteHeard(server, link.last_contact);
-    const std::uint64_t over_tcp =
-        ListensOnLoopback(map_->server(server).node()) ? kLoopbackWindow : kNetworkWindow;
-    owner_.OnLinkUp(server, config_.queue_bytes.value_or(link.shm ? kShmWindow : over_tcp));
+    owner_.OnLinkUp(server, WindowOf(server, link));
   });
+}
+
+std::uint64_t ServerLinks::WindowOf(ServerId server, const Link& link) const {
+  const int lanes = map_->num_lanes();
+  if (config_.queue_bytes) return (*config_.queue_bytes + lanes - 1) / lanes;
+  if (link.shm) return kShmWindow;
+  if (ListensOnLoopback(map_->server(server).node())) return kLoopbackWindow;
+  return std::max(kNetworkWindow / lanes, kLoopbackWindow);
 }
 
 void ServerLinks::Hang(ServerId server, Link& link) {
@@ -174,7 +182,7 @@ bool ServerLinks::CheckSilences(Instant now) {
     if (verdict == Patience::Verdict::kKeepWaiting) continue;
     const std::string message = DescribeSilence(server, link, now);
     if (verdict == Patience::Verdict::kWarn) {
-      LOG(WARNING) << message;
+      node_.Warn(lane_, message);
     } else {
       member_.Report({absl::DeadlineExceededError(message),
                       NodeId{Role::kServer, map_->server(server).rank()}});

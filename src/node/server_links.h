@@ -9,14 +9,14 @@
 #include "base/config.h"
 #include "base/patience.h"
 #include "node/event_loop.h"
-#include "node/member.h"
-#include "protocol/job_map.h"
+#include "node/map_exchange.h"
+#include "node/node_context.h"
 
 namespace kvstore {
 
-// A node's connections to the (other) servers of its map: through shared memory if that connects,
+// A lane's connections to the (other) servers of its map: through shared memory if that connects,
 // which it does only within a host, and otherwise through the network van. It dials again when one
-// breaks, passes maps on, and keeps the deadline of whatever is awaited. Used on the loop's thread.
+// breaks, announces maps, and keeps the deadline of whatever is awaited. Used on the loop's thread.
 class ServerLinks {
  public:
   class Owner {
@@ -36,13 +36,13 @@ class ServerLinks {
     std::optional<std::size_t> shm;
   };
 
-  // The references outlive this. `self` has rank -1 for a reader.
-  ServerLinks(const Config& config, NodeId self, EventLoop& loop, Vans vans, Member& member,
+  // The references outlive this.
+  ServerLinks(NodeContext& node, int lane, EventLoop& loop, Vans vans, MapExchange& maps,
               Owner& owner)
-      : config_(config), self_(self), loop_(loop), vans_(vans), member_(member), owner_(owner) {}
+      : node_(node), lane_(lane), loop_(loop), vans_(vans), maps_(maps), owner_(owner) {}
 
-  // To be called before anything is sent under `map`.
-  void SetMap(std::shared_ptr<const JobMap> map, Instant now);
+  // To be called when the exchange has a new map, before anything is sent under that.
+  void OnMap(Instant now);
   // Makes the attempts that are due. Returns when the next is.
   Instant KeepConnecting(Instant now);
   // Returns whether anything is awaited.
@@ -55,6 +55,7 @@ class ServerLinks {
   bool Has(Peer peer) const { return server_at_.contains(peer); }
   std::optional<Peer> PeerOf(ServerId server) const;
   bool AllUp() const;
+  bool IsSharedMemory(Peer peer) const { return peer.van == vans_.shm; }
   void NoteHeard(ServerId server, Instant now);
 
  private:
@@ -78,6 +79,7 @@ class ServerLinks {
   };
 
   void Connect(ServerId server, Link& link);
+  std::uint64_t WindowOf(ServerId server, const Link& link) const;
   void Hang(ServerId server, Link& link);
   void EndProbe(Link& link);
   void OnAttemptFailed(ServerId server, Link& link, Instant now);
@@ -86,11 +88,14 @@ class ServerLinks {
   std::string DescribeSilence(ServerId server, const Link& link, Instant now);
   std::string SelfName() const;
 
-  const Config& config_;
-  const NodeId self_;
+  NodeContext& node_;
+  const Config& config_ = node_.config;
+  const NodeId self_ = node_.self;
+  Member& member_ = node_.member;
+  const int lane_;
   EventLoop& loop_;
   const Vans vans_;
-  Member& member_;
+  MapExchange& maps_;
   Owner& owner_;
   std::shared_ptr<const JobMap> map_;
   std::map<ServerId, Link> links_;

@@ -54,6 +54,7 @@ Timeline::~Timeline() { file_ << "\n]\n"; }
 
 void Timeline::Add(const KeySpec& key, std::uint32_t block, Phase phase, Time begin, Time end,
                    int last_worker) {
+  const std::lock_guard lock(mutex_);
   if (!file_.is_open()) return;
   Track& track = TrackOf(key, block);
   begin = std::max(begin, track.end);
@@ -91,6 +92,7 @@ void Timeline::Write(std::string_view event) {
 }
 
 void Timeline::Flush() {
+  const std::lock_guard lock(mutex_);
   if (file_.is_open() && !file_.flush()) Stop("it cannot be written. Check the disk's space");
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <fstream>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -16,7 +17,7 @@
 namespace kvstore {
 
 // Writes what happens to each block of each key, as a JSON array of trace events with one on each
-// line. For one thread. A failure of the storage ends the timeline, not the job.
+// line. Thread-safe. A failure of the storage ends the timeline, not the job.
 class Timeline {
  public:
   enum class Phase { kCopy, kQueue, kNetwork, kWaiting, kUpdate };
@@ -30,7 +31,6 @@ class Timeline {
   Timeline(const Timeline&) = delete;
   Timeline& operator=(const Timeline&) = delete;
 
-  // For any thread.
   Time Now() const { return start_ + Microseconds(Clock::now().time_since_epoch()); }
 
   // A block's spans follow each other: one that begins too early is cut. `last_worker` is whom a
@@ -54,6 +54,7 @@ class Timeline {
   const std::string path_;
   const std::uint32_t process_;
   const Time start_;
+  std::mutex mutex_;
   std::ofstream file_;
   std::uint64_t bytes_ = 0;
   absl::flat_hash_map<std::pair<KeyId, std::uint32_t>, Track> tracks_;

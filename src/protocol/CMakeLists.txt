@@ -9,6 +9,7 @@ add_custom_command(
 
 kvstore_module(protocol
   SOURCES batch.cc codec.cc control.cc frame.cc job_map.cc key_spec.cc table_options.cc
+          thread_count.cc
           ${generated}/protocol/control.pb.cc
   DEPS kv_ndarray protobuf::libprotobuf-lite)
 target_include_directories(kv_protocol SYSTEM PUBLIC ${generated})

@@ -1,20 +1,14 @@
 #include "protocol/batch.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <utility>
 
-#include "base/prefetch.h"
 #include "protocol/frame.h"
 
 namespace kvstore {
 namespace {
 
-// From this size a copy costs more than a message.
-constexpr std::size_t kTravelsAlone = std::size_t{32} << 10;
-// Small enough that the receiver works on one batch while the next is packed.
-constexpr std::size_t kFullBatchBytes = std::size_t{128} << 10;
 constexpr std::size_t kFullBatchRecords = 512;
 
 struct Counts {
@@ -28,12 +22,6 @@ struct NotePrefix {
   std::uint64_t stamp;
   std::uint64_t length;
 };
-
-// Where a payload goes in a body of `size` bytes so far. An empty one takes no padding.
-std::size_t NextOffset(std::size_t size, std::size_t payload_bytes) {
-  if (payload_bytes == 0) return size;
-  return (size + kPayloadAlignment - 1) / kPayloadAlignment * kPayloadAlignment;
-}
 
 template <typename T>
 void Append(std::string& bytes, const T* items, std::size_t count = 1) {
@@ -50,13 +38,6 @@ bool Consume(std::string_view& bytes, T& item) {
 
 }  // namespace
 
-std::size_t AnswerBytes(const Record& request, const KeySpec& key) {
-  if (request.op == Op::kCountRows) return sizeof(std::int64_t);
-  if (request.op == Op::kPullRows)
-    return request.payload_bytes / sizeof(std::int64_t) * key.row_bytes();
-  return Pulls(request.op) ? key.ByteCount(request.block) : 0;
-}
-
 absl::StatusOr<Batch> Batch::Parse(std::string_view content, Buffer body) {
   const auto cut_short = [] { return absl::InvalidArgumentError("its header is cut short"); };
   Counts counts{};
@@ -72,7 +53,8 @@ absl::StatusOr<Batch> Batch::Parse(std::string_view content, Buffer body) {
     if (record.op > Op::kPatch || record.codec > Codec::kTwoBit) {
       return absl::InvalidArgumentError("an operation is unknown");
     }
-    const std::size_t offset = NextOffset(end, record.payload_bytes);
+    // An empty payload takes no padding.
+    const std::size_t offset = record.payload_bytes > 0 ? NextPayloadOffset(end) : end;
     if (offset > body.size || record.payload_bytes > body.size - offset) {
       return absl::InvalidArgumentError("its body is cut short");
     }
@@ -90,20 +72,57 @@ absl::StatusOr<Batch> Batch::Parse(std::string_view content, Buffer body) {
   return batch;
 }
 
-std::optional<Record> PeekSoleRecord(std::string_view header) {
+PeekedRecords::PeekedRecords(std::string_view header) {
   std::optional<Frame> frame = ParseFrame(header);
   Counts counts{};
-  Record record;
   if (frame && frame->version == kWireVersion && frame->kind == FrameKind::kBatch &&
-      Consume(frame->content, counts) && counts.records == 1 && Consume(frame->content, record)) {
-    return record;
+      Consume(frame->content, counts)) {
+    bytes_ = frame->content.substr(0, counts.records * sizeof(Record));
   }
-  return std::nullopt;
 }
 
-void BatchWriter::Add(Record record, Buffer payload, const std::shared_ptr<const Note>& note) {
-  const bool alone = payload.size >= kTravelsAlone;
-  if (alone && !records_.empty()) Flush();
+Record PeekedRecords::operator[](std::size_t index) const {
+  Record record;
+  std::string_view rest = bytes_.substr(index * sizeof(Record));
+  Consume(rest, record);
+  return record;
+}
+
+void BatchWriter::Add(Record record, const Buffer& payload,
+                      const std::shared_ptr<const Note>& note) {
+  if (payload.size == 0 || TravelsAlone(payload.size)) return AddInPlace(record, payload, note);
+  if (!packing_) {
+    if (body_.size > 0) Flush();
+    body_ = pool_->Take(kLongestPackedBody);
+    body_.size = 0;
+    packing_ = true;
+  }
+  const std::size_t offset = NextPayloadOffset(body_.size);
+  // A reused buffer's old contents must not leave the process in the padding.
+  std::fill(body_.data + body_.size, body_.data + offset, std::byte{0});
+  std::memcpy(body_.data + offset, payload.data, payload.size);
+  body_.size = offset + payload.size;
+  AddRecord(record, payload.size, note);
+}
+
+void BatchWriter::AddInPlace(Record record, const Buffer& payload,
+                             const std::shared_ptr<const Note>& note) {
+  if (payload.size == 0) return AddRecord(record, 0, note);
+  const bool alone = TravelsAlone(payload.size);
+  const std::size_t offset = NextPayloadOffset(body_.size);
+  if (!alone && body_.size > 0 && payload.owner == body_.owner &&
+      payload.data == body_.data + offset) {
+    body_.size = offset + payload.size;
+  } else {
+    if (alone ? !records_.empty() : body_.size > 0) Flush();
+    body_ = payload;
+  }
+  AddRecord(record, payload.size, note);
+  if (alone) Flush();
+}
+
+void BatchWriter::AddRecord(Record record, std::size_t payload_bytes,
+                            const std::shared_ptr<const Note>& note) {
   if (note) {
     const auto known = std::find(notes_.begin(), notes_.end(), note);
     record.note = static_cast<std::uint16_t>(known - notes_.begin());
@@ -112,16 +131,9 @@ void BatchWriter::Add(Record record, Buffer payload, const std::shared_ptr<const
       note_bytes_ += sizeof(NotePrefix) + note->encoded.size();
     }
   }
-  record.payload_bytes = payload.size;
+  record.payload_bytes = payload_bytes;
   records_.push_back(record);
-  body_bytes_ = NextOffset(body_bytes_, payload.size) + payload.size;
-  // It is copied when the batch is full.
-  if (!alone) PrefetchStart(payload.data, payload.size);
-  if (payload.size > 0) payloads_.push_back(std::move(payload));
-  if (alone || body_bytes_ + note_bytes_ >= kFullBatchBytes ||
-      records_.size() >= kFullBatchRecords) {
-    Flush();
-  }
+  if (body_.size + note_bytes_ >= kFullBatchBytes || records_.size() >= kFullBatchRecords) Flush();
 }
 
 void BatchWriter::Flush() {
@@ -138,29 +150,13 @@ void BatchWriter::Flush() {
     Append(header, &prefix);
     header += note->encoded;
   }
-  out_->push_back({peer_, {std::move(header), JoinPayloads()}});
+  // Many short messages may queue up, and each would hold the room of a full one.
+  if (std::exchange(packing_, false) && body_.size < kLongestPackedBody / 4)
+    body_ = pool_->CopyOf(body_);
+  out_->push_back({peer_, {std::move(header), std::exchange(body_, {})}});
   records_.clear();
   notes_.clear();
-  payloads_.clear();
   note_bytes_ = 0;
-  body_bytes_ = 0;
-}
-
-Buffer BatchWriter::JoinPayloads() {
-  if (payloads_.empty()) return {};
-  if (payloads_.size() == 1) return std::move(payloads_.front());
-  // The pool keeps some of every size that it is asked for.
-  Buffer body = pool_->Take(std::bit_ceil(body_bytes_));
-  body.size = body_bytes_;
-  std::size_t end = 0;
-  for (const Buffer& payload : payloads_) {
-    const std::size_t offset = NextOffset(end, payload.size);
-    // A reused buffer's old contents must not leave the process in the padding.
-    std::fill(body.data + end, body.data + offset, std::byte{0});
-    std::memcpy(body.data + offset, payload.data, payload.size);
-    end = offset + payload.size;
-  }
-  return body;
 }
 
 }  // namespace kvstore

@@ -12,94 +12,35 @@
 #include "absl/status/statusor.h"
 #include "base/memory.h"
 #include "kvstore/van.h"
-#include "protocol/codec.h"
-#include "protocol/key_spec.h"
+#include "protocol/record.h"
 
 namespace kvstore {
 
-// Tensor traffic is batches of records, each about one block. A client's request gets exactly one
-// answer while its connection lasts: the same record with the block's value or nothing as payload.
+// Tensor traffic is batches of records.
 //
 //   header: frame prefix, counts, Record..., (stamp, length, note)...
 //   body:   the records' payloads, each starting at a multiple of kPayloadAlignment
 
 inline constexpr std::size_t kPayloadAlignment = 8;
+// Small enough that the receiver works on one batch while the next is packed.
+inline constexpr std::size_t kFullBatchBytes = std::size_t{128} << 10;
+inline constexpr std::size_t kLongestPackedBody = kFullBatchBytes + Tuning::kTravelsAlone;
 
-enum class Op : std::uint8_t {
-  // From a client to a block's primary.
-  kInit,
-  kPull,
-  kPush,
-  kPushPull,
-  kSkip,
-  kSkipPull,
-  // Distinct ids as payload, and the answer has their rows.
-  kPullRows,
-  // Distinct ids, and then a row for each.
-  kPushRows,
-  // The answer has a partition's number of rows, as an int64.
-  kCountRows,
-  // Waits for the block's first value. A reader's also waits a moment for `version`.
-  kProbe,
-
-  // The answer of a server that is not the primary, or of a copy that cannot apply an entry.
-  kRefused,
-
-  // Entries, from a primary to a block's other copies.
-  kConfirm,  // No change.
-  kSum,      // A round, by its sum if anyone pushed. The note is a proto::Round.
-  kRowSum,   // The same for a matrix's rows, laid out as in a push.
-  kResult,   // A round, by the new value, or a partition's patch. The same note.
-  kState,    // The whole block, with the value or a last patch as payload. The note is a
-             // proto::BlockState.
-
-  // Pieces of the next kState, and no entries by themselves.
-  kArray,       // One of a block's other arrays.
-  kBeginTable,  // An empty partition. The note is a proto::RowLayout.
-  kRows,        // Records to be added to it,
-  kCandidates,  // of either kind.
-  kPatch,       // What has changed in those that it has.
-};
-
-inline bool IsRequest(Op op) { return op <= Op::kProbe; }
-inline bool IsPiece(Op op) { return op >= Op::kArray; }
-inline bool NamesRows(Op op) { return op == Op::kPullRows || op == Op::kPushRows; }
-inline bool Pushes(Op op) { return op == Op::kPush || op == Op::kPushPull || op == Op::kPushRows; }
-inline bool SendsValue(Op op) { return op == Op::kInit || Pushes(op); }
-inline bool Pulls(Op op) {
-  return op == Op::kPull || op == Op::kPushPull || op == Op::kSkipPull || op == Op::kPullRows;
+// Where the next payload goes in a body that has `size` bytes so far.
+inline std::size_t NextPayloadOffset(std::size_t size) {
+  return (size + kPayloadAlignment - 1) / kPayloadAlignment * kPayloadAlignment;
 }
-inline bool EntersRound(Op op) { return Pushes(op) || op == Op::kSkip || op == Op::kSkipPull; }
-
-struct Record {
-  KeyId key = 0;
-  // A request: how many pushes and skips of this key its rank has made before.
-  // An answer: how many of them the block has taken in. An entry: the block's mark before it.
-  std::uint64_t sequence = 0;
-  // A probe: the version that it waits for. A pull: 0, or 1 more than its bound on staleness.
-  // An answer: how many updates the block has had, or how many rows a partition has refused.
-  // An entry: the block's mark after it.
-  std::uint64_t version = 0;
-  std::uint64_t payload_bytes = 0;
-  std::uint32_t block = 0;
-  // A request: how many times all workers have met. See Replicator for an entry's.
-  // An answer: for how many microseconds a server with a timeline has held the request.
-  std::uint32_t epoch = 0;
-  // Differs each time that a record is sent, and comes back in its answer.
-  std::uint32_t ticket = 0;
-  Op op = Op::kPull;
-  // Of a push.
-  Codec codec = Codec::kNone;
-  // An index into the batch's notes.
-  std::uint16_t note = 0;
-};
-static_assert(std::has_unique_object_representations_v<Record> && sizeof(Record) == 48);
 
 // The size of the payload that answers a request.
-std::size_t AnswerBytes(const Record& request, const KeySpec& key);
+inline std::size_t AnswerBytes(const RequestRecord& request, const KeySpec& key) {
+  if (request.op == Op::kCountRows) return sizeof(std::int64_t);
+  if (request.op == Op::kPullRows)
+    return request.payload_bytes / sizeof(std::int64_t) * key.row_bytes();
+  return Pulls(request.op) ? key.ByteCount(request.block) : 0;
+}
 
 // What a request takes from its sender's window, until the server gives it back.
-inline std::uint64_t CreditFor(const Record& request, const KeySpec& key) {
+inline std::uint64_t CreditFor(const RequestRecord& request, const KeySpec& key) {
   return sizeof(Record) + std::max<std::uint64_t>(request.payload_bytes, AnswerBytes(request, key));
 }
 
@@ -130,8 +71,17 @@ struct Batch {
   }
 };
 
-// The record of a batch that has just one, read before its body arrives.
-std::optional<Record> PeekSoleRecord(std::string_view header);
+// The records of a batch whose body has yet to arrive. None if the header is not a batch's.
+class PeekedRecords {
+ public:
+  explicit PeekedRecords(std::string_view header);
+
+  std::size_t size() const { return bytes_.size() / sizeof(Record); }
+  Record operator[](std::size_t index) const;
+
+ private:
+  std::string_view bytes_;
+};
 
 // A message and the server or session that it is for.
 struct Outgoing {
@@ -144,10 +94,15 @@ struct Outgoing {
 class BatchWriter {
  public:
   // `pool` and `out`, which receives the finished messages, outlive the writer.
-  BatchWriter(int peer, BufferPool& pool, std::vector<Outgoing>& out)
-      : peer_(peer), pool_(&pool), out_(&out) {}
+  BatchWriter(int peer, BufferPool& pool, std::vector<Outgoing>& out, const Tuning& tuning = {})
+      : peer_(peer), pool_(&pool), out_(&out), travels_alone_(tuning.travels_alone) {}
 
-  void Add(Record record, Buffer payload, const std::shared_ptr<const Note>& note = {});
+  bool TravelsAlone(std::size_t payload_bytes) const { return payload_bytes >= travels_alone_; }
+
+  void Add(Record record, const Buffer& payload, const std::shared_ptr<const Note>& note = {});
+  // Copies no payload, however small. Those that lie in one buffer as they would in a body, with
+  // zeros between them, share a message.
+  void AddInPlace(Record record, const Buffer& payload, const std::shared_ptr<const Note>& note);
   void GiveCredit(std::uint64_t bytes) { credit_ += bytes; }
   void NoteStamp(std::uint64_t newest) { newest_stamp_ = newest; }
 
@@ -156,19 +111,20 @@ class BatchWriter {
   void Flush();
 
  private:
-  Buffer JoinPayloads();
+  void AddRecord(Record record, std::size_t payload_bytes, const std::shared_ptr<const Note>& note);
 
   int peer_;
   BufferPool* pool_;
   std::vector<Outgoing>* out_;
+  std::size_t travels_alone_;
   std::uint64_t credit_ = 0;
   std::uint64_t newest_stamp_ = 0;
   std::vector<Record> records_;
   std::vector<std::shared_ptr<const Note>> notes_;
   std::size_t note_bytes_ = 0;
-  // Those that are not empty.
-  std::vector<Buffer> payloads_;
-  std::size_t body_bytes_ = 0;
+  Buffer body_;
+  // The body is the writer's own, with room for a full batch.
+  bool packing_ = false;
 };
 
 }  // namespace kvstore

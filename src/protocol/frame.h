@@ -8,7 +8,7 @@
 
 namespace kvstore {
 
-inline constexpr std::uint32_t kWireVersion = 1;
+inline constexpr std::uint32_t kWireVersion = 2;
 inline constexpr std::size_t kFramePrefixBytes = 8;
 
 enum class FrameKind : std::uint8_t {

@@ -45,7 +45,9 @@ absl::StatusOr<std::shared_ptr<const JobMap>> JobMap::FromProto(const proto::Job
     return id >= 0 && id < map.servers_size() && IsLive(map.servers(id));
   };
   bool sound = map.workers_size() > 0 && map.primary_size() > 0 &&
-               map.backup_size() == map.primary_size() && map.joining_size() == map.primary_size();
+               map.backup_size() == map.primary_size() &&
+               map.joining_size() == map.primary_size() && map.lanes() > 0 &&
+               map.lanes() <= kMostLanes && map.founding_servers() > 0;
   for (int rank = 0; sound && rank < map.workers_size(); ++rank)
     sound = map.workers(rank).rank() == rank;
   for (int shard = 0; sound && shard < map.primary_size(); ++shard) {
@@ -64,9 +66,18 @@ absl::StatusOr<std::shared_ptr<const JobMap>> JobMap::FromProto(const proto::Job
   return result;
 }
 
+proto::MapNotice JobMap::notice() const {
+  proto::MapNotice notice;
+  notice.set_job_id(proto().job_id());
+  *notice.mutable_version() = proto().version();
+  return notice;
+}
+
 bool JobMap::Precedes(const proto::JobMap& map) const {
   return map.job_id() == proto().job_id() && map.workers_size() == proto().workers_size() &&
-         map.primary_size() == num_shards() && version() < kvstore::FromProto(map.version());
+         map.primary_size() == num_shards() && map.lanes() == num_lanes() &&
+         map.founding_servers() == proto().founding_servers() &&
+         version() < kvstore::FromProto(map.version());
 }
 
 absl::Status JobMap::CheckFollows(const JobMap& earlier) const {

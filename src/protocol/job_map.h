@@ -17,6 +17,10 @@ namespace kvstore {
 using ServerId = int;
 inline constexpr ServerId kNoServer = -1;
 
+// A node's work is split into lanes, which share nothing: each has its own shards and connections,
+// and talks only to the same lane of other nodes.
+inline constexpr int kMostLanes = 16;
+
 struct MapVersion {
   std::uint64_t term = 0;
   std::uint64_t number = 0;
@@ -64,6 +68,7 @@ class JobMap {
   static absl::StatusOr<std::shared_ptr<const JobMap>> FromProto(const proto::JobMap& map);
 
   const proto::JobMap& proto() const { return map_; }
+  proto::MapNotice notice() const;
   // To be sent on.
   const Message& message() const { return message_; }
   MapVersion version() const { return kvstore::FromProto(proto().version()); }
@@ -77,6 +82,12 @@ class JobMap {
   // A key's blocks go to consecutive shards, so that one large key alone loads all servers evenly.
   int ShardOf(KeyId key, std::uint32_t block) const {
     return static_cast<int>((key + block) % static_cast<std::uint64_t>(num_shards()));
+  }
+  int num_lanes() const { return proto().lanes(); }
+  // The founding servers lead consecutive shards in turn, so this loads each one's lanes evenly.
+  int LaneOfShard(int shard) const { return shard / proto().founding_servers() % num_lanes(); }
+  int LaneOf(KeyId key, std::uint32_t block) const {
+    return num_lanes() == 1 ? 0 : LaneOfShard(ShardOf(key, block));
   }
   Copies CopiesOf(KeyId key, std::uint32_t block) const {
     return kvstore::CopiesOf(proto(), ShardOf(key, block));

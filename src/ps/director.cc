@@ -146,6 +146,8 @@ void Director::Start() {
   Seat(*roster_.Find(own_incarnation_), config_.num_servers, map_);
   present_ = map_.workers_size() + map_.servers_size();
   map_.set_store_type(kJobType);
+  map_.set_lanes(1);
+  map_.set_founding_servers(config_.num_servers);
   // A Member takes only a map with a shard on a live server, so there is a seat that never leaves.
   map_.add_primary(map_.servers_size());
   map_.add_servers();

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "base/status.h"
+#include "protocol/thread_count.h"
 #include "scheduler/admission.h"
 #include "scheduler/layout.h"
 
@@ -119,7 +120,10 @@ absl::Status Coordinator::CheckHello(const proto::Hello& hello, Instant now) {
   if (!memory.has_map()) {
     return known || recovery_ ? absl::OkStatus() : CheckFitsLobby(config_, roster_, hello);
   }
-  if (memory.map().workers_size() != config_.num_workers) return OfAnotherJob();
+  if (memory.map().workers_size() != config_.num_workers ||
+      memory.map().founding_servers() != config_.num_servers) {
+    return OfAnotherJob();
+  }
   if (!recovery_) {
     KV_RETURN_IF_ERROR(JobMap::FromProto(memory.map()).status());
     recovery_.emplace(now);
@@ -141,6 +145,11 @@ void Coordinator::Start(Instant now) {
   map_.set_on_worker_death(
       static_cast<std::uint32_t>(config_.on_worker_death.value_or(WorkerPolicy::kFail)));
   SeatFounders(config_, roster_, map_);
+  int most_lanes = kMostLanes;
+  for (const Entry& node : roster_.entries()) {
+    if (node.seat) most_lanes = std::min(most_lanes, node.hello.most_lanes());
+  }
+  map_.set_lanes(LanesFor(map_, most_lanes));
   DealShards(map_, config_.tuning.num_shards, config_.num_servers);
   isolation_.NoteProgress(now);
   Publish(now);

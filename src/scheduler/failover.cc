@@ -240,7 +240,7 @@ void Coordinator::MoveOn(Instant now) {
   };
   if (!moving_ || unsettled_server_.IsAmong(map_.servers(), unsettled)) return;
 
-  moving_ = MoveShards(map_, config_.num_servers);
+  moving_ = MoveShards(map_);
   std::vector<ServerId> drained;
   for (const ServerId server : LiveServers(map_)) {
     proto::Seat& seat = *map_.mutable_servers(server);

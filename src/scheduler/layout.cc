@@ -30,7 +30,7 @@ std::uint64_t Score(int shard, int rank) {
 // the usual job exactly even.
 class Goal {
  public:
-  Goal(const proto::JobMap& map, int declared) : map_(map), scores_(declared) {
+  explicit Goal(const proto::JobMap& map) : map_(map), scores_(map.founding_servers()) {
     for (const ServerId server : LiveServers(map)) {
       if (map.servers(server).state() == proto::Seat::PRESENT) candidates_.push_back(server);
     }
@@ -103,12 +103,13 @@ void DealShards(proto::JobMap& map, int num_shards, int declared_servers) {
   for (auto* servers : {map.mutable_primary(), map.mutable_backup(), map.mutable_joining()}) {
     servers->Resize(num_shards, kNoServer);
   }
-  Goal goal(map, declared_servers);
+  map.set_founding_servers(declared_servers);
+  Goal goal(map);
   for (int shard = 0; shard < num_shards; ++shard) SetCopies(map, shard, goal.For(shard));
 }
 
-bool MoveShards(proto::JobMap& map, int declared_servers) {
-  Goal goal(map, declared_servers);
+bool MoveShards(proto::JobMap& map) {
+  Goal goal(map);
   bool changed = false;
   for (int shard = 0; shard < map.primary_size(); ++shard) {
     const Copies now = CopiesOf(map, shard);

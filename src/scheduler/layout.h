@@ -15,7 +15,7 @@ void DealShards(proto::JobMap& map, int num_shards, int declared_servers);
 
 // One step toward the goal: joining copies become whole ones, and others start to join. Every
 // server must have settled under `map`. Returns whether anything changed.
-bool MoveShards(proto::JobMap& map, int declared_servers);
+bool MoveShards(proto::JobMap& map);
 
 struct Promotion {
   int promoted = 0;

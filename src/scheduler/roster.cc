@@ -16,6 +16,7 @@ proto::Hello Essentials(const proto::Hello& hello) {
   kept.set_rank(hello.rank());
   *kept.mutable_node() = hello.node();
   kept.set_store_type(hello.store_type());
+  kept.set_most_lanes(hello.most_lanes());
   return kept;
 }
 

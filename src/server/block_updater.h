@@ -9,7 +9,7 @@
 namespace kvstore {
 
 // Changes a block's contents by a round: a primary's by the pushes, and a follower's by the entry
-// that this made of them. It fails only if a user's updater does, or memory runs out.
+// that this made of them. It fails only if a user's updater does, and throws if memory runs out.
 class BlockUpdater {
  public:
   using Pushes = std::span<const Contribution* const>;

@@ -12,31 +12,6 @@ namespace {
 
 absl::Status Malformed() { return absl::InternalError("a primary sent a malformed entry."); }
 
-class Repetition final : public UpdateQueue::Update {
- public:
-  Repetition(Target target, std::shared_ptr<const BoundSettings> settings, Op op, Buffer payload,
-             int contributors)
-      : target_(target),
-        settings_(std::move(settings)),
-        op_(op),
-        payload_(std::move(payload)),
-        contributors_(contributors) {}
-
-  absl::Status Compute(BlockUpdater& updater) override {
-    const absl::StatusOr<bool> fits =
-        updater.Repeat(target_, *settings_->rule, op_, payload_, contributors_);
-    KV_RETURN_IF_ERROR(fits.status());
-    return *fits ? absl::OkStatus() : Malformed();
-  }
-
- private:
-  Target target_;
-  std::shared_ptr<const BoundSettings> settings_;
-  Op op_;
-  Buffer payload_;
-  int contributors_;
-};
-
 }  // namespace
 
 absl::Status Follower::OnEntries(SessionId from, const Batch& batch) {
@@ -53,7 +28,7 @@ absl::Status Follower::OnEntries(SessionId from, const Batch& batch) {
     if (*applied) {
       context_.sessions.GiveCredit(from, 1);
     } else {
-      context_.sessions.Refuse({.session = from, .record = record, .credit = 1});
+      context_.sessions.Refuse(Answer{from, ReplyRecord::To(record), /*credit=*/1});
     }
   }
   return absl::OkStatus();
@@ -73,15 +48,15 @@ absl::Status Follower::TakePiece(Sessions::Session& primary, const Batch& batch,
 
 absl::StatusOr<bool> Follower::Apply(Sessions::Session& primary, const Batch& batch,
                                      std::size_t index) {
-  const Record& record = batch.records[index];
+  const auto record = batch.records[index].As<EntryRecord>();
   Pieces pieces = {std::exchange(primary.arrays, {})};
   if (record.op == Op::kState)
     pieces.partition = primary.partitions.extract({record.key, record.block});
-  if (record.version == 0 && record.epoch != 0) primary.partitions.clear();
+  if (record.ends_copying != 0) primary.partitions.clear();
   if (record.op < Op::kConfirm) return Malformed();
   // No block has mark 0, and a key is unknown only if it is a scratch key that has been replaced.
   StoredKey* key = directory_.Find(record.key);
-  if (record.version == 0 || (key == nullptr && IsScratch(record.key))) return true;
+  if (record.mark_after == 0 || (key == nullptr && IsScratch(record.key))) return true;
   if (key == nullptr || record.block >= key->spec->num_blocks()) return Malformed();
   // The sender gets this server's map before the confirmation, and so knows not to rely on it.
   const Copies copies = context_.map->CopiesOf(record.key, record.block);
@@ -89,17 +64,16 @@ absl::StatusOr<bool> Follower::Apply(Sessions::Session& primary, const Batch& ba
 
   const Target target = directory_.FindOrAdd(*key, record.block);
   Block& block = *target.block;
-  updates_.SettleIfQueued(block);
-  if (record.op != Op::kState && block.mark != record.sequence &&
-      !block.RollBackTo(record.sequence)) {
-    return block.partition && block.mark - record.version <= record.epoch;
+  if (record.op != Op::kState && block.mark != record.mark_before &&
+      !block.RollBackTo(record.mark_before)) {
+    return block.partition && block.mark - record.mark_after <= record.marks_since;
   }
   block.undo.clear();
   if (record.op == Op::kConfirm) return true;
   if (record.note >= batch.notes.size()) return Malformed();
   KV_RETURN_IF_ERROR(record.op == Op::kState ? ApplyState(target, batch, index, std::move(pieces))
                                              : ApplyRound(target, batch, index));
-  block.mark = record.version;
+  block.mark = record.mark_after;
   return true;
 }
 
@@ -137,15 +111,10 @@ absl::Status Follower::ApplyRound(Target target, const Batch& batch, std::size_t
 
   ++block.version;
   if (!context_.HasRounds(target.spec())) block.settings = settings;
-  Repetition update(target, settings.bound, record.op, batch.Payload(index), round.contributors());
-  const bool splits = record.op == Op::kSum && settings.bound->rule->traits().built_in;
-  // The confirmation may overtake it. That is safe, since every use of the block settles it first.
-  if (!splits && updates_.Takes(record.payload_bytes)) {
-    updates_.Add(block, std::make_unique<Repetition>(std::move(update)));
-  } else {
-    updates_.RunNow(update);
-  }
-  return absl::OkStatus();
+  const absl::StatusOr<bool> fits = updater_.Repeat(target, *settings.bound->rule, record.op,
+                                                    batch.Payload(index), round.contributors());
+  KV_RETURN_IF_ERROR(fits.status());
+  return *fits ? absl::OkStatus() : Malformed();
 }
 
 absl::Status Follower::ApplyState(Target target, const Batch& batch, std::size_t index,

@@ -3,16 +3,16 @@
 #include <optional>
 #include <vector>
 
+#include "server/block_updater.h"
 #include "server/key_directory.h"
-#include "server/update_queue.h"
 
 namespace kvstore {
 
 // A backup's or joining copy's side of replication: applies a primary's entries, and confirms them.
 class Follower {
  public:
-  Follower(ShardContext& context, KeyDirectory& directory, UpdateQueue& updates)
-      : context_(context), directory_(directory), updates_(updates) {}
+  Follower(ShardContext& context, KeyDirectory& directory, BlockUpdater& updater)
+      : context_(context), directory_(directory), updater_(updater) {}
 
   // Fails if the batch is malformed or cannot be applied; the copy is then of no more use.
   absl::Status OnEntries(SessionId from, const Batch& batch);
@@ -42,7 +42,7 @@ class Follower {
 
   ShardContext& context_;
   KeyDirectory& directory_;
-  UpdateQueue& updates_;
+  BlockUpdater& updater_;
   // The batch's notes, as far as they have been needed.
   std::vector<std::optional<ParsedRound>> rounds_;
 };

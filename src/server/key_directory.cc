@@ -28,6 +28,7 @@ StoredKey& KeyDirectory::Add(std::shared_ptr<const KeySpec> spec, Instant now) {
   StoredKey*& key = by_id_[spec->id()];
   if (key != nullptr) return *key;
   key = named_.emplace_back(std::make_unique<StoredKey>(StoredKey{std::move(spec)})).get();
+  if (context_.map->LaneOf(key->spec->id(), 0) == context_.lane) ++begun_here_;
   for (Waiter& waiter : waiters_) waiter.patience.NoteProgress(now);
   AnswerWaiters();
   return *key;

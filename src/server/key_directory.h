@@ -11,9 +11,9 @@
 
 namespace kvstore {
 
-// A server's keys. Rank 0 makes a key by introducing it, and the other workers wait here to find
-// it. Every server hears of every key, from workers and from other servers, even with none of its
-// blocks.
+// The keys of one lane of a server. Rank 0 makes a key by introducing it, and the other workers
+// wait for it in the lane of its first block. A lane hears of every key that has a block in that
+// lane of any server, from workers and from other servers.
 class KeyDirectory {
  public:
   explicit KeyDirectory(ShardContext& context) : context_(context) {}
@@ -43,6 +43,8 @@ class KeyDirectory {
 
   // In the order that they came, and without the scratch key.
   const std::vector<std::unique_ptr<StoredKey>>& named() const { return named_; }
+  // So that each key counts in one lane.
+  std::size_t CountKeysThatBeginHere() const { return begun_here_; }
   const StoredKey* scratch() const { return scratch_.get(); }
 
   template <typename Visitor>
@@ -71,6 +73,7 @@ class KeyDirectory {
 
   ShardContext& context_;
   std::vector<std::unique_ptr<StoredKey>> named_;
+  std::size_t begun_here_ = 0;
   std::unique_ptr<StoredKey> scratch_;
   absl::flat_hash_map<KeyId, StoredKey*> by_id_;
   std::list<Waiter> waiters_;

@@ -11,24 +11,25 @@ namespace {
 
 // In dist_ssp, how many turns of the epoch every worker must have taken before a pull is answered.
 std::uint64_t TurnsNeeded(const Block& block, const Request& request) {
-  const Record& pull = request.record;
-  if (pull.version == 0 || request.rank < 0 || !Pulls(pull.op)) return 0;
+  const RequestRecord& pull = request.record;
+  if (pull.max_staleness == kAnyStaleness || request.rank < 0 || !Pulls(pull.op)) return 0;
   // A restarted worker can be at an earlier step than its predecessor had pushed here.
   const std::uint64_t taken = block.taken[request.rank];
   const std::uint64_t ahead =
       taken - std::min(taken, pull.sequence + (EntersRound(pull.op) ? 1 : 0));
   const std::uint64_t turns = block.clocks.TurnsOf(pull.epoch, request.rank);
-  return turns - std::min(turns, ahead + (pull.version - 1));
+  const std::uint64_t own = turns - std::min(turns, ahead);
+  return own - std::min(own, pull.max_staleness);
 }
 
 }  // namespace
 
 Primary::Primary(ShardContext& context, KeyDirectory& directory, Replicator& replicator,
-                 UpdateQueue& updates)
+                 BlockUpdater& updater)
     : context_(context),
       directory_(directory),
       replicator_(replicator),
-      updates_(updates),
+      updater_(updater),
       // Far from other servers' marks, and from wrapping to 0.
       last_mark_(context.map->server(context.self).node().incarnation() >> 1) {}
 
@@ -43,7 +44,7 @@ void Primary::Read(Target target, Request request, Instant now) {
 
 bool Primary::MustWait(Target target, const Request& request) const {
   if (!target.block->filled()) return true;
-  if (request.record.op == Op::kProbe) return target.block->version < request.record.version;
+  if (request.record.op == Op::kProbe) return target.block->version < request.record.min_version;
   const std::uint64_t needed = TurnsNeeded(*target.block, request);
   for (int rank = 0; needed > 0 && rank < context_.num_workers(); ++rank) {
     if (Straggles(target, request.record.epoch, rank, needed)) return true;
@@ -77,22 +78,23 @@ void Primary::OnDuplicate(Target target, Request request, Instant now) {
 
 void Primary::Confirm(Target target, const Request& request) {
   const Block& block = *target.block;
-  Replicator::Answer answer = AnswerTo(request, target);
+  Answer answer = AnswerTo(request, target);
   // No round closes without a synchronous worker, so even a deposed primary has its newest value.
   // Anyone else must hear from the followers that this server is still the primary.
   if (request.rank >= 0 && context_.HasRounds(target.spec()) && replicator_.IsConfirmed(block)) {
-    return context_.sessions.Answer(answer.request, std::move(answer.payload));
+    return context_.sessions.Send(answer);
   }
   replicator_.Commit(target, {.op = Op::kConfirm, .before = block.mark}, {std::move(answer)});
 }
 
-Replicator::Answer Primary::AnswerTo(Request request, Target target) {
+Answer Primary::AnswerTo(const Request& request, Target target) {
   const Block& block = *target.block;
-  Buffer payload = ReadFor(request, target, context_.pool);
-  request.payload = {};
-  if (request.rank >= 0) request.record.sequence = block.taken[request.rank];
-  request.record.version = block.partition ? block.partition->counters().refusals : block.version;
-  return {std::move(request), std::move(payload)};
+  Answer answer = Answer::To(request);
+  answer.payload = ReadFor(request, target, context_.pool);
+  if (request.rank >= 0) answer.record.taken = block.taken[request.rank];
+  answer.record.version = block.version;
+  if (block.partition) answer.record.refused_rows = block.partition->counters().refusals;
+  return answer;
 }
 
 void Primary::OnChanged(Target target) {
@@ -147,89 +149,41 @@ void Primary::Load(Target target, SavedBlock saved, std::function<void(bool)> do
   OnChanged(target);
 }
 
-class Primary::RoundUpdate final : public UpdateQueue::Update {
- public:
-  RoundUpdate(Primary& primary, Target target, std::span<const Contribution> round, Instant now)
-      : primary_(primary), target_(target), round_(round), now_(now) {}
-
-  void KeepRound() {
-    kept_.assign(round_.begin(), round_.end());
-    round_ = kept_;
-  }
-
-  void Begin() override {
-    Block& block = *target_.block;
-    const KeySpec& spec = target_.spec();
-    // Only a scratch key has no first value.
-    if (!block.filled()) {
-      block.parameter.emplace(spec.dtype(), spec.ElementCount(block.index), nullptr,
-                              primary_.context_.pool);
-    }
-    is_copied_ = primary_.replicator_.HasFollowers(target_) || (block.partition && block.lagging);
-    if (is_copied_ && block.partition) undo_ = &block.undo.emplace_back(Undo{block});
-    for (const Contribution& contribution : round_) {
-      if (contribution.settings) pushes_.push_back(&contribution);
-    }
-    facts_ = {primary_.ChooseSettings(target_, round_), static_cast<int>(pushes_.size())};
-    entry_.before = block.mark;
-  }
-
-  absl::Status Compute(BlockUpdater& updater) override {
-    if (pushes_.empty()) return absl::OkStatus();
-    if (timeline() != nullptr) begun_ = timeline()->Now();
-    absl::Status applied = updater.Apply(target_, *facts_.settings.bound->rule, pushes_,
-                                         is_copied_ ? &entry_ : nullptr,
-                                         undo_ != nullptr ? &undo_->changes.emplace() : nullptr);
-    if (timeline() != nullptr) ended_ = timeline()->Now();
-    return applied;
-  }
-
-  void Finish() override {
-    if (begun_ != 0) AddSpans();
-    primary_.Conclude(target_, round_, facts_, entry_, is_copied_, now_);
-  }
-
- private:
-  Timeline* timeline() const { return primary_.context_.timeline; }
-
-  void AddSpans() const {
-    const auto [first, last] = std::ranges::minmax_element(round_, {}, &Request::arrived);
-    const std::uint32_t block = target_.block->index;
-    timeline()->Add(target_.spec(), block, Timeline::Phase::kWaiting, first->arrived, last->arrived,
-                    last->rank);
-    timeline()->Add(target_.spec(), block, Timeline::Phase::kQueue, last->arrived, begun_);
-    timeline()->Add(target_.spec(), block, Timeline::Phase::kUpdate, begun_, ended_);
-  }
-
-  Primary& primary_;
-  const Target target_;
-  std::span<const Contribution> round_;
-  const Instant now_;
-  std::vector<Contribution> kept_;
-  absl::InlinedVector<const Contribution*, 16> pushes_;
-  bool is_copied_ = false;
-  Undo* undo_ = nullptr;
-  RoundFacts facts_;
-  Entry entry_{.op = Op::kSum};
-  Timeline::Time begun_ = 0;
-  Timeline::Time ended_ = 0;
-};
-
 void Primary::Apply(Target target, std::span<const Contribution> round, Instant now) {
-  updates_.SettleIfQueued(*target.block);
-  std::size_t bytes = 0;
-  for (const Contribution& each : round) bytes += each.payload.size;
-  const auto splits = [](const Contribution& each) {
-    return !each.settings || (each.settings->rule->traits().built_in &&
-                              !NamesRows(each.record.op) && each.record.codec == Codec::kNone);
-  };
-  if (!updates_.Takes(bytes) || std::ranges::all_of(round, splits)) {
-    RoundUpdate update(*this, target, round, now);
-    return updates_.RunNow(update);
+  Block& block = *target.block;
+  const KeySpec& spec = target.spec();
+  // Only a scratch key has no first value.
+  if (!block.filled())
+    block.parameter.emplace(spec.dtype(), spec.ElementCount(block.index), nullptr, context_.pool);
+  const bool is_copied = replicator_.HasFollowers(target) || (block.partition && block.lagging);
+  Undo* undo = is_copied && block.partition ? &block.undo.emplace_back(Undo{block}) : nullptr;
+  absl::InlinedVector<const Contribution*, 16> pushes;
+  for (const Contribution& contribution : round) {
+    if (contribution.settings) pushes.push_back(&contribution);
   }
-  auto update = std::make_unique<RoundUpdate>(*this, target, round, now);
-  update->KeepRound();
-  updates_.Add(*target.block, std::move(update));
+  RoundFacts facts = {ChooseSettings(target, round), static_cast<int>(pushes.size())};
+  Entry entry{.op = Op::kSum, .before = block.mark};
+  if (!pushes.empty()) {
+    const Timeline::Time begun = context_.timeline != nullptr ? context_.timeline->Now() : 0;
+    absl::Status applied =
+        updater_.Apply(target, *facts.settings.bound->rule, pushes, is_copied ? &entry : nullptr,
+                       undo != nullptr ? &undo->changes.emplace() : nullptr);
+    if (!applied.ok()) return context_.FailHere(std::move(applied));
+    if (context_.timeline != nullptr) AddSpans(target, round, begun);
+  }
+  Conclude(target, round, facts, entry, is_copied, now);
+}
+
+void Primary::AddSpans(Target target, std::span<const Contribution> round,
+                       Timeline::Time begun) const {
+  using enum Timeline::Phase;
+  Timeline& timeline = *context_.timeline;
+  const Timeline::Time ended = timeline.Now();
+  const auto [first, last] = std::ranges::minmax_element(round, {}, &Request::arrived);
+  const std::uint32_t block = target.block->index;
+  timeline.Add(target.spec(), block, kWaiting, first->arrived, last->arrived, last->rank);
+  timeline.Add(target.spec(), block, kQueue, last->arrived, begun);
+  timeline.Add(target.spec(), block, kUpdate, begun, ended);
 }
 
 void Primary::Conclude(Target target, std::span<const Contribution> round, RoundFacts& facts,
@@ -335,7 +289,7 @@ void Primary::CheckWaits(Instant now, std::set<SessionId>& waiting) {
       key.waiting_reads -= std::erase_if(each.waiting, [&](const Request& request) {
         // "Nothing newer" needs no confirmation: the reader asks again.
         const bool expired = request.rank < 0 && request.record.op == Op::kProbe;
-        if (expired) context_.sessions.Answer(AnswerTo(request, target).request, {});
+        if (expired) context_.sessions.Send(AnswerTo(request, target));
         return expired || context_.sessions.Find(request.session) == nullptr;
       });
       for (const Request& request : each.waiting) {
@@ -370,7 +324,7 @@ void Primary::CheckStall(Target target, const Request& request, Instant now) {
                         "Make every worker Push or Skip each key every step, or Join when it runs "
                         "out of data; or raise KVSTORE_STALENESS or KVSTORE_TIMEOUT.",
                         key.Label(), request.rank, waited, DescribeRanks(Role::kWorker, slow),
-                        request.record.version - 1)};
+                        request.record.max_staleness)};
   });
 }
 

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "checkpoint/writer.h"
+#include "server/block_updater.h"
 #include "server/replicator.h"
-#include "server/update_queue.h"
 
 namespace kvstore {
 
@@ -20,7 +20,7 @@ namespace kvstore {
 class Primary {
  public:
   Primary(ShardContext& context, KeyDirectory& directory, Replicator& replicator,
-          UpdateQueue& updates);
+          BlockUpdater& updater);
 
   // Waits if the block has no value yet, none as new as a reader's probe
   // asks for, or one that is too stale for a pull.
@@ -40,7 +40,6 @@ class Primary {
   void CheckWaits(Instant now, std::set<SessionId>& waiting);
 
  private:
-  class RoundUpdate;
   using Ranks = absl::InlinedVector<int, 8>;
   // What makes a proto::Round.
   struct RoundFacts {
@@ -69,12 +68,13 @@ class Primary {
   // Whether a pull that needs so many turns of each worker waits for this one.
   bool Straggles(Target target, std::uint32_t epoch, int rank, std::uint64_t needed) const;
   void CheckStall(Target target, const Request& request, Instant now);
-  Replicator::Answer AnswerTo(Request request, Target target);
+  Answer AnswerTo(const Request& request, Target target);
+  void AddSpans(Target target, std::span<const Contribution> round, Timeline::Time begun) const;
 
   ShardContext& context_;
   KeyDirectory& directory_;
   Replicator& replicator_;
-  UpdateQueue& updates_;
+  BlockUpdater& updater_;
   std::uint64_t last_mark_;
   // Most rounds are like the last, and can share its note.
   RoundFacts last_facts_;

@@ -42,8 +42,7 @@ void Replicator::Commit(Target target, Entry entry, Answers answers,
   if (target.block->lagging && target.block->partition) NoteForTableCopy(target, entry);
   if (!HasFollowers(target)) {
     target.block->undo.clear();
-    for (Answer& answer : answers)
-      context_.sessions.Answer(answer.request, std::move(answer.payload));
+    for (const Answer& answer : answers) context_.sessions.Send(answer);
     if (done) done(true);
     return;
   }
@@ -86,21 +85,20 @@ void Replicator::Append(ServerId server, Link& link, Unconfirmed unconfirmed, Ta
   const std::uint32_t generation = link.unconfirmed.emplace_back(std::move(unconfirmed)).generation;
   if (!link.writer) return;
   IntroduceKeys(server, link);
-  // A confirmation of no block is never refused. One with an epoch ends all partitions' pieces.
-  if (target.block == nullptr)
-    return link.writer->Add({.epoch = generation, .ticket = link.last_ticket, .op = Op::kConfirm},
-                            {});
-  Record record{.key = target.spec().id(),
-                .sequence = entry.before,
-                .version = target.block->mark,
-                .block = target.block->index,
-                .ticket = link.last_ticket,
-                .op = entry.op};
+  EntryRecord record{.ticket = link.last_ticket, .ends_copying = generation != 0};
+  // A confirmation of no block is never refused.
+  if (target.block == nullptr) return link.writer->Add(record, {});
+  record.key = target.spec().id();
+  record.block = target.block->index;
+  record.op = entry.op;
+  record.mark_before = entry.before;
+  record.mark_after = entry.op == Op::kState ? target.block->mark : entry.after;
   if (entry.op == Op::kState) return WriteState(link, record, *target.block);
-  const std::uint64_t ahead = std::exchange(record.version, entry.after) - entry.after;
   // Otherwise the older mark is an earlier primary's.
-  if (ahead <= std::numeric_limits<std::uint32_t>::max())
-    record.epoch = static_cast<std::uint32_t>(ahead);
+  if (const std::uint64_t since = target.block->mark - entry.after;
+      since <= std::numeric_limits<std::uint32_t>::max()) {
+    record.marks_since = since;
+  }
   link.writer->Add(record, entry.payload, entry.note);
 }
 
@@ -125,7 +123,7 @@ void Replicator::OnRefused(ServerId server, Link& link, Unconfirmed refused) {
   Append(server, link, std::move(refused), target, entry);
 }
 
-void Replicator::WriteState(Link& link, Record record, const Block& block) {
+void Replicator::WriteState(Link& link, const EntryRecord& record, const Block& block) {
   BatchWriter& writer = *link.writer;
   proto::BlockState state;
   state.mutable_taken()->Add(block.taken.begin(), block.taken.end());
@@ -152,7 +150,7 @@ void Replicator::WriteState(Link& link, Record record, const Block& block) {
     std::ranges::for_each(image.state, write_array);
     payload = image.value;
   }
-  writer.Add(record, std::move(payload), std::make_shared<Note>(Note{state.SerializeAsString()}));
+  writer.Add(record, payload, std::make_shared<Note>(Note{state.SerializeAsString()}));
 }
 
 void Replicator::IntroduceKeys(ServerId server, Link& link) {
@@ -245,10 +243,10 @@ void Replicator::Finish(Held& held, bool confirmed) {
     --block->unconfirmed;
     if (confirmed) block->ForgetUndoBefore(held.entry.after);
   }
-  for (Answer& answer : held.answers) {
-    confirmed ? context_.sessions.Answer(answer.request, std::move(answer.payload))
-              : context_.sessions.Refuse(answer.request);
+  for (const Answer& answer : held.answers) {
+    confirmed ? context_.sessions.Send(answer) : context_.sessions.Refuse(answer);
   }
+  held.answers.clear();
   if (held.done) held.done(confirmed);
 }
 
@@ -297,7 +295,7 @@ void Replicator::PlanCopies(const JobMap& earlier) {
 
 void Replicator::OnLinkUp(ServerId server, std::uint64_t window) {
   Link& link = links_.at(server);
-  link.writer.emplace(server, context_.pool, context_.effects.to_servers);
+  link.writer.emplace(server, context_.pool, context_.effects.to_servers, context_.config.tuning);
   link.window = 2 * window;
   link.keys_introduced = 0;
   link.scratch_introduced.reset();
@@ -319,17 +317,13 @@ bool Replicator::Awaits(ServerId server) const {
   return !link.unconfirmed.empty() || link.settled_in != generation_;
 }
 
-bool Replicator::AddWaiting(std::set<SessionId>& sessions) const {
-  bool loading = false;
+void Replicator::AddWaiting(std::set<SessionId>& sessions) const {
   for (const auto& [server, link] : links_) {
     for (const Unconfirmed& unconfirmed : link.unconfirmed) {
       if (!unconfirmed.held) continue;
-      loading |= unconfirmed.held->done != nullptr;
-      for (const Answer& answer : unconfirmed.held->answers)
-        sessions.insert(answer.request.session);
+      for (const Answer& answer : unconfirmed.held->answers) sessions.insert(answer.session);
     }
   }
-  return loading;
 }
 
 bool Replicator::settled() const {

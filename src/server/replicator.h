@@ -21,15 +21,11 @@ namespace kvstore {
 // sends its newer map before any confirmation.
 //
 // An entry that may have been lost is replaced by the whole block. A partition is too large for
-// that, so its entries are kept and sent again. Their `epoch` then says how far the block's mark
-// has moved on, which lets a follower tell those that it has had.
+// that, so its entries are kept and sent again. They then say how far the block's mark has moved
+// on, which lets a follower tell those that it has had.
 class Replicator {
  public:
-  // What a client will be told: the block as it was right after its request.
-  struct Answer {
-    Request request;
-    Buffer payload;
-  };
+  // Each has the block as it was right after its request.
   using Answers = absl::InlinedVector<Answer, 2>;
 
   Replicator(ShardContext& context, KeyDirectory& directory);
@@ -54,8 +50,8 @@ class Replicator {
   void Flush();
 
   bool Awaits(ServerId server) const;
-  // Adds the sessions whose answers it holds. Returns whether it holds up a load.
-  bool AddWaiting(std::set<SessionId>& sessions) const;
+  // Adds the sessions whose answers it holds.
+  void AddWaiting(std::set<SessionId>& sessions) const;
   // Under this map, the joining copies are filled and every other server has confirmed all that was
   // sent before it.
   bool settled() const;
@@ -109,7 +105,7 @@ class Replicator {
               const Entry& entry);
   Target TargetOf(const Unconfirmed& unconfirmed);
   void OnRefused(ServerId server, Link& link, Unconfirmed refused);
-  void WriteState(Link& link, Record record, const Block& block);
+  void WriteState(Link& link, const EntryRecord& record, const Block& block);
   void NoteForTableCopy(Target target, const Entry& entry);
   void IntroduceKeys(ServerId server, Link& link);
   void CopyMore(ServerId server, Link& link);

@@ -27,7 +27,7 @@ const char* FaultOfPush(const KeySpec& key, Op op, const Rule* rule) {
   return nullptr;
 }
 
-const char* FaultOfRows(const KeySpec& key, const Record& record, const Buffer& payload) {
+const char* FaultOfRows(const KeySpec& key, const RequestRecord& record, const Buffer& payload) {
   std::span<const std::int64_t> ids = IdsIn(payload);
   if (Pushes(record.op)) {
     const auto rows = PackedRows::Parse(payload, WireTypeOf(key, record.codec), key.row_width());
@@ -41,8 +41,8 @@ const char* FaultOfRows(const KeySpec& key, const Record& record, const Buffer& 
 
 }  // namespace
 
-const char* FaultOf(const KeySpec& key, int rank, const Record& record, const Buffer& payload,
-                    const Rule* rule) {
+const char* FaultOf(const KeySpec& key, int rank, const RequestRecord& record,
+                    const Buffer& payload, const Rule* rule) {
   const Op op = record.op;
   if (!IsRequest(op)) return "it is no request";
   if (rank < 0 && (IsScratch(key.id()) || SendsValue(op) || EntersRound(op))) {

@@ -7,7 +7,7 @@ namespace kvstore {
 
 SessionId Sessions::Open(Role role, int seat) {
   ++last_id_;
-  sessions_.emplace(last_id_, Session{role, seat, BatchWriter(last_id_, pool_, out_)});
+  sessions_.emplace(last_id_, Session{role, seat, BatchWriter(last_id_, pool_, out_, tuning_)});
   return last_id_;
 }
 
@@ -20,20 +20,21 @@ void Sessions::Send(SessionId to, const proto::Control& message) {
   if (sessions_.contains(to)) out_.push_back({to, Encode(message)});
 }
 
-void Sessions::Answer(const Request& request, Buffer payload) {
-  BatchWriter* writer = WriterTo(request.session);
+void Sessions::Send(const Answer& answer) {
+  BatchWriter* writer = WriterTo(answer.session);
   if (writer == nullptr) return;
-  writer->GiveCredit(request.credit);
+  writer->GiveCredit(answer.credit);
   writer->NoteStamp(newest_stamp_);
-  Record answer = request.record;
-  const Timeline::Time held = timeline_ != nullptr ? timeline_->Now() - request.arrived : 0;
-  answer.epoch = static_cast<std::uint32_t>(std::min<Timeline::Time>(held, UINT32_MAX));
-  writer->Add(answer, std::move(payload));
+  ReplyRecord reply = answer.record;
+  const Timeline::Time held = timeline_ != nullptr ? timeline_->Now() - answer.arrived : 0;
+  reply.held_us = static_cast<std::uint32_t>(std::min<Timeline::Time>(held, UINT32_MAX));
+  writer->Add(reply, answer.payload);
 }
 
-void Sessions::Refuse(Request request) {
-  request.record.op = Op::kRefused;
-  Answer(request, {});
+void Sessions::Refuse(Answer answer) {
+  answer.record.op = Op::kRefused;
+  answer.payload = {};
+  Send(answer);
 }
 
 void Sessions::GiveCredit(SessionId to, std::uint64_t credit) {

@@ -20,13 +20,27 @@ struct Request {
   SessionId session = 0;
   // -1 for a reader.
   int rank = -1;
-  Record record;
+  RequestRecord record;
   // Not yet given back.
   std::uint64_t credit = 0;
   // While credit is owed, it still lies where the van put it.
   Buffer payload;
   // If there is a timeline.
   Timeline::Time arrived = 0;
+};
+
+// What a client, or a primary, is to be told.
+struct Answer {
+  static Answer To(const Request& request) {
+    return {request.session, ReplyRecord::To(request.record), request.credit, request.arrived};
+  }
+
+  SessionId session = 0;
+  ReplyRecord record;
+  // Those of the request.
+  std::uint64_t credit = 0;
+  Timeline::Time arrived = 0;
+  Buffer payload;
 };
 
 // Partitions that are arriving in pieces, by key and block.
@@ -46,8 +60,9 @@ class Sessions {
   };
 
   // These outlive this. `timeline` may be null.
-  Sessions(BufferPool& pool, std::vector<Outgoing>& out, const Timeline* timeline)
-      : pool_(pool), out_(out), timeline_(timeline) {}
+  Sessions(BufferPool& pool, std::vector<Outgoing>& out, const Timeline* timeline,
+           const Tuning& tuning)
+      : pool_(pool), out_(out), timeline_(timeline), tuning_(tuning) {}
 
   SessionId Open(Role role, int seat);
   void Close(SessionId id) { sessions_.erase(id); }
@@ -56,9 +71,10 @@ class Sessions {
 
   // These do nothing for a session that has closed.
   void Send(SessionId to, const proto::Control& message);
-  void Answer(const Request& request, Buffer payload);
+  void Send(const Answer& answer);
   // The client is to ask the block's primary.
-  void Refuse(Request request);
+  void Refuse(Answer answer);
+  void Refuse(const Request& request) { Refuse(Answer::To(request)); }
   void GiveCredit(SessionId to, std::uint64_t credit);
 
   void NoteStamp(std::uint64_t stamp) { newest_stamp_ = std::max(newest_stamp_, stamp); }
@@ -73,6 +89,7 @@ class Sessions {
   BufferPool& pool_;
   std::vector<Outgoing>& out_;
   const Timeline* timeline_;
+  const Tuning& tuning_;
   std::map<SessionId, Session> sessions_;
   SessionId last_id_ = 0;
   std::vector<SessionId> unflushed_;

@@ -33,10 +33,12 @@ struct ShardEffects {
 
 // What the parts of one ShardStore share.
 struct ShardContext {
-  ShardContext(const Config& job_config, ServerId id, std::shared_ptr<const JobMap> first_map,
-               const Registry& registry, BufferPool memory, Timeline* spans)
+  ShardContext(const Config& job_config, ServerId id, int own_lane,
+               std::shared_ptr<const JobMap> first_map, const Registry& registry, BufferPool memory,
+               Timeline* spans)
       : config(job_config),
         self(id),
+        lane(own_lane),
         map(std::move(first_map)),
         rules(registry),
         pool(std::move(memory)),
@@ -98,6 +100,7 @@ struct ShardContext {
 
   const Config& config;
   const ServerId self;
+  const int lane;
   std::shared_ptr<const JobMap> map;
   RuleCache rules;
   BufferPool pool;
@@ -109,7 +112,7 @@ struct ShardContext {
   // If there is one. It is the only clock here, and decides nothing.
   Timeline* const timeline;
   ShardEffects effects;
-  Sessions sessions{pool, effects.to_sessions, timeline};
+  Sessions sessions{pool, effects.to_sessions, timeline, config.tuning};
 };
 
 }  // namespace kvstore

@@ -17,7 +17,6 @@ constexpr Duration kSlowestKeepAlive = std::chrono::seconds(1);
 }  // namespace
 
 void ShardStore::SetMap(std::shared_ptr<const JobMap> map, Instant now) {
-  updates_.Settle();
   const std::shared_ptr<const JobMap> earlier = std::exchange(context_.map, std::move(map));
   context_.attendance.SetMap(*context_.map);
   replicator_.OnMap(*earlier);
@@ -74,7 +73,7 @@ absl::Status ShardStore::OnRequests(SessionId from, int rank, const Batch& batch
   for (const Note& note : batch.notes) context_.sessions.NoteStamp(note.stamp);
   const Timeline::Time arrived = context_.timeline != nullptr ? context_.timeline->Now() : 0;
   for (std::size_t i = 0; i < keys.size() && !context_.effects.failure; ++i) {
-    const Record& record = batch.records[i];
+    const auto record = batch.records[i].As<RequestRecord>();
     Contribution request{{from, rank, record, CreditFor(record, *keys[i]->spec), {}, arrived}};
     if (!context_.Leads(record.key, record.block)) {
       context_.sessions.Refuse(request);
@@ -92,9 +91,10 @@ absl::Status ShardStore::OnRequests(SessionId from, int rank, const Batch& batch
 
 absl::StatusOr<StoredKey*> ShardStore::Check(int rank, const Batch& batch, std::size_t index,
                                              const Settings& settings) {
-  const Record& record = batch.records[index];
+  const auto record = batch.records[index].As<RequestRecord>();
   StoredKey* key = directory_.Find(record.key);
-  if (key == nullptr || record.block >= key->spec->num_blocks()) {
+  if (key == nullptr || record.block >= key->spec->num_blocks() ||
+      context_.map->LaneOf(record.key, record.block) != context_.lane) {
     return absl::NotFoundError("there is no such block");
   }
   const Rule* rule = record.note < settings.size() ? settings[record.note]->rule.get() : nullptr;
@@ -108,8 +108,7 @@ absl::StatusOr<StoredKey*> ShardStore::Check(int rank, const Batch& batch, std::
 
 void ShardStore::Serve(Target target, Contribution request, Instant now) {
   const Block& block = *target.block;
-  updates_.SettleIfQueued(block);
-  const Record& record = request.record;
+  const RequestRecord& record = request.record;
   if (record.op == Op::kInit && !block.filled()) return primary_.Fill(target, request, now);
   if (!EntersRound(record.op)) return primary_.Read(target, request, now);
 
@@ -138,8 +137,8 @@ absl::StatusOr<Buffer> ShardStore::Place(SessionId from, std::string_view header
                             "fewer rows in a call, or raise KVSTORE_SERVER_MEMORY there.",
                             size, Describe(Role::kServer, self), self.node().memory())));
   }
-  const std::optional<Record> record = PeekSoleRecord(header);
-  const StoredKey* key = record ? directory_.Find(record->key) : nullptr;
+  const PeekedRecords records(header);
+  const StoredKey* key = records.size() == 1 ? directory_.Find(records[0].key) : nullptr;
   if (key == nullptr) return Buffer{};
   // A half type's sums and state are twice its size, and a push may name any number of rows.
   const bool plausible = size <= 2 * key->spec->ByteCount(0) || key->spec->has_rows();
@@ -152,13 +151,11 @@ absl::Status ShardStore::Reject(SessionId from, absl::Status why) {
 }
 
 void ShardStore::Flush() {
-  updates_.Settle();
   replicator_.Flush();
   context_.sessions.Flush();
 }
 
 absl::Status ShardStore::OnControl(SessionId from, const proto::Control& message, Instant now) {
-  updates_.Settle();
   const Sessions::Session& session = *context_.sessions.Find(from);
   if (message.has_introduce()) {
     const absl::Status known = directory_.Introduce(message.introduce(), now);
@@ -242,11 +239,10 @@ void ShardStore::CheckStalls(Instant now) {
       now + std::min({config.timeout / 8, config.heartbeat_timeout / 8, kSlowestKeepAlive});
   proto::Control notice;
   notice.mutable_waiting()->set_missing(warned ? warnings.back() : "");
-  const bool loading = replicator_.AddWaiting(waiting);
+  replicator_.AddWaiting(waiting);
   for (const auto& [id, session] : context_.sessions.all()) {
     if (waiting.contains(id) ||
-        (session.role == Role::kWorker &&
-         (loading || rounds_.Waits(session.seat) || directory_.Waits(id)))) {
+        (session.role == Role::kWorker && (rounds_.Waits(session.seat) || directory_.Waits(id)))) {
       context_.sessions.Send(id, notice);
     }
   }
@@ -267,7 +263,7 @@ proto::Heartbeat ShardStore::standing() const {
 
 proto::Vitals ShardStore::vitals() const {
   proto::Vitals vitals;
-  vitals.set_keys(directory_.named().size());
+  vitals.set_keys(directory_.CountKeysThatBeginHere());
   vitals.set_rounds(context_.rounds);
   vitals.set_updates(context_.updates);
   *vitals.mutable_lookout() = context_.lookout.seen();
@@ -287,8 +283,17 @@ std::vector<std::shared_ptr<const KeySpec>> ShardStore::Keys() const {
   return keys;
 }
 
-std::vector<SavedBlock> ShardStore::Snapshot() {
-  updates_.Settle();
+std::vector<int> ShardStore::LedShards() const {
+  const JobMap& map = *context_.map;
+  std::vector<int> shards;
+  for (int shard = 0; shard < map.num_shards(); ++shard) {
+    if (map.proto().primary(shard) == context_.self && map.LaneOfShard(shard) == context_.lane)
+      shards.push_back(shard);
+  }
+  return shards;
+}
+
+std::vector<SavedBlock> ShardStore::Snapshot() const {
   std::vector<SavedBlock> blocks;
   for (const auto& key : directory_.named()) {
     for (const auto& [index, block] : key->blocks) {
@@ -301,17 +306,19 @@ std::vector<SavedBlock> ShardStore::Snapshot() {
 }
 
 void ShardStore::Load(std::vector<SavedBlock> blocks, Instant now, std::function<void(bool)> done) {
-  updates_.Settle();
   struct Count {
     std::function<void(bool)> done;
     std::size_t left;
     bool confirmed = true;
   };
-  const auto count =
-      [tally = std::make_shared<Count>(Count{std::move(done), blocks.size() + 1})](bool confirmed) {
-        tally->confirmed &= confirmed;
-        if (--tally->left == 0) tally->done(tally->confirmed);
-      };
+  ++loads_;
+  const auto count = [this, tally = std::make_shared<Count>(
+                                Count{std::move(done), blocks.size() + 1})](bool confirmed) {
+    tally->confirmed &= confirmed;
+    if (--tally->left > 0) return;
+    --loads_;
+    tally->done(tally->confirmed);
+  };
   for (SavedBlock& saved : blocks) {
     if (!context_.Leads(saved.key->id(), saved.block)) {
       count(false);

@@ -12,14 +12,15 @@
 
 namespace kvstore {
 
-// A server's logic, with no I/O and no clock: messages, maps and the time go in, effects come out.
-// It checks what arrives, and hands it to the part whose business it is.
+// The logic of one lane of a server, with no I/O and no clock: messages, maps and the time go in,
+// effects come out. It checks what arrives, and hands it to the part whose business it is.
 class ShardStore {
  public:
   // `config` and `timeline` outlive the store.
   ShardStore(const Config& config, ServerId self, std::shared_ptr<const JobMap> map,
-             const Registry& registry, BufferPool pool = {}, Timeline* timeline = nullptr)
-      : context_(config, self, std::move(map), registry, std::move(pool), timeline) {}
+             const Registry& registry, int lane = 0, BufferPool pool = {},
+             Timeline* timeline = nullptr)
+      : context_(config, self, lane, std::move(map), registry, std::move(pool), timeline) {}
 
   const std::shared_ptr<const JobMap>& map() const { return context_.map; }
   // The caller has sent it on, and has closed the sessions of the nodes that it drops.
@@ -45,8 +46,7 @@ class ShardStore {
   // Also tells the clients that wait here that this server is not the one that is stuck.
   void CheckStalls(Instant now);
 
-  // Carries out the updates that are queued, and moves what was waiting for company into the
-  // effects.
+  // Moves what was waiting for company into the effects.
   void Flush();
   // The caller empties them.
   ShardEffects& effects() { return context_.effects; }
@@ -56,11 +56,14 @@ class ShardStore {
   proto::Vitals vitals() const;
   bool AllWorkersGone() const;
 
-  // For checkpoints: the named keys, and snapshots of the blocks that this server leads.
+  // For checkpoints: the named keys, and the shards that this lane leads and snapshots of their
+  // blocks.
   std::vector<std::shared_ptr<const KeySpec>> Keys() const;
-  std::vector<SavedBlock> Snapshot();
+  std::vector<int> LedShards() const;
+  std::vector<SavedBlock> Snapshot() const;
   // `done` is told whether every block was this server's to change, and has been confirmed.
   void Load(std::vector<SavedBlock> blocks, Instant now, std::function<void(bool)> done);
+  bool loading() const { return loads_ > 0; }
 
  private:
   using Settings = std::vector<std::shared_ptr<const BoundSettings>>;
@@ -80,12 +83,12 @@ class ShardStore {
   ShardContext context_;
   KeyDirectory directory_{context_};
   Replicator replicator_{context_, directory_};
-  UpdateQueue updates_{context_,
-                       UpdateThreads(context_.config, *context_.map, context_.self, UsableCores())};
-  Follower follower_{context_, directory_, updates_};
-  Primary primary_{context_, directory_, replicator_, updates_};
+  BlockUpdater updater_{context_.pool};
+  Follower follower_{context_, directory_, updater_};
+  Primary primary_{context_, directory_, replicator_, updater_};
   Rounds rounds_{context_, directory_, primary_};
   Instant next_keep_alive_;
+  int loads_ = 0;
   // Reported once a tick, or the scheduler would hear of each worker from each server.
   bool has_new_goodbyes_ = false;
 };

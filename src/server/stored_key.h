@@ -76,9 +76,6 @@ struct Block : Tally {
   // than being sent the partition.
   std::vector<Undo> undo;
 
-  // An update is in the UpdateQueue.
-  bool queued = false;
-
   // What only the primary has.
   std::optional<Round> open;
   // Reads that wait for the first value, for a newer one, or for a slow worker.

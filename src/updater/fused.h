@@ -138,6 +138,8 @@ struct StoreSum {
 // The GPU's loop. The first `packs` iterations take a Pack each, and the rest one element each.
 template <typename T, typename Sink>
 struct FusedKernel {
+  static constexpr bool kJoinsLaunches = true;
+
   Terms<T> terms;
   Sink sink;
   std::int64_t packs;

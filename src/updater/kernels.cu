@@ -6,7 +6,7 @@
 
 namespace kvstore {
 
-#define KV_STEP_KERNEL(T, ...) KV_CUDA_KERNEL(FusedKernel<T, ApplyStep<T, __VA_ARGS__>>)
+#define KV_STEP_KERNEL(T, ...) KV_CUDA_JOINING_KERNEL(FusedKernel<T, ApplyStep<T, __VA_ARGS__>>)
 
 #define KV_OPTIMIZER_KERNELS(T)                    \
   KV_STEP_KERNEL(T, AddStep<T>);                   \
@@ -25,9 +25,9 @@ KV_OPTIMIZER_KERNELS(double);
 KV_STEP_KERNEL(std::uint32_t, AddStep<std::uint32_t>);
 KV_STEP_KERNEL(std::uint64_t, AddStep<std::uint64_t>);
 
-#define KV_REDUCTION_KERNELS(Stored)                              \
-  KV_CUDA_KERNEL(FusedKernel<SumType<Stored>, StoreSum<Stored>>); \
-  KV_CUDA_KERNEL(PickExtreme<Stored, false>);                     \
+#define KV_REDUCTION_KERNELS(Stored)                                      \
+  KV_CUDA_JOINING_KERNEL(FusedKernel<SumType<Stored>, StoreSum<Stored>>); \
+  KV_CUDA_KERNEL(PickExtreme<Stored, false>);                             \
   KV_CUDA_KERNEL(PickExtreme<Stored, true>)
 KV_REDUCTION_KERNELS(float);
 KV_REDUCTION_KERNELS(double);

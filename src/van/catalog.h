@@ -22,8 +22,10 @@ std::unique_ptr<Van> MakeZmqVan(const std::string& secret = "");
 // Between processes of one host. Listen ignores its argument and returns a random name. Connecting
 // to it from another host, network namespace or user fails at once, which is how callers find out.
 std::unique_ptr<Van> MakeShmVan();
-// The same, but the peers read bodies that lie in `arena` in place. It may be null.
-std::unique_ptr<Van> MakeLendingShmVan(std::shared_ptr<SharedArena> arena);
+// The same, but the peers read bodies that lie in `arena` in place. It may be null. The van of a
+// later lane is made here too, since it can have an arena of its own: its Listen takes lane 0's
+// name.
+std::unique_ptr<Van> MakeLendingShmVan(std::shared_ptr<SharedArena> arena, int lane = 0);
 
 class VanCatalog {
  public:

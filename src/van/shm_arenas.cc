@@ -4,11 +4,13 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <map>
 #include <thread>
 #include <utility>
 
+#include "base/host_region.h"
 #include "base/status.h"
 #include "van/incoming_body.h"
 #include "van/poller.h"
@@ -18,9 +20,13 @@ namespace {
 
 // For each connection. It bounds what the loss of a frozen peer withdraws.
 constexpr std::size_t kMostLentBytes = std::size_t{8} << 20;
-// Windows overlap by a body's length, so that each body lies within one.
-constexpr std::size_t kWindowStep = std::size_t{256} << 20;
-constexpr std::size_t kWindowBytes = kWindowStep + kLongestLentBody;
+// The receiver maps an arena in parts of this size, which do not overlap: a GPU pins a page once.
+constexpr std::size_t kWindowBytes = std::size_t{64} << 20;
+
+bool CanBeLent(std::uint64_t offset, std::size_t size) {
+  return size <= kLongestLentBody && offset % IncomingBody::kAlignment == 0 &&
+         offset % kWindowBytes + size <= kWindowBytes;
+}
 
 }  // namespace
 
@@ -29,11 +35,9 @@ ArenaLender::~ArenaLender() {
 }
 
 std::optional<std::uint64_t> ArenaLender::OffsetOf(const Buffer& body) {
-  if (!arena_ || body.size < SharedArena::kSmallestShared || body.size > kLongestLentBody ||
-      lent_bytes_ + body.size > kMostLentBytes)
-    return std::nullopt;
+  if (!arena_ || body.size == 0 || lent_bytes_ + body.size > kMostLentBytes) return std::nullopt;
   const std::optional<std::uint64_t> offset = arena_->OffsetOf(body);
-  if (!offset || *offset % IncomingBody::kAlignment != 0) return std::nullopt;
+  if (!offset || !CanBeLent(*offset, body.size)) return std::nullopt;
   if (!peer_has_file_) peer_has_file_ = Catching([&] { socket_->SendFile(arena_->file()); }).ok();
   return peer_has_file_ ? offset : std::nullopt;
 }
@@ -50,14 +54,10 @@ void ArenaLender::EndLoansUpTo(std::uint64_t position) {
 }
 
 struct ArenaView::Windows {
-  ~Windows() {
-    for (const auto& [number, window] : mapped) munmap(window, kWindowBytes);
-  }
-
   // If the peer has died, this frees all of its memory, which a failover must not wait for.
   static void Delete(Windows* windows) {
     std::unique_ptr<Windows> doomed(windows);
-    if (doomed->file_bytes <= kWindowStep) return;
+    if (doomed->file_bytes <= 4 * kWindowBytes) return;
     Catching([&] { std::thread([doomed = std::move(doomed)] {}).detach(); }).IgnoreError();
   }
 
@@ -73,26 +73,29 @@ struct ArenaView::Windows {
 
   UniqueFd file;
   std::uint64_t file_bytes = 0;
-  std::map<std::uint64_t, void*> mapped;
+  std::map<std::uint64_t, std::shared_ptr<HostRegion>> mapped;
 };
 
 Buffer ArenaView::At(std::uint64_t offset, std::size_t size) {
   if (!windows_) windows_ = {new Windows{socket_->TakeLaterFile()}, Windows::Delete};
-  if (size > kLongestLentBody || offset % IncomingBody::kAlignment != 0 ||
-      !windows_->Has(offset, size)) {
+  if (!CanBeLent(offset, size) || !windows_->Has(offset, size)) {
     throw Error(ErrorCode::kUnavailable,
                 "the peer names shared memory that has not come. Run one version of kvstore on "
                 "every node, and check the limit on open files (ulimit -n).");
   }
-  const std::uint64_t begin = offset - offset % kWindowStep;
+  const std::uint64_t begin = offset - offset % kWindowBytes;
   auto window = windows_->mapped.find(begin);
   if (window == windows_->mapped.end()) {
     void* mapped = mmap(nullptr, kWindowBytes, PROT_READ, MAP_SHARED, windows_->file.get(),
                         static_cast<off_t>(begin));
     if (mapped == MAP_FAILED) ThrowExhausted("map a peer's memory", errno);
-    window = windows_->mapped.emplace(begin, mapped).first;
+    auto region = HostRegion::Declare({static_cast<std::byte*>(mapped), kWindowBytes, false},
+                                      {mapped, [](void* gone) { munmap(gone, kWindowBytes); }});
+    window = windows_->mapped.emplace(begin, std::move(region)).first;
   }
-  return {static_cast<std::byte*>(window->second) + (offset - begin), size, windows_};
+  HostRegion& region = *window->second;
+  region.backed_bytes = std::min<std::uint64_t>(kWindowBytes, windows_->file_bytes - begin);
+  return {region.layout.begin + (offset - begin), size, windows_};
 }
 
 }  // namespace kvstore

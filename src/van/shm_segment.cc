@@ -6,6 +6,7 @@
 
 #include <cerrno>
 
+#include "base/host_region.h"
 #include "kvstore/error.h"
 #include "van/poller.h"
 
@@ -28,7 +29,9 @@ RingMemory MapRing(int file, std::size_t offset) {
   std::shared_ptr<void> owner(base, [](void* mapped) { munmap(mapped, kSpan); });
   std::byte* data = base + kControlBytes;
   MapOrThrow(data + kRingBytes, kRingBytes, MAP_SHARED | MAP_FIXED, file, offset + kControlBytes);
-  return {reinterpret_cast<RingControl*>(base), data, std::move(owner)};
+  return {reinterpret_cast<RingControl*>(base), data,
+          HostRegion::Declare({data, kRingBytes, /*writable=*/true, /*mirrored=*/true},
+                              std::move(owner))};
 }
 
 }  // namespace

@@ -74,11 +74,6 @@ bool IsSameUser(int socket) {
   return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
 }
 
-std::string RandomName() {
-  std::random_device random;
-  return absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
-}
-
 [[noreturn]] void ThrowUnreachable(const std::string& cause) {
   throw Error(ErrorCode::kUnavailable,
               absl::StrCat("cannot reach the peer through shared memory: ", cause,
@@ -156,8 +151,13 @@ void ShmSocket::Close() {
   socket_ = UniqueFd();
 }
 
-ShmListener::ShmListener() : name_(RandomName()), socket_(OpenSocket()), spare_(OpenSocket()) {
-  const AbstractAddress address(name_);
+std::string RandomShmName() {
+  std::random_device random;
+  return absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
+}
+
+ShmListener::ShmListener(const std::string& name) : socket_(OpenSocket()), spare_(OpenSocket()) {
+  const AbstractAddress address(name);
   if (bind(fd(), address.get(), address.size()) != 0 || listen(fd(), kBacklog) != 0) {
     throw Error(ErrorCode::kUnavailable,
                 absl::StrCat("cannot listen on a Unix socket: ", ErrnoText(errno),

@@ -43,20 +43,20 @@ class ShmSocket {
   UniqueFd later_file_;
 };
 
-// Listens at a random name in the abstract namespace, which leaves nothing on disk.
+std::string RandomShmName();
+
+// Listens at a name in the abstract namespace, which leaves nothing on disk.
 class ShmListener {
  public:
   // Throws Error.
-  ShmListener();
+  explicit ShmListener(const std::string& name);
 
-  const std::string& name() const { return name_; }
   int fd() const { return socket_.get(); }
 
   // Null if nobody waits, or the one who did was turned away.
   std::shared_ptr<ShmSocket> Accept();
 
  private:
-  std::string name_;
   UniqueFd socket_;
   UniqueFd spare_;  // Given up to turn a peer away when descriptors have run out.
 };

@@ -50,20 +50,21 @@ struct ShmLink {
 
 class ShmVan final : public Van {
  public:
-  explicit ShmVan(std::shared_ptr<SharedArena> arena) : arena_(std::move(arena)) {}
+  ShmVan(std::shared_ptr<SharedArena> arena, int lane) : arena_(std::move(arena)), lane_(lane) {}
 
-  std::string Listen(const std::string& /*address*/) override {
+  std::string Listen(const std::string& address) override {
     CHECK(!listener_) << "Listen was called twice";
-    listener_.emplace();
+    std::string name = lane_ == 0 ? RandomShmName() : address;
+    listener_.emplace(OfThisLane(name));
     listener_watch_.emplace(poller_, listener_->fd(), kListenerTag);
-    return listener_->name();
+    return name;
   }
 
   Connection Connect(const std::string& address) override {
     ShmLink& link = AddLink();
     link.shown = true;
     try {
-      Attach(link, ShmSocket::Connect(address));
+      Attach(link, ShmSocket::Connect(OfThisLane(address)));
       const UniqueFd file = ShmSegment::CreateFile();
       ShmSegment segment = ShmSegment::Map(file.get());
       link.socket->SendFile(file.get());
@@ -112,6 +113,10 @@ class ShmVan final : public Van {
   }
 
  private:
+  std::string OfThisLane(const std::string& name) const {
+    return lane_ == 0 ? name : name + "." + std::to_string(lane_);
+  }
+
   ShmLink& AddLink() {
     ShmLink& link = *links_.emplace_back(std::make_unique<ShmLink>(++last_connection_));
     by_connection_.emplace(link.connection, &link);
@@ -231,6 +236,7 @@ class ShmVan final : public Van {
   }
 
   const std::shared_ptr<SharedArena> arena_;
+  const int lane_;
   Poller poller_;
   BufferPool pool_;
   std::optional<ShmListener> listener_;
@@ -246,8 +252,8 @@ class ShmVan final : public Van {
 
 std::unique_ptr<Van> MakeShmVan() { return MakeLendingShmVan(nullptr); }
 
-std::unique_ptr<Van> MakeLendingShmVan(std::shared_ptr<SharedArena> arena) {
-  return std::make_unique<ShmVan>(std::move(arena));
+std::unique_ptr<Van> MakeLendingShmVan(std::shared_ptr<SharedArena> arena, int lane) {
+  return std::make_unique<ShmVan>(std::move(arena), lane);
 }
 
 }  // namespace kvstore

@@ -11,7 +11,6 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "van/address.h"
-#include "van/tcp_wire.h"
 
 namespace kvstore {
 namespace {
@@ -38,14 +37,31 @@ void Say(TcpSocket& socket, TcpMark mark) {
 TcpListener::Silent::Silent(TcpSocket accepted, Poller& poller)
     : socket(std::move(accepted)), watch(std::in_place, poller, socket.fd(), socket.fd()) {}
 
-TcpListener::TcpListener(const std::string& address)
+TcpListener::Callers::Callers() : event_(MakeEvent()) {}
+
+void TcpListener::Callers::Add(TcpSocket caller) {
+  const std::lock_guard lock(mutex_);
+  sockets_.push_back(std::move(caller));
+  any_ = true;
+  eventfd_write(event_.get(), 1);
+}
+
+std::vector<TcpSocket> TcpListener::Callers::Take() {
+  const std::lock_guard lock(mutex_);
+  eventfd_t count = 0;
+  eventfd_read(event_.get(), &count);
+  any_ = false;
+  return std::exchange(sockets_, {});
+}
+
+TcpListener::TcpListener(const std::string& address, const std::shared_ptr<Callers>& first_lane)
     : socket_(TcpSocket::Listen(ParseListenAddress(address))),
       address_(socket_.LocalAddress().ToString()),
       stop_event_(MakeEvent()),
       socket_watch_(poller_, socket_.fd(), socket_.fd()),
       stop_watch_(poller_, stop_event_.get(), stop_event_.get()),
       spare_(MakeEvent()),
-      callers_event_(MakeEvent()) {
+      lanes_{first_lane} {
   try {
     thread_ = std::thread([this] { Run(); });
   } catch (const std::system_error& error) {
@@ -60,12 +76,9 @@ TcpListener::~TcpListener() {
   thread_.join();
 }
 
-std::vector<TcpSocket> TcpListener::TakeCallers() {
+void TcpListener::OpenLane(int lane, const std::shared_ptr<Callers>& callers) {
   const std::lock_guard lock(mutex_);
-  eventfd_t count = 0;
-  eventfd_read(callers_event_.get(), &count);
-  has_callers_ = false;
-  return std::exchange(callers_, {});
+  lanes_.at(lane) = callers;
 }
 
 void TcpListener::Run() {
@@ -119,15 +132,19 @@ void TcpListener::CheckSilent(Poller::Tag tag) {
   // It has made room for another since it was found ready.
   if (found == silent_.end()) return;
   Silent& silent = *found->second;
-  char first = 0;
+  std::uint8_t first = 0;
   iovec part = {&first, 1};
   const TcpSocket::Moved peeked = silent.socket.Read({&part, 1}, MSG_PEEK);
   if (peeked.bytes > 0) {
     silent.watch.reset();
+    const bool names_lane = first > kTcpLaneByte && first < kTcpLaneByte + kMostTcpLanes;
+    const int lane = names_lane ? first - kTcpLaneByte : 0;
     const std::lock_guard lock(mutex_);
-    callers_.push_back(std::move(silent.socket));
-    has_callers_ = true;
-    eventfd_write(callers_event_.get(), 1);
+    std::shared_ptr<Callers> callers = lanes_[lane].lock();
+    if (callers && names_lane) silent.socket.Read({&part, 1});
+    // Lane 0 refuses what is for a lane that this node lacks, as it does any stranger.
+    if (!callers) callers = lanes_.front().lock();
+    if (callers) callers->Add(std::move(silent.socket));
   }
   if (peeked.bytes == 0 && !peeked.end) return;
   silent_.erase(found);

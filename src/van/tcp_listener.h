@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -13,6 +14,7 @@
 #include "van/lobby.h"
 #include "van/poller.h"
 #include "van/tcp_socket.h"
+#include "van/tcp_wire.h"
 
 namespace kvstore {
 
@@ -21,19 +23,36 @@ namespace kvstore {
 // probes would fill its backlog, and the node would then seem to be cut off.
 class TcpListener {
  public:
-  // Throws Error.
-  explicit TcpListener(const std::string& address);
+  // One lane's connections that have something to read. Thread-safe.
+  class Callers {
+   public:
+    // Throws Error.
+    Callers();
+
+    // Readable while there are any.
+    int fd() const { return event_.get(); }
+    // Makes no system call.
+    bool any() const { return any_.load(std::memory_order_relaxed); }
+    void Add(TcpSocket caller);
+    std::vector<TcpSocket> Take();
+
+   private:
+    std::mutex mutex_;
+    std::vector<TcpSocket> sockets_;
+    std::atomic<bool> any_ = false;
+    UniqueFd event_;
+  };
+
+  // `first_lane` is open from the start. Throws Error.
+  TcpListener(const std::string& address, const std::shared_ptr<Callers>& first_lane);
   ~TcpListener();
   TcpListener(const TcpListener&) = delete;
   TcpListener& operator=(const TcpListener&) = delete;
 
   const std::string& address() const { return address_; }
 
-  // Readable while there are callers: connections with something to read.
-  int fd() const { return callers_event_.get(); }
-  // Makes no system call.
-  bool HasCallers() const { return has_callers_.load(std::memory_order_relaxed); }
-  std::vector<TcpSocket> TakeCallers();
+  // The lane's connections go to `callers` while that lives.
+  void OpenLane(int lane, const std::shared_ptr<Callers>& callers);
 
  private:
   struct Silent {
@@ -62,9 +81,7 @@ class TcpListener {
   RareLog refusals_{kRefusedConnection};
 
   std::mutex mutex_;
-  std::vector<TcpSocket> callers_;
-  std::atomic<bool> has_callers_ = false;
-  UniqueFd callers_event_;
+  std::array<std::weak_ptr<Callers>, kMostTcpLanes> lanes_;
 
   std::thread thread_;
 };

@@ -55,6 +55,11 @@ void TcpSender::Add(Message message) {
 }
 
 TcpSocket::Moved TcpSender::WriteTo(TcpSocket& socket) {
+  if (lane_byte_ != 0) {
+    iovec part = {&lane_byte_, 1};
+    if (const TcpSocket::Moved said = socket.Write({&part, 1}); said.bytes == 0) return said;
+    lane_byte_ = 0;
+  }
   Gather gather(front_offset_);
   for (auto& [prefix, message] : queue_) {
     gather.Add(&prefix, sizeof(prefix));
@@ -81,11 +86,23 @@ std::span<std::byte> TcpAssembler::Room() {
   return {};
 }
 
+std::size_t TcpAssembler::ReadAhead(std::size_t most) const {
+  if (!last_body_placed_) return most;
+  if (body_) return sizeof(prefix_);
+  if (prefix_size_ < sizeof(prefix_)) return sizeof(prefix_) - prefix_size_;
+  const std::size_t next_prefix = prefix_.body_size == 0 ? sizeof(prefix_) : 0;
+  return std::min(most, prefix_.header_size - header_.size() + next_prefix);
+}
+
 std::optional<Message> TcpAssembler::Feed(std::span<const std::byte>& bytes, Placer place) {
   if (!fault_.empty() || !FeedPrefix(bytes) || !FeedHeader(bytes)) return {};
   Message message;
   if (const std::size_t size = prefix_.body_size; size > 0) {
-    if (!body_) body_.emplace(size, place(header_, size), pool_);
+    if (!body_) {
+      Buffer placed = place(header_, size);
+      last_body_placed_ = placed.size > 0;
+      body_.emplace(size, std::move(placed), pool_);
+    }
     if (!FeedBody(bytes)) return {};
     message.body = std::move(*body_).Take();
     body_.reset();

@@ -18,6 +18,10 @@ namespace kvstore {
 // Queues messages, and writes many of them in one call, from where they lie.
 class TcpSender {
  public:
+  TcpSender() = default;
+  // For a dialer.
+  explicit TcpSender(int lane) : lane_byte_(lane > 0 ? kTcpLaneByte + lane : 0) {}
+
   void Add(Message message);
 
   std::size_t unsent_bytes() const { return unsent_bytes_; }
@@ -33,6 +37,8 @@ class TcpSender {
     Message message;
   };
 
+  // Not 0 until it has been written.
+  std::uint8_t lane_byte_ = 0;
   std::deque<Entry> queue_;
   std::size_t front_offset_ = 0;
   std::size_t unsent_bytes_ = 0;
@@ -54,6 +60,9 @@ class TcpAssembler {
 
   // Where the next bytes can be read to directly: a body's rest, or nowhere.
   std::span<std::byte> Room();
+  // How much to read beyond that, at most `most`, and then to Feed. While bodies are being placed
+  // it stops short of the next one, which would otherwise be copied on its way there.
+  std::size_t ReadAhead(std::size_t most) const;
   void NoteFilled(std::size_t count) {
     if (body_) body_->NoteFilled(count);
   }
@@ -75,6 +84,7 @@ class TcpAssembler {
   std::size_t prefix_size_ = 0;
   std::string header_;
   std::optional<IncomingBody> body_;
+  bool last_body_placed_ = false;
   std::string fault_;
   int greetings_left_ = 0;
   std::size_t greeting_bytes_ = 0;

@@ -20,8 +20,8 @@
 namespace kvstore {
 namespace {
 
-// Each read takes this much beyond the body that it fills, so that many small messages, or a body's
-// end and the next header, cost one system call. Only these bytes are copied again.
+// A read takes up to this much beyond the body that it fills, so that many small messages, or a
+// body's end and the next header, cost one system call. Only these bytes are copied again.
 constexpr std::size_t kReadAheadBytes = std::size_t{16} << 10;
 
 // For each connection, in one Poll.
@@ -78,18 +78,26 @@ bool Write(TcpLink& link) {
 
 class TcpVan final : public Van {
  public:
-  explicit TcpVan(bool guarded) : guarded_(guarded) {}
+  TcpVan(bool guarded, int lane) : guarded_(guarded), lane_(lane) {}
 
   std::string Listen(const std::string& address) override {
     CHECK(!listener_) << "Listen was called twice";
-    listener_.emplace(address);
-    listener_watch_.emplace(poller_, listener_->fd(), kListenerTag);
+    listener_ = std::make_shared<TcpListener>(address, ExpectCallers());
     return listener_->address();
+  }
+
+  std::unique_ptr<Van> MakeLane(int lane) override {
+    if (lane >= kMostTcpLanes) return nullptr;
+    auto van = std::make_unique<TcpVan>(guarded_, lane);
+    van->listener_ = listener_;
+    if (listener_) listener_->OpenLane(lane, van->ExpectCallers());
+    return van;
   }
 
   Connection Connect(const std::string& address) override {
     const std::shared_ptr<TcpLink> link = AddLink();
     link->shown = true;
+    link->sender = TcpSender(lane_);
     try {
       link->peer = ParseAddress(address);
       link->dialer = std::make_unique<TcpDialer>(link->peer, poller_, link->connection);
@@ -116,7 +124,7 @@ class TcpVan final : public Van {
 
   bool Poll(Receiver& receiver) override {
     bool worked = WriteGathered();
-    if (listener_ && listener_->HasCallers()) AdmitCallers();
+    if (callers_ && callers_->any()) AdmitCallers();
     // A node whose peers all use shared memory pays for no system call here.
     if (!links_.empty()) {
       for (const Poller::Tag tag : poller_.Ready()) {
@@ -138,6 +146,12 @@ class TcpVan final : public Van {
     Connection connection;
     std::string reason;
   };
+
+  const std::shared_ptr<TcpListener::Callers>& ExpectCallers() {
+    callers_ = std::make_shared<TcpListener::Callers>();
+    callers_watch_.emplace(poller_, callers_->fd(), kListenerTag);
+    return callers_;
+  }
 
   std::shared_ptr<TcpLink> AddLink() {
     auto link = std::make_shared<TcpLink>(++last_connection_, pool_);
@@ -187,7 +201,7 @@ class TcpVan final : public Van {
   }
 
   void AdmitCallers() {
-    for (TcpSocket& socket : listener_->TakeCallers()) {
+    for (TcpSocket& socket : callers_->Take()) {
       const std::shared_ptr<TcpLink> link = AddLink();
       link->peer = socket.PeerAddress().value_or(Endpoint{.host = "a peer"});
       if (guarded_) link->assembler.ExpectGreetings(kGreetings, kMaxGreetingBytes);
@@ -238,7 +252,8 @@ class TcpVan final : public Van {
     std::size_t bytes = 0;
     for (int i = 0; i < kReadsPerTurn && bytes < kBytesPerTurn && !link.forgotten; ++i) {
       const std::span<std::byte> room = link.assembler.Room();
-      std::array<iovec, 2> parts = {{{room.data(), room.size()}, {ahead_.data(), ahead_.size()}}};
+      const std::size_t ahead = link.assembler.ReadAhead(ahead_.size());
+      std::array<iovec, 2> parts = {{{room.data(), room.size()}, {ahead_.data(), ahead}}};
       const TcpSocket::Moved read = link.socket->Read(parts);
       if (read.end) {
         Lose(link, ExplainEnd(link, *read.end));
@@ -248,7 +263,7 @@ class TcpVan final : public Van {
       const std::size_t direct = std::min(read.bytes, room.size());
       link.assembler.NoteFilled(direct);
       Deliver(link, std::span(ahead_).first(read.bytes - direct), receiver);
-      if (read.bytes < room.size() + ahead_.size()) break;
+      if (read.bytes < room.size() + ahead) break;
     }
     return bytes > 0;
   }
@@ -269,10 +284,13 @@ class TcpVan final : public Van {
   }
 
   const bool guarded_;
+  const int lane_;
   Poller poller_;
   BufferPool pool_;
-  std::optional<TcpListener> listener_;
-  std::optional<Poller::Watch> listener_watch_;
+  // All lanes share it.
+  std::shared_ptr<TcpListener> listener_;
+  std::shared_ptr<TcpListener::Callers> callers_;
+  std::optional<Poller::Watch> callers_watch_;
   absl::flat_hash_map<Connection, std::shared_ptr<TcpLink>> links_;
   Connection last_connection_ = kListenerTag;
   std::vector<Connection> gathering_;
@@ -284,6 +302,6 @@ class TcpVan final : public Van {
 
 }  // namespace
 
-std::unique_ptr<Van> MakeTcpVan(bool guarded) { return std::make_unique<TcpVan>(guarded); }
+std::unique_ptr<Van> MakeTcpVan(bool guarded) { return std::make_unique<TcpVan>(guarded, 0); }
 
 }  // namespace kvstore

@@ -5,7 +5,8 @@
 #include <cstdint>
 
 // The tcp van's bytes. The listener speaks first, with one TcpMark. After that each side sends
-// messages: a TcpPrefix, the header and the body.
+// messages: a TcpPrefix, the header and the body. A dialer of any lane but the first puts one more
+// byte before its first message, so that all lanes can share a port.
 
 namespace kvstore {
 
@@ -15,6 +16,10 @@ using TcpMark = std::array<char, 4>;
 inline constexpr TcpMark kTcpWelcome = {'K', 'V', 'W', 1};
 inline constexpr TcpMark kTcpOutOfDescriptors = {'K', 'V', 'D', 1};
 inline constexpr TcpMark kTcpMessage = {'K', 'V', 'M', 1};
+
+// Plus the lane's number, which is less than kMostTcpLanes.
+inline constexpr std::uint8_t kTcpLaneByte = 0x80;
+inline constexpr int kMostTcpLanes = 64;
 
 // How ZeroMQ's own greeting starts.
 inline constexpr char kZmqFirstByte = '\xff';

@@ -49,7 +49,9 @@ class Backend {
 
   // For distinct keys. Returns them as they are stored, which may be split in another way.
   virtual absl::StatusOr<KeySpecs> Init(std::span<const NewKey> keys) = 0;
-  virtual absl::StatusOr<std::shared_ptr<Completion>> Start(const Call& call) = 0;
+  // One transfer of all the calls, which differ only in their keys, arrays and settings. It may
+  // move from their keys and settings. Only a sole call has several arrays in a list.
+  virtual absl::StatusOr<std::shared_ptr<Completion>> Start(std::span<Call> calls) = 0;
   virtual absl::Status WaitAll() = 0;
 
   virtual absl::Status Join() = 0;
@@ -77,7 +79,8 @@ inline absl::Status StoreIsClosed() {
 }
 
 // With `on_gpus`, a key moves to a GPU at its first transfer of GPU arrays.
-std::unique_ptr<Backend> MakeLocalBackend(const Registry& registry, bool on_gpus, Duration timeout);
+std::unique_ptr<Backend> MakeLocalBackend(const Registry& registry, bool on_gpus, Duration timeout,
+                                          int threads);
 
 // Blocks until the job has started.
 absl::StatusOr<std::unique_ptr<Backend>> MakeDistBackend(const std::string& type,

@@ -1,11 +1,14 @@
 #include "worker/call.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "ndarray/access.h"
 #include "ndarray/convert.h"
+#include "ndarray/transfer_index.h"
 
 namespace kvstore {
 namespace {
@@ -53,23 +56,61 @@ absl::Status CheckRowIds(const Call& call) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Prerequisites> ClaimArrays(const Call& call, const void* lane,
-                                          const std::shared_ptr<Completion>& done) {
-  // Which block takes which element depends on the ids, so a key's order does not protect them.
-  if (!call.ids.empty()) lane = done.get();
-  for (const NDArray& ids : call.ids) KV_RETURN_IF_ERROR(ArrayAccess::TakeFailedWrite(ids));
-  for (const NDArray& source : call.sources)
-    KV_RETURN_IF_ERROR(ArrayAccess::TakeFailedWrite(source));
-  Prerequisites earlier;
+absl::StatusOr<std::vector<Event>> PrepareArrays(std::span<const Call> calls) {
+  absl::Status prepared;
+  QueuedWork work;
   KV_RETURN_IF_ERROR(Catching([&] {
-    ForEachArray(call, [&](const NDArray& array, Access access) {
-      ArrayAccess::ListQueuedWork(array, access, earlier.gpu_work);
-    });
+    for (const Call& call : calls) {
+      ForEachArray(call, [&](const NDArray& array, Access access) {
+        if (access == Access::kRead && prepared.ok())
+          prepared = ArrayAccess::TakeFailedWrite(array);
+        ArrayAccess::ListQueuedWork(array, access, work);
+      });
+    }
   }));
+  KV_RETURN_IF_ERROR(prepared);
+  return std::move(work.events);
+}
+
+void ClaimArrays(const Call& call, const void* queue, const std::shared_ptr<Completion>& done,
+                 std::vector<std::shared_ptr<Completion>>& after) {
+  // Which block takes which element depends on the ids, so a key's order does not protect them.
+  if (!call.ids.empty()) queue = nullptr;
   ForEachArray(call, [&](const NDArray& array, Access access) {
-    ArrayAccess::BeginTransfer(array, access, lane, done, earlier.transfers);
+    ArrayAccess::BeginTransfer(array, access, queue, done, after);
   });
-  return earlier;
+}
+
+bool AreIndependent(std::span<const Call> calls) {
+  struct Use {
+    ByteRange bytes;
+    const Call* call;
+    Access access;
+  };
+  absl::flat_hash_set<KeyId> keys;
+  std::vector<Use> uses;
+  for (const Call& call : calls) {
+    if (!keys.insert(call.key->id()).second) return false;
+    ForEachArray(call, [&](const NDArray& array, Access access) {
+      if (array.size() == 0) return;
+      uses.push_back(
+          {ByteRange::Of(ArrayAccess::AddressOf(array).data, array.nbytes()), &call, access});
+    });
+  }
+  std::ranges::sort(uses, {}, [](const Use& use) { return use.bytes.begin; });
+  // A run of uses that overlap may have several calls or a write, but not both.
+  for (auto run = uses.begin(), next = run; run != uses.end(); run = next) {
+    bool shared = false;
+    bool written = false;
+    for (std::uintptr_t end = run->bytes.end; next != uses.end() && next->bytes.begin < end;
+         ++next) {
+      end = std::max(end, next->bytes.end);
+      shared |= next->call != run->call;
+      written |= next->access == Access::kWrite;
+    }
+    if (shared && written) return false;
+  }
+  return true;
 }
 
 }  // namespace kvstore

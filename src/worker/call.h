@@ -30,7 +30,7 @@ std::span<const T> One(const T& item) {
   return {&item, 1};
 }
 
-// One transfer of one key, already checked against the key. The arrays are lent for the call.
+// One key's part of a call, already checked against the key. The arrays are lent for the call.
 struct Call {
   std::shared_ptr<const KeySpec> key;
   Op op = Op::kPull;
@@ -40,8 +40,9 @@ struct Call {
   // Of a push.
   std::shared_ptr<const Note> settings;
   int priority = 0;
-  // See Transfer.
-  std::uint64_t wanted_version = 0;
+  // See RequestRecord.
+  std::uint64_t min_version = 0;
+  std::uint64_t max_staleness = kAnyStaleness;
   std::shared_ptr<Reading> reading;
   // One array, if the op names rows. Then each list has at most one too.
   std::span<const NDArray> ids;
@@ -69,18 +70,18 @@ struct CallMemory {
   std::size_t num_ids = 0;
 };
 
-// What must end before a transfer touches its arrays.
-struct Prerequisites {
-  std::vector<std::shared_ptr<Completion>> transfers;
-  std::vector<Event> gpu_work;
-};
-
 // Whether a matrix has the rows that the call names. Waits for the ids.
 absl::Status CheckRowIds(const Call& call);
 
-// Makes later use of the call's arrays wait for `done`, unless it fails: a GPU has, or a pull has
-// torn a source. For `lane`, see ArrayAccess::BeginTransfer; a call that names rows has its own.
-absl::StatusOr<Prerequisites> ClaimArrays(const Call& call, const void* lane,
-                                          const std::shared_ptr<Completion>& done);
+// The GPUs' work that the calls must follow. Fails if a GPU has, or a pull has torn a source.
+absl::StatusOr<std::vector<Event>> PrepareArrays(std::span<const Call> calls);
+
+// Makes later use of the call's arrays wait for `done`, and adds to `after` the transfers that it
+// must follow. See ArrayAccess::BeginTransfer.
+void ClaimArrays(const Call& call, const void* queue, const std::shared_ptr<Completion>& done,
+                 std::vector<std::shared_ptr<Completion>>& after);
+
+// Whether the calls can run in any order: their keys differ, and none writes what another uses.
+bool AreIndependent(std::span<const Call> calls);
 
 }  // namespace kvstore

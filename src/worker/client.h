@@ -20,22 +20,24 @@ struct Client {
     absl::StatusOr<std::unique_ptr<Van>> network =
         VanCatalog::MakeNetworkVan(registry, config.van, config.secret);
     KV_RETURN_IF_ERROR(network.status());
+    NetworkVans lanes(config, *std::move(network));
     proto::Hello hello;
+    hello.set_most_lanes(lanes.size());
     hello.set_store_type(store_type);
     absl::StatusOr<Member::Admission> admitted = member.Join(std::move(hello));
     KV_RETURN_IF_ERROR(admitted.status());
-    admission = *std::move(admitted);
-    const NodeId self{config.role, admission.seat};
-    auto timeline = Timeline::Open(config, self, member.incarnation());
-    if (!timeline.ok()) return member.FailToStart(timeline.status(), self);
-    engine.emplace(config, host, member, admission, *std::move(network), *std::move(timeline));
+    node.emplace(config, host, member, *std::move(admitted));
+    KV_RETURN_IF_ERROR(node->OpenTimeline());
+    auto vans = std::move(lanes).Take(*node->admission.map);
+    KV_RETURN_IF_ERROR(vans.status());
+    engine.emplace(*node, *std::move(vans));
     return engine->Connect();
   }
 
   // One transfer, to its end.
   absl::StatusOr<Reading> Run(Call call) {
     call.reading = std::make_shared<Reading>();
-    const auto done = engine->Start(call);
+    const auto done = engine->Start({&call, 1});
     KV_RETURN_IF_ERROR(done.status());
     KV_RETURN_IF_ERROR((*done)->Wait());
     return *call.reading;
@@ -44,7 +46,7 @@ struct Client {
   const Config config;
   Host& host;
   Member member;
-  Member::Admission admission;
+  std::optional<NodeContext> node;
   std::optional<Engine> engine;
 };
 

@@ -28,7 +28,7 @@ class DistBackend final : public Backend {
 
   absl::Status Connect(const Registry& registry, const std::string& type);
 
-  int rank() const override { return client_.admission.seat; }
+  int rank() const override { return client_.node->admission.seat; }
   int num_workers() const override { return client_.config.num_workers; }
   Buffer Allocate(std::size_t bytes) override { return engine().pool().Take(bytes); }
   int num_servers() const override { return client_.engine->num_servers(); }
@@ -42,7 +42,7 @@ class DistBackend final : public Backend {
 
   absl::StatusOr<RuleTraits> CheckSettings(const proto::Settings& settings) override;
   absl::StatusOr<KeySpecs> Init(std::span<const NewKey> keys) override;
-  absl::StatusOr<std::shared_ptr<Completion>> Start(const Call& call) override;
+  absl::StatusOr<std::shared_ptr<Completion>> Start(std::span<Call> calls) override;
   absl::Status WaitAll() override { return engine().WaitAll(); }
 
   absl::Status Join() override { return Make({proto::Barrier::JOIN, "Join()"}); }
@@ -78,7 +78,7 @@ class DistBackend final : public Backend {
   void GiveUp(const std::string& why);
 
   Engine& engine() { return *client_.engine; }
-  const JobMap& first_map() const { return *client_.admission.map; }
+  const JobMap& first_map() const { return *client_.node->admission.map; }
   bool survives_workers() const { return first_map().on_worker_death() != WorkerPolicy::kFail; }
 
   absl::StatusOr<KeySpecs> FindKeys(std::span<const NewKey> keys);
@@ -107,27 +107,26 @@ absl::Status DistBackend::Connect(const Registry& registry, const std::string& t
   KV_RETURN_IF_ERROR(client_.Connect(registry, type));
   catching_up_ = restarted();
   bounds_staleness_ = first_map().bounds_staleness();
-  collectives_.emplace(client_.member, engine(), client_.admission);
-  memory_.emplace(client_.admission.map, first_map().synchronous() ? num_workers() - 1 : 0);
+  collectives_.emplace(client_.member, engine(), client_.node->admission);
+  memory_.emplace(client_.node->admission.map, first_map().synchronous() ? num_workers() - 1 : 0);
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<Completion>> DistBackend::Start(const Call& call) {
-  if (EntersRound(call.op) && catching_up_) catching_up_ = false;
+absl::StatusOr<std::shared_ptr<Completion>> DistBackend::Start(std::span<Call> calls) {
+  const Op op = calls.empty() ? Op::kProbe : calls.front().op;
+  if (EntersRound(op) && catching_up_) catching_up_ = false;
   // Until then, a pull could wait for a step that the others cannot finish without this worker.
   const bool knows_its_step = !catching_up_ || resumed_;
-  if (bounds_staleness_ && knows_its_step && Pulls(call.op) && call.wanted_version == 0) {
-    Call bounded = call;
-    bounded.wanted_version = client_.config.staleness + 1;
-    return Start(bounded);
+  if (bounds_staleness_ && knows_its_step && Pulls(op)) {
+    for (Call& call : calls) call.max_staleness = client_.config.staleness;
   }
-  return WithOneSource(call, [&](const Call& summed) { return engine().Start(summed); });
+  return WithOneSource(calls, [&](std::span<Call> summed) { return engine().Start(summed); });
 }
 
 absl::StatusOr<RuleTraits> DistBackend::CheckSettings(const proto::Settings& settings) {
   proto::Control request;
   *request.mutable_check_settings() = settings;
-  const auto all = engine().Ask(std::move(request));
+  const auto all = engine().AskInEveryLane(request);
   KV_RETURN_IF_ERROR(all.status());
   for (const proto::Control& reply : all->replies)
     engine().NoteStamp(reply.traits().newest_stamp());
@@ -168,23 +167,18 @@ absl::StatusOr<KeySpecs> DistBackend::Init(std::span<const NewKey> keys) {
   }
   const absl::StatusOr<std::vector<std::uint64_t>> taken = RunAll(std::move(calls));
   KV_RETURN_IF_ERROR(taken.status());
+  Engine::Sequences sequences;
   for (std::size_t i = 0; i < keys.size(); ++i)
-    engine().SetSequence((*stored)[i]->id(), (*taken)[i]);
+    sequences.emplace_back((*stored)[i]->id(), (*taken)[i]);
+  engine().SetSequences(std::move(sequences));
   return stored;
 }
 
 absl::StatusOr<std::vector<std::uint64_t>> DistBackend::RunAll(std::vector<Call> calls) {
-  absl::Status outcome;
-  std::vector<std::shared_ptr<Completion>> started;
-  for (Call& call : calls) {
-    call.reading = std::make_shared<Reading>();
-    const auto done = engine().Start(call);
-    outcome = done.status();
-    if (!done.ok()) break;
-    started.push_back(*done);
-  }
-  outcome.Update(Ledger::WaitFor(started));
-  KV_RETURN_IF_ERROR(outcome);
+  for (Call& call : calls) call.reading = std::make_shared<Reading>();
+  const auto done = engine().Start(calls);
+  KV_RETURN_IF_ERROR(done.status());
+  KV_RETURN_IF_ERROR((*done)->Wait());
   std::vector<std::uint64_t> taken(calls.size());
   std::ranges::transform(calls, taken.begin(),
                          [](const Call& call) { return call.reading->taken; });
@@ -192,12 +186,14 @@ absl::StatusOr<std::vector<std::uint64_t>> DistBackend::RunAll(std::vector<Call>
 }
 
 absl::StatusOr<KeySpecs> DistBackend::FindKeys(std::span<const NewKey> keys) {
-  std::vector<proto::Control> requests(keys.size());
+  std::vector<Engine::Question> questions(keys.size());
   for (std::size_t i = 0; i < keys.size(); ++i) {
-    *requests[i].mutable_find_key()->mutable_key() = keys[i].spec.ToProto();
-    requests[i].mutable_find_key()->set_epoch(collectives_->epoch());
+    proto::FindKey& find = *questions[i].request.mutable_find_key();
+    *find.mutable_key() = keys[i].spec.ToProto();
+    find.set_epoch(collectives_->epoch());
+    questions[i].lane = first_map().LaneOf(keys[i].spec.id(), 0);
   }
-  const auto answers = engine().AskEach(std::move(requests));
+  const auto answers = engine().AskEach(std::move(questions));
   KV_RETURN_IF_ERROR(answers.status());
   KeySpecs stored;
   for (std::size_t i = 0; i < keys.size(); ++i) {
@@ -231,8 +227,9 @@ absl::StatusOr<ResumePoint> DistBackend::Resume(const KeySpecs& keys) {
   if (!restarted()) KV_RETURN_IF_ERROR(CheckInStep(keys, steps));
   const std::uint64_t first = steps.empty() ? 0 : std::ranges::min(steps);
   // The keys that were further will take the pushes up to there for duplicates.
-  for (std::size_t i = 0; restarted() && i < keys.size(); ++i)
-    engine().SetSequence(keys[i]->id(), first);
+  Engine::Sequences sequences;
+  for (const auto& key : keys) sequences.emplace_back(key->id(), first);
+  if (restarted()) engine().SetSequences(std::move(sequences));
   if (!keys.empty()) resumed_ = true;
   return ResumePoint{static_cast<std::int64_t>(first), collectives_->completed_calls()};
 }
@@ -301,7 +298,7 @@ absl::Status DistBackend::Run(const Exchange& exchange, const proto::Meeting& me
 
 absl::StatusOr<bool> DistBackend::Save(const std::string& path, const std::string& blob,
                                        std::int64_t step) {
-  const std::optional<proto::Meeting>& before = client_.admission.meeting;
+  const std::optional<proto::Meeting>& before = client_.node->admission.meeting;
   if (step > 0 && catching_up_ && before && step <= before->last_periodic_step()) return false;
   const auto work = [&](const proto::Meeting& opening, proto::Outcome&) {
     if (opening.leader() != rank()) return absl::OkStatus();
@@ -327,9 +324,10 @@ absl::StatusOr<std::string> DistBackend::Load(const std::string& path) {
   };
   const auto on_done = [&](const proto::Outcome& outcome) {
     const proto::CheckpointResult& loaded = outcome.loaded();
-    for (int i = 0; i < std::min(loaded.keys_size(), loaded.rounds_size()); ++i) {
-      engine().SetSequence(loaded.keys(i), loaded.rounds(i));
-    }
+    Engine::Sequences sequences;
+    for (int i = 0; i < std::min(loaded.keys_size(), loaded.rounds_size()); ++i)
+      sequences.emplace_back(loaded.keys(i), loaded.rounds(i));
+    engine().SetSequences(std::move(sequences));
     blob = loaded.blob();
   };
   KV_RETURN_IF_ERROR(
@@ -344,7 +342,8 @@ absl::Status DistBackend::Close() {
   const absl::Status drained = engine().SitOut(/*for_good=*/true);
   proto::Control goodbye;
   goodbye.mutable_goodbye();
-  const absl::StatusOr<Questions::Replies> told = drained.ok() ? engine().Ask(goodbye) : drained;
+  const absl::StatusOr<Questions::Replies> told =
+      drained.ok() ? engine().AskInEveryLane(goodbye) : drained;
   engine().Stop();
   if (told.ok()) {
     client_.member.Leave(told->asked_under);

@@ -2,31 +2,37 @@
 
 #include <atomic>
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <mutex>
+#include <span>
+#include <utility>
 #include <vector>
 
-#include "device/copier.h"
+#include "base/shared_arena.h"
 #include "device/watcher.h"
-#include "node/member.h"
-#include "node/server_links.h"
-#include "node/ticker.h"
 #include "worker/backend.h"
+#include "worker/client_lane.h"
 #include "worker/ledger.h"
-#include "worker/pipeline.h"
-#include "worker/questions.h"
 
 namespace kvstore {
 
-// A worker's or reader's data thread, which connects a Pipeline to the servers, the clock and the
-// callers. When the job fails, it shuts the vans, lets the GPUs' copies end and only then fails the
-// transfers, so that nothing touches an array whose future has resolved. Thread-safe; each caller's
+// The callers' side of a worker's or reader's lanes. It enters each transfer with its arrays, gives
+// it to the lanes that have its blocks, and resolves its future when the last of them has finished.
+// When the job fails, every lane shuts its vans and lets the GPUs' copies end before any transfer
+// is failed, so that nothing touches an array whose future has resolved. Thread-safe; each caller's
 // calls take effect in order.
-class Engine final : private EventLoop::Handler, private ServerLinks::Owner {
+class Engine final : private ClientLane::Listener {
  public:
-  // The references outlive the engine.
-  Engine(const Config& config, Host& host, Member& member, const Member::Admission& admission,
-         std::unique_ptr<Van> network, std::unique_ptr<Timeline> timeline);
+  // A control request, and the lane to make it in.
+  struct Question {
+    proto::Control request;
+    int lane = 0;
+  };
+  using Sequences = std::vector<std::pair<KeyId, std::uint64_t>>;
+
+  // `node` outlives the engine. There is a network van for each lane.
+  Engine(NodeContext& node, std::vector<std::unique_ptr<Van>> network);
   ~Engine() override { Stop(); }
 
   // Blocks until every server is attached.
@@ -39,7 +45,8 @@ class Engine final : private EventLoop::Handler, private ServerLinks::Owner {
   absl::Status health() const { return stopped_.done() ? stopped_.status() : absl::OkStatus(); }
   absl::Status AwaitStop() { return stopped_.Wait(); }
 
-  absl::StatusOr<std::shared_ptr<Completion>> Start(const Call& call);
+  // As Backend::Start.
+  absl::StatusOr<std::shared_ptr<Completion>> Start(std::span<Call> calls);
   // Also for the transfers' callbacks, and for what those start.
   absl::Status WaitAll();
 
@@ -47,83 +54,67 @@ class Engine final : private EventLoop::Handler, private ServerLinks::Owner {
   absl::Status SitOut(bool for_good);
   void NextEpoch();
   void Resume();
-  void SetSequence(KeyId key, std::uint64_t sequence);
+  void SetSequences(Sequences sequences);
 
-  // See Questions.
-  absl::StatusOr<Questions::Replies> Ask(proto::Control request,
-                                         Questions::Whom whom = Questions::Whom::kAllServers);
-  // All at once. Fails with the first refusal.
+  // See Questions. These fail with the first refusal.
   absl::StatusOr<std::vector<Questions::Replies>> AskEach(
-      std::vector<proto::Control> requests, Questions::Whom whom = Questions::Whom::kAllServers);
+      std::vector<Question> questions, Questions::Whom whom = Questions::Whom::kAllServers);
+  // In lane 0.
+  absl::StatusOr<Questions::Replies> Ask(proto::Control request, Questions::Whom whom);
+  // Of all servers. The replies of all lanes come as one list.
+  absl::StatusOr<Questions::Replies> AskInEveryLane(const proto::Control& request);
   // Ends the job, and returns why it has ended.
   absl::Status FailJob(const absl::Status& why);
 
   // Its buffers reach the servers of this host with no copy.
   BufferPool& pool() { return pool_; }
   int num_servers() const { return num_servers_.load(std::memory_order_relaxed); }
-  void NoteStamp(std::uint64_t stamp);
+  void NoteStamp(std::uint64_t stamp) override;
   std::uint64_t newest_stamp() const { return newest_stamp_.load(std::memory_order_relaxed); }
 
  private:
   using Arrivals = std::vector<std::shared_ptr<Transfer>>;
 
-  absl::Status OnControl(Peer from, const proto::Control& message, Instant now) override;
-  absl::Status OnBatch(Peer from, Batch&& batch, Instant now) override;
-  Buffer Place(Peer from, std::string_view header, std::size_t size) override;
-  void OnLost(Peer peer, const absl::Status& reason, Instant now) override;
-  Instant OnTurn(Instant now) override;
+  void OnConnected() override;
+  void OnMap(const JobMap& map) override;
+  void OnFinished(std::span<const std::shared_ptr<Transfer>> transfers) override;
+  void OnLaneStopped(ClientLane& lane, const absl::Status& thrown);
+  void FailUnfinished();
 
-  void OnLinkUp(ServerId server, std::uint64_t window) override;
-  void OnLinkDown(ServerId server) override { pipeline_->OnLinkDown(server); }
-  bool Awaits(ServerId server) override;
-  std::string DescribeAwaited(ServerId server) override;
+  // These three need the mutex. Later transfers follow the task.
+  void CheckNotHeldUp(const Transfer& transfer, const Ledger::Completions& after);
+  void Enqueue(const std::shared_ptr<Transfer>& transfer, const Ledger::Completions& after);
+  void PostInOrder(const std::function<void(Pipeline&)>& task);
+  void Admit(ClientLane& lane, Arrivals& arrivals);
 
-  void OnStopped(const absl::Status& thrown);
-  void Adopt(const std::shared_ptr<const JobMap>& map);
-  void StopWith(const absl::Status& status);
-  // These two need the mutex. Later transfers follow the task.
-  void Enqueue(const std::shared_ptr<Transfer>& transfer, Prerequisites earlier);
-  void PostInOrder(Mailbox::Task task);
-  void Admit(Arrivals& arrivals);
-  void CheckRecall(Instant now);
-  void CountSteps();
-  void CarryOutEffects();
-
-  const Config& config_;
-  Host& host_;
-  const NodeId self_;
-  Member& member_;
-  BufferPool pool_;
+  NodeContext& node_;
+  const std::shared_ptr<SharedArena> arena_;
+  BufferPool pool_{arena_};
   Completion connected_;
   Completion stopped_;
   std::atomic<std::uint64_t> newest_stamp_ = 0;
   std::atomic<int> num_servers_ = 0;
+  std::atomic<std::size_t> lanes_connected_ = 0;
+  // Futures resolve under it, so their callbacks run one at a time.
+  std::mutex finish_mutex_;
 
-  // Held while a transfer is entered with its arrays, the ledger and the loop, so that all three
+  // Held while a transfer is entered with its arrays, the ledger and the lanes, so that all of them
   // see one order.
   std::mutex mutex_;
   Ledger ledger_;
-  // Posted to the loop, and open to more transfers until that comes to them.
-  std::shared_ptr<Arrivals> arrivals_;
+  // By lane: posted to it, and open to more transfers until it comes to them.
+  std::vector<std::shared_ptr<Arrivals>> arrivals_;
   // Why no more transfers are taken.
   absl::Status refusal_;
   bool holding_ = false;
-  // For the kernels that transfers must follow.
-  Watcher watcher_{config_.timeout};
-
-  // The thread's own.
-  EventLoop loop_;
-  Ticker ticker_;
-  ServerLinks links_;
-  Questions questions_{loop_, links_};
-  Copier copier_{config_.timeout};
-  std::unique_ptr<Timeline> timeline_;
-  std::optional<Pipeline> pipeline_;
-  proto::Vitals vitals_;
-  Patience recall_{loop_.Now()};
+  std::size_t lanes_stopped_ = 0;
+  // The first failure that has stopped one.
   absl::Status outcome_;
+  // For the kernels that transfers must follow.
+  Watcher watcher_{node_.config.timeout};
 
-  std::unique_ptr<Host::Thread> thread_;
+  std::deque<ClientLane> lanes_;
+  Lane::Threads threads_;
 };
 
 }  // namespace kvstore

@@ -14,6 +14,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/str_format.h"
 #include "base/interruption.h"
+#include "base/resources.h"
 #include "base/status.h"
 #include "checkpoint/writer.h"
 #include "glog/logging.h"
@@ -149,6 +150,7 @@ class KVStore::Impl {
     if (Pushes(op)) CheckOnePerKey(keys, sources);
     if (Pulls(op)) CheckOnePerKey(keys, targets);
     absl::InlinedVector<Call, 1> calls;
+    calls.reserve(keys.size());
     {
       const std::lock_guard lock(mutex_);
       for (std::size_t i = 0; i < keys.size(); ++i) {
@@ -163,21 +165,21 @@ class KVStore::Impl {
       }
     }
     if (NamesRows(op)) return Future(StartRows(backend, calls));
-    return Future(StartAll(backend, calls));
+    return Future(ValueOrThrow(backend.Start(calls)));
   }
 
   Future TransferLists(Op op, const Key& key, std::span<const NDArray> sources,
                        std::span<const NDArray> targets, int priority) {
     Backend& backend = Open();
-    return Future(ValueOrThrow(backend.Start(
-        MakeCall(key, {.op = op, .sources = sources, .targets = targets, .priority = priority}))));
+    Call call =
+        MakeCall(key, {.op = op, .sources = sources, .targets = targets, .priority = priority});
+    return Future(ValueOrThrow(backend.Start({&call, 1})));
   }
 
   std::int64_t CountRows(const Key& table) {
     Backend& backend = OpenToBlock();
-    const Call call =
-        MakeCall(table, {.op = Op::kCountRows, .reading = std::make_shared<Reading>()});
-    ThrowIfError(ValueOrThrow(backend.Start(call))->Wait());
+    Call call = MakeCall(table, {.op = Op::kCountRows, .reading = std::make_shared<Reading>()});
+    ThrowIfError(ValueOrThrow(backend.Start({&call, 1}))->Wait());
     return call.reading->rows;
   }
 
@@ -270,14 +272,6 @@ class KVStore::Impl {
     return ValueOrThrow(keys_.MakeCall(key.name(), std::move(call)));
   }
 
-  static std::shared_ptr<Completion> StartAll(Backend& backend, std::span<const Call> calls) {
-    if (calls.size() == 1) return ValueOrThrow(backend.Start(calls.front()));
-    std::vector<std::shared_ptr<Completion>> parts;
-    parts.reserve(calls.size());
-    for (const Call& call : calls) parts.push_back(ValueOrThrow(backend.Start(call)));
-    return Completion::All(parts);
-  }
-
   std::shared_ptr<Completion> StartRows(Backend& backend, std::span<Call> calls) {
     for (Call& call : calls) {
       ThrowIfError(CheckRowIds(call));
@@ -286,7 +280,8 @@ class KVStore::Impl {
       ThrowIfError(WithContext(refusals_->TakeDropped(), "this push was not made"));
       call.reading = std::make_shared<Reading>();
     }
-    return refusals_->Watch(StartAll(backend, calls), calls);
+    const std::vector<Call> watched(calls.begin(), calls.end());
+    return refusals_->Watch(ValueOrThrow(backend.Start(calls)), watched);
   }
 
   const std::string type_;
@@ -305,7 +300,10 @@ std::unique_ptr<KVStore> KVStore::Create(std::string_view type, const Registry& 
   std::string name(type);
   std::unique_ptr<Backend> backend;
   if (name == "local" || name == "device") {
-    backend = MakeLocalBackend(registry, name == "device", ValueOrThrow(ReadTimeout(config)));
+    const int threads = ValueOrThrow(ReadWorkerThreads(config))
+                            .value_or(std::min(UsableCores(), kMostDefaultThreads));
+    backend =
+        MakeLocalBackend(registry, name == "device", ValueOrThrow(ReadTimeout(config)), threads);
   } else if (name == "dist_sync" || name == "dist_device_sync" || name == "dist_async" ||
              name == "dist_ssp") {
     ThrowIfError(CheckMayBlock());

@@ -29,21 +29,24 @@ absl::Status Ledger::Account::WaitForRoom(std::size_t bytes, std::unique_lock<st
   }
 }
 
-void Ledger::Add(Account& account, std::shared_ptr<Completion> done) {
-  account.open_.push_back(std::move(done));
+void Ledger::Add(std::shared_ptr<Completion> done) {
+  if (open_.size() >= sweep_at_) Sweep();
+  open_.push_back(std::move(done));
   if (!MayBlock()) ++started_by_callbacks_;
 }
 
-Ledger::Completions Ledger::Unsettled() const {
-  Completions unsettled;
-  for (const auto& [key, account] : accounts_) {
-    std::ranges::copy_if(account.open_, std::back_inserter(unsettled),
-                         [](const auto& completion) { return !completion->settled(); });
-  }
-  return unsettled;
+// Sweeping at each doubling costs a constant for each transfer.
+void Ledger::Sweep() {
+  std::erase_if(open_, [](const auto& completion) { return completion->settled(); });
+  sweep_at_ = 2 * open_.size() + kShortestBacklog;
 }
 
-absl::Status Ledger::WaitAll(std::mutex& mutex) const {
+Ledger::Completions Ledger::Unsettled() {
+  Sweep();
+  return open_;
+}
+
+absl::Status Ledger::WaitAll(std::mutex& mutex) {
   std::unique_lock lock(mutex);
   std::uint64_t seen = 0;
   do {

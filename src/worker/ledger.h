@@ -3,43 +3,50 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <unordered_map>
+#include <utility>
 #include <vector>
 
+#include "absl/container/node_hash_map.h"
 #include "base/completion.h"
 #include "base/small_queue.h"
 #include "protocol/key_spec.h"
 
 namespace kvstore {
 
-// A store's unfinished transfers, as its callers see them. A key's finish in order. Its owner's
-// mutex guards it.
+// A store's unfinished transfers, as its callers see them. Its owner's mutex guards it.
 class Ledger {
  public:
   using Completions = std::vector<std::shared_ptr<Completion>>;
 
+  // The transfers of one key.
   class Account {
    public:
     // Queued transfers keep their arrays alive, so a program that never waits must be made to.
     // Waits, without the lock, until the key may have another of `bytes`.
     absl::Status WaitForRoom(std::size_t bytes, std::unique_lock<std::mutex>& lock);
+    void Add(std::shared_ptr<Completion> done) { open_.push_back(std::move(done)); }
 
    private:
-    friend class Ledger;
     SmallQueue<std::shared_ptr<Completion>> open_;
   };
 
   // The address is stable.
   Account& For(KeyId key) { return accounts_[key]; }
-  void Add(Account& account, std::shared_ptr<Completion> done);
+  // Once for each transfer, whose keys' accounts have it too.
+  void Add(std::shared_ptr<Completion> done);
 
-  Completions Unsettled() const;
+  Completions Unsettled();
   // Also for the transfers' callbacks, and for what those start. Takes the owner's mutex.
-  absl::Status WaitAll(std::mutex& mutex) const;
+  absl::Status WaitAll(std::mutex& mutex);
   static absl::Status WaitFor(const Completions& completions);
 
  private:
-  std::unordered_map<KeyId, Account> accounts_;
+  void Sweep();
+
+  absl::node_hash_map<KeyId, Account> accounts_;
+  // With some that have settled.
+  Completions open_;
+  std::size_t sweep_at_ = 0;
   std::uint64_t started_by_callbacks_ = 0;
 };
 

@@ -27,14 +27,14 @@ class Gathered {
 // Sums a list in its order, on one of its devices. Waits for pulls into it, but not for a GPU.
 NDArray SumOfList(const KeySpec& key, std::span<const NDArray> list);
 
-// Returns start(call), with a list of sources replaced by their sum.
+// Returns start(calls), with a sole call's list of sources replaced by their sum.
 template <typename Start>
-auto WithOneSource(const Call& call, const Start& start) {
-  if (call.sources.size() < 2) return start(call);
-  const NDArray sum = SumOfList(*call.key, call.sources);
-  Call summed = call;
+auto WithOneSource(std::span<Call> calls, const Start& start) {
+  if (calls.empty() || calls.front().sources.size() < 2) return start(calls);
+  Call summed = calls.front();
+  const NDArray sum = SumOfList(*summed.key, summed.sources);
   summed.sources = One(sum);
-  return start(summed);
+  return start(std::span(&summed, 1));
 }
 
 }  // namespace kvstore

@@ -7,11 +7,13 @@
 
 #include "base/status.h"
 #include "checkpoint/restore.h"
+#include "device/launch_list.h"
 #include "device/watcher.h"
 #include "ndarray/access.h"
 #include "ndarray/work.h"
 #include "node/rule_cache.h"
 #include "worker/backend.h"
+#include "worker/cpu_runner.h"
 #include "worker/executor.h"
 #include "worker/ledger.h"
 #include "worker/list_sum.h"
@@ -21,14 +23,15 @@ namespace kvstore {
 namespace {
 
 using Started = absl::StatusOr<std::shared_ptr<Completion>>;
+using LocalTransfers = absl::InlinedVector<LocalTransfer, 1>;
 
 // The stores that have no servers. A transfer is done on the caller's thread if that need not wait
 // for a GPU: when all is on the CPU, or all on GPUs, where it is only queued. Otherwise it is
 // deferred to the store's thread, and so are those behind it.
 class LocalBackend final : public Backend {
  public:
-  LocalBackend(const Registry& registry, bool on_gpus, Duration timeout)
-      : on_gpus_(on_gpus), timeout_(timeout), rules_(registry) {
+  LocalBackend(const Registry& registry, bool on_gpus, Duration timeout, int threads)
+      : on_gpus_(on_gpus), timeout_(timeout), rules_(registry), runner_(threads, timeout, pool_) {
     succeeded_->Finish(absl::OkStatus());
   }
 
@@ -53,7 +56,7 @@ class LocalBackend final : public Backend {
   }
 
   absl::StatusOr<KeySpecs> Init(std::span<const NewKey> keys) override;
-  Started Start(const Call& call) override;
+  Started Start(std::span<Call> calls) override;
   absl::Status WaitAll() override;
 
   absl::Status Join() override { return WaitAll(); }
@@ -80,13 +83,15 @@ class LocalBackend final : public Backend {
 
   Device HomeFor(const Call& call);
   void SetHome(const KeySpec& key, Device home);
-  Started RunHere(const Call& call, LocalTransfer transfer, Device home);
-  Started Defer(const Call& call, LocalTransfer transfer, Device home);
-  void Run(LocalKey& key, const LocalTransfer& transfer, Device home);
-  // Waits until no GPU works on `memory`. If it cannot, keeps the memory that long, and throws.
-  void AwaitGpus(const CallMemory& memory, Device home);
+  Started StartEach(std::span<Call> calls);
+  bool NeverWaits(const Call& call, const LocalTransfer& transfer, Device home) const;
+  Started RunHere(std::span<const Call> calls, LocalTransfers transfers, Device home);
+  Started Defer(std::span<const Call> calls, LocalTransfers transfers, Device home);
+  void Run(std::span<const LocalTransfer> transfers, Device home);
+  // Waits until no GPU works on their arrays. If it cannot, keeps those that long, and throws.
+  void AwaitGpus(const LocalTransfers& transfers, Device home);
   // Finishes `done` on the store's thread, after `task`. A failure is for good.
-  void Post(const Call& call, const std::shared_ptr<Completion>& done, bool deferred,
+  void Post(std::span<const Call> calls, const std::shared_ptr<Completion>& done, bool deferred,
             std::function<void()> task);
 
   const bool on_gpus_;
@@ -106,8 +111,8 @@ class LocalBackend final : public Backend {
 
   // The store's thread's while a transfer is deferred, and else guarded by mutex_.
   BufferPool pool_;
-  Copier copier_{timeout_};
-  RowTransfer::Scratch scratch_{pool_};
+  CpuRunner runner_;
+  // Keys are added and replaced only while no transfer is deferred, so a caller may look one up.
   std::unordered_map<KeyId, LocalKey> keys_;
 
   // Last, so that its tasks end first.
@@ -156,18 +161,48 @@ absl::StatusOr<std::shared_ptr<const KeySpec>> LocalBackend::Make(const KeySpec&
   return keys_.emplace(key.id(), std::move(made)).first->second.spec();
 }
 
-Started LocalBackend::Start(const Call& call) {
+Started LocalBackend::Start(std::span<Call> calls) {
+  if (calls.empty()) return succeeded_;
+  if (calls.size() > 1 && !AreIndependent(calls)) return StartEach(calls);
   std::unique_lock lock(mutex_);
-  KV_RETURN_IF_ERROR(ledger_.For(call.key->id()).WaitForRoom(call.bytes(), lock));
+  for (const Call& call : calls)
+    KV_RETURN_IF_ERROR(ledger_.For(call.key->id()).WaitForRoom(call.bytes(), lock));
   KV_RETURN_IF_ERROR(failure_);
-  const Device home = HomeFor(call);
-  if (!home.is_gpu() && call.sources.size() > 1) {
+  const Device home = HomeFor(calls.front());
+  if (std::ranges::any_of(calls.subspan(1),
+                          [&](const Call& call) { return HomeFor(call) != home; })) {
     lock.unlock();
-    return WithOneSource(call, [&](const Call& summed) { return Start(summed); });
+    return StartEach(calls);
   }
-  LocalTransfer transfer = {call.op, nullptr, call.compression, CallMemory::Of(call), call.reading};
-  if (Pushes(call.op)) transfer.rule = ValueOrThrow(rules_.Bind(call.settings->encoded))->rule;
+  if (!home.is_gpu() && calls.front().sources.size() > 1) {
+    lock.unlock();
+    return WithOneSource(calls, [&](std::span<Call> summed) { return Start(summed); });
+  }
+  LocalTransfers transfers;
+  transfers.reserve(calls.size());
+  bool never_waits = deferred_ == 0;
+  for (const Call& call : calls) {
+    LocalTransfer& transfer =
+        transfers.emplace_back(&keys_.at(call.key->id()), call.op, nullptr, call.compression,
+                               CallMemory::Of(call), call.reading);
+    if (Pushes(call.op)) transfer.rule = ValueOrThrow(rules_.Bind(call.settings->encoded))->rule;
+    never_waits = never_waits && NeverWaits(call, transfer, home);
+  }
+  return never_waits ? RunHere(calls, std::move(transfers), home)
+                     : Defer(calls, std::move(transfers), home);
+}
 
+Started LocalBackend::StartEach(std::span<Call> calls) {
+  std::vector<std::shared_ptr<Completion>> parts;
+  for (Call& call : calls) {
+    Started part = Start({&call, 1});
+    KV_RETURN_IF_ERROR(part.status());
+    parts.push_back(*std::move(part));
+  }
+  return Completion::All(parts);
+}
+
+bool LocalBackend::NeverWaits(const Call& call, const LocalTransfer& transfer, Device home) const {
   const auto at_hand = [&](std::span<const NDArray> list, Access access) {
     return std::ranges::all_of(list, [&](const NDArray& array) {
       return array.device().is_gpu() == home.is_gpu() && ArrayAccess::IsFree(array, access);
@@ -176,11 +211,8 @@ Started LocalBackend::Start(const Call& call) {
   // A user's updater may read a result back from the GPU, and so does a key that leaves one.
   const bool reads_back = home.is_gpu() ? transfer.rule && !transfer.rule->traits().built_in
                                         : homes_.contains(call.key->id());
-  const bool never_waits = at_hand(call.ids, Access::kRead) &&
-                           at_hand(call.sources, Access::kRead) &&
-                           at_hand(call.targets, Access::kWrite) && !reads_back;
-  return deferred_ == 0 && never_waits ? RunHere(call, std::move(transfer), home)
-                                       : Defer(call, std::move(transfer), home);
+  return at_hand(call.ids, Access::kRead) && at_hand(call.sources, Access::kRead) &&
+         at_hand(call.targets, Access::kWrite) && !reads_back;
 }
 
 // The GPU of the key's first list that holds the least so far.
@@ -202,64 +234,83 @@ void LocalBackend::SetHome(const KeySpec& key, Device home) {
   bytes_by_gpu_[home.index()] += key.nbytes();
 }
 
-Started LocalBackend::RunHere(const Call& call, LocalTransfer transfer, Device home) {
+Started LocalBackend::RunHere(std::span<const Call> calls, LocalTransfers transfers, Device home) {
   Work work(Stream::Of(home, Stream::Purpose::kStore));
-  for (const NDArray& ids : call.ids) work.Use(ids, Access::kRead);
-  for (const NDArray& source : call.sources) work.Use(source, Access::kRead);
-  for (const NDArray& target : call.targets) work.Use(target, Access::kWrite);
-  LocalKey& key = keys_.at(call.key->id());
-  const absl::Status ran = Catching([&] { Run(key, transfer, home); });
-  // A key that found no room stays on the CPU, where it can still be pulled and saved.
-  SetHome(*call.key, key.device());
-  if (key.torn()) failure_.Update(ran);
+  for (const Call& call : calls) {
+    for (const NDArray& ids : call.ids) work.Use(ids, Access::kRead);
+    for (const NDArray& source : call.sources) work.Use(source, Access::kRead);
+    for (const NDArray& target : call.targets) work.Use(target, Access::kWrite);
+  }
+  const absl::Status ran = Catching([&] { Run(transfers, home); });
+  for (const LocalTransfer& transfer : transfers) {
+    // A key that found no room stays on the CPU, where it can still be pulled and saved.
+    if (on_gpus_) SetHome(*transfer.key->spec(), transfer.key->device());
+    if (transfer.key->torn()) failure_.Update(ran);
+  }
   KV_RETURN_IF_ERROR(ran);
   if (!home.is_gpu()) return succeeded_;
 
   auto done = std::make_shared<Completion>();
-  Post(call, done, /*deferred=*/false,
-       [this, end = work.End(), memory = std::move(transfer.memory)] { end.Wait(timeout_); });
+  Post(calls, done, /*deferred=*/false,
+       [this, end = work.End(), arrays = std::move(transfers)] { end.Wait(timeout_); });
   return done;
 }
 
-Started LocalBackend::Defer(const Call& call, LocalTransfer transfer, Device home) {
+Started LocalBackend::Defer(std::span<const Call> calls, LocalTransfers transfers, Device home) {
+  absl::StatusOr<std::vector<Event>> gpu_work = PrepareArrays(calls);
+  KV_RETURN_IF_ERROR(gpu_work.status());
   auto done = std::make_shared<Completion>();
-  absl::StatusOr<Prerequisites> earlier = ClaimArrays(call, this, done);
-  KV_RETURN_IF_ERROR(earlier.status());
-  SetHome(*call.key, home);
-  Post(call, done, /*deferred=*/true,
-       [this, id = call.key->id(), home, transfer = std::move(transfer),
-        earlier = *std::move(earlier)] {
-         for (const auto& other : earlier.transfers) ThrowIfError(other->Wait());
-         for (const Event& event : earlier.gpu_work) event.Wait(timeout_);
-         const absl::Status ran = Catching([&] { Run(keys_.at(id), transfer, home); });
+  Ledger::Completions after;
+  for (const Call& call : calls) {
+    ClaimArrays(call, this, done, after);
+    SetHome(*call.key, home);
+  }
+  Post(calls, done, /*deferred=*/true,
+       [this, home, transfers = std::move(transfers), after = std::move(after),
+        gpu_work = *std::move(gpu_work)] {
+         for (const auto& other : after) ThrowIfError(other->Wait());
+         for (const Event& event : gpu_work) event.Wait(timeout_);
+         const absl::Status ran = Catching([&] { Run(transfers, home); });
          // Also after a failure: the arrays are about to be the user's again.
-         AwaitGpus(transfer.memory, home);
+         AwaitGpus(transfers, home);
          ThrowIfError(ran);
        });
   return done;
 }
 
-void LocalBackend::Run(LocalKey& key, const LocalTransfer& transfer, Device home) {
-  if (home.is_gpu()) {
-    key.RunOnGpu(transfer, Stream::Of(home, Stream::Purpose::kStore));
-  } else {
-    key.RunOnCpu(transfer, copier_, scratch_);
-  }
+void LocalBackend::Run(std::span<const LocalTransfer> transfers, Device home) {
+  if (!home.is_gpu()) return runner_.Run(transfers);
+  const Stream stream = Stream::Of(home, Stream::Purpose::kStore);
+  LaunchList launches(stream);
+  std::size_t queued = 0;
+  const absl::Status collected = Catching([&] {
+    for (; queued < transfers.size(); ++queued) {
+      const LocalTransfer& transfer = transfers[queued];
+      // A user's updater may wait for what it has queued, and may call other stores.
+      if (transfer.rule && !transfer.rule->traits().built_in) launches.Stop();
+      transfer.key->RunOnGpu(transfer, stream);
+      launches.NextItem();
+    }
+  });
+  // The keys before one that found no room are updated all the same.
+  launches.Stop();
+  for (const LocalTransfer& transfer : transfers.first(queued)) transfer.key->End(transfer);
+  ThrowIfError(collected);
 }
 
-void LocalBackend::AwaitGpus(const CallMemory& memory, Device home) {
+void LocalBackend::AwaitGpus(const LocalTransfers& transfers, Device home) {
+  const std::shared_ptr<void> arrays = MakeOneOwner(transfers);
+  if (!home.is_gpu()) return ThrowIfError(runner_.Drain(arrays));
   const Stream stream = Stream::Of(home, Stream::Purpose::kStore);
-  const absl::Status ended =
-      home.is_gpu() ? Catching([&] { stream.Record().Wait(timeout_); }) : copier_.Drain();
-  if (ended.ok()) return;
-  const std::shared_ptr<void> arrays = MakeOneOwner(memory.owners);
-  home.is_gpu() ? KeepForQueuedWork(stream, arrays) : copier_.Abandon(arrays);
+  const absl::Status ended = Catching([&] { stream.Record().Wait(timeout_); });
+  if (!ended.ok()) KeepForQueuedWork(stream, arrays);
   ThrowIfError(ended);
 }
 
-void LocalBackend::Post(const Call& call, const std::shared_ptr<Completion>& done, bool deferred,
-                        std::function<void()> task) {
-  ledger_.Add(ledger_.For(call.key->id()), done);
+void LocalBackend::Post(std::span<const Call> calls, const std::shared_ptr<Completion>& done,
+                        bool deferred, std::function<void()> task) {
+  for (const Call& call : calls) ledger_.For(call.key->id()).Add(done);
+  ledger_.Add(done);
   deferred_ += deferred ? 1 : 0;
   executor_.Post([this, done, deferred, task = std::move(task)]() mutable {
     absl::Status outcome = health();
@@ -335,9 +386,9 @@ absl::StatusOr<std::string> LocalBackend::Load(const std::string& path) {
 
 }  // namespace
 
-std::unique_ptr<Backend> MakeLocalBackend(const Registry& registry, bool on_gpus,
-                                          Duration timeout) {
-  return std::make_unique<LocalBackend>(registry, on_gpus, timeout);
+std::unique_ptr<Backend> MakeLocalBackend(const Registry& registry, bool on_gpus, Duration timeout,
+                                          int threads) {
+  return std::make_unique<LocalBackend>(registry, on_gpus, timeout, threads);
 }
 
 }  // namespace kvstore

@@ -1,7 +1,6 @@
 #include "worker/local_key.h"
 
 #include <algorithm>
-#include <deque>
 #include <utility>
 
 #include "base/status.h"
@@ -11,9 +10,6 @@
 
 namespace kvstore {
 namespace {
-
-// Enough to hide a copy's latency behind the update of the block before.
-constexpr std::size_t kBlocksFetchedAhead = 4;
 
 // Calls visit(array, bytes per element) for the value, the master copy and each slot of the state.
 template <typename Image, typename Visit>
@@ -72,53 +68,37 @@ std::vector<SavedBlock> LocalKey::Blocks() const {
   return blocks;
 }
 
-void LocalKey::RunOnCpu(const LocalTransfer& transfer, Copier& copier,
-                        RowTransfer::Scratch& scratch) {
+void LocalKey::BeginOnCpu(const LocalTransfer& transfer) {
   if (stream_.on_gpu()) MoveToCpu();
+  if (transfer.compression.codec != Codec::kNone) encoders_.resize(spec_->num_blocks());
   torn_ = true;
-  if (transfer.op == Op::kCountRows) {
-    for (const Partition& partition : partitions_) transfer.reading->rows += partition.CountRows();
-  } else {
-    NamesRows(transfer.op) ? RunRows(transfer, copier, scratch) : RunWhole(transfer, copier);
-  }
-  ThrowIfError(copier.Drain());
+}
+
+void LocalKey::End(const LocalTransfer& transfer) {
   if (EntersRound(transfer.op)) ++rounds_;
   torn_ = false;
 }
 
-void LocalKey::RunWhole(const LocalTransfer& transfer, Copier& copier) {
-  const Rule* rule = transfer.rule.get();
-  const CallMemory& memory = transfer.memory;
-  const bool fetches = rule != nullptr && memory.sources.front().device.is_gpu();
-  std::deque<Copier::Download> fetching;
-  std::uint32_t next_fetch = 0;
-  for (Piece& piece : pieces_) {
-    const std::size_t offset = spec_->ByteOffset(piece.first_block);
-    if (rule != nullptr) {
-      const Address source = memory.sources.front();
-      for (; fetches && next_fetch < pieces_.size() && fetching.size() < kBlocksFetchedAhead;
-           ++next_fetch) {
-        fetching.push_back(
-            copier.Fetch(source + spec_->ByteOffset(next_fetch), spec_->ByteCount(next_fetch)));
-      }
-      if (fetches) copier.Wait(fetching.front().ticket);
-      const Buffer gradient =
-          AsReceived(transfer.compression, piece.first_block,
-                     fetches ? fetching.front().bytes
-                             : Buffer{source.data + offset, spec_->ByteCount(piece.first_block)});
-      ThrowIfError(
-          piece.parameter.Update(*rule, InfoOf(piece), One<const std::byte*>(gradient.data)));
-      if (fetches) fetching.pop_front();
-    }
-    copier.Deliver(piece.parameter.value(), memory.targets, offset);
-    copier.Poll();
+std::int64_t LocalKey::CountRows() const {
+  std::int64_t rows = 0;
+  for (const Partition& partition : partitions_) rows += partition.CountRows();
+  return rows;
+}
+
+const Buffer& LocalKey::RunBlock(const LocalTransfer& transfer, std::uint32_t block,
+                                 const Buffer& gradient) {
+  Piece& piece = pieces_[block];
+  if (transfer.rule) {
+    const Buffer received = AsReceived(transfer.compression, block, gradient);
+    ThrowIfError(piece.parameter.Update(*transfer.rule, InfoOf(piece),
+                                        One<const std::byte*>(received.data)));
   }
+  return piece.parameter.value();
 }
 
 Buffer LocalKey::AsReceived(const Compression& compression, std::uint32_t block,
                             const Buffer& gradient) {
   if (compression.codec == Codec::kNone) return gradient;
-  encoders_.resize(spec_->num_blocks());
   const Buffer encoded = encoders_[block].Encode(compression, gradient, *pool_);
   encoders_[block].End();
   Buffer received = pool_->Take(gradient.size);
@@ -127,37 +107,31 @@ Buffer LocalKey::AsReceived(const Compression& compression, std::uint32_t block,
   return received;
 }
 
-void LocalKey::RunRows(const LocalTransfer& transfer, Copier& copier,
-                       RowTransfer::Scratch& scratch) {
-  RowTransfer rows(*spec_, transfer.memory, copier, scratch);
-  ThrowIfError(copier.Drain());
-  for (std::uint32_t block = 0; block < spec_->num_blocks(); ++block) {
-    if (Pushes(transfer.op)) {
-      PushRows(transfer, block, rows.PackPush(block, transfer.compression.codec), scratch.sum);
-    } else if (rows.NamesRowsOf(block)) {
-      const Buffer ids = rows.PackPull(block);
-      const Buffer read = spec_->table() != nullptr ? partitions_[block].Read(IdsIn(ids), *pool_)
-                                                    : pieces_[block].parameter.ReadRows(
-                                                          InfoOf(pieces_[block]), IdsIn(ids));
-      rows.Unpack(block, read.data);
-    }
+std::uint64_t LocalKey::RunRows(const LocalTransfer& transfer, std::uint32_t block,
+                                RowTransfer& rows, RowTransfer::Scratch& scratch) {
+  Partition* partition = spec_->table() != nullptr ? &partitions_[block] : nullptr;
+  if (!Pushes(transfer.op)) {
+    if (!rows.NamesRowsOf(block)) return 0;
+    const Buffer ids = rows.PackPull(block, scratch);
+    const Buffer read = partition != nullptr
+                            ? partition->Read(IdsIn(ids), *pool_)
+                            : pieces_[block].parameter.ReadRows(InfoOf(pieces_[block]), IdsIn(ids));
+    rows.Unpack(block, read.data);
+    return 0;
   }
-  rows.Deliver();
-}
-
-void LocalKey::PushRows(const LocalTransfer& transfer, std::uint32_t block, const Buffer& payload,
-                        RowSum& sum) {
-  const DType wire_type = WireTypeOf(*spec_, transfer.compression.codec);
-  sum.SumPushes(*spec_, One(*PackedRows::Parse(payload, wire_type, spec_->row_width())));
-  if (spec_->table() == nullptr) {
+  const Codec codec = transfer.compression.codec;
+  const Buffer payload = rows.PackPush(block, codec, scratch);
+  RowSum& sum = scratch.sum;
+  sum.SumPushes(*spec_,
+                One(*PackedRows::Parse(payload, WireTypeOf(*spec_, codec), spec_->row_width())));
+  if (partition == nullptr) {
     Piece& piece = pieces_[block];
-    return ThrowIfError(
-        piece.parameter.UpdateRows(*transfer.rule, InfoOf(piece), sum.gradients(1)));
+    ThrowIfError(piece.parameter.UpdateRows(*transfer.rule, InfoOf(piece), sum.gradients(1)));
+    return 0;
   }
-  Partition& partition = partitions_[block];
-  const std::uint64_t refusals = partition.counters().refusals;
-  ThrowIfError(partition.Update(*transfer.rule, sum.gradients(1), *pool_));
-  if (transfer.reading) transfer.reading->refused += partition.counters().refusals - refusals;
+  const std::uint64_t refusals = partition->counters().refusals;
+  ThrowIfError(partition->Update(*transfer.rule, sum.gradients(1), *pool_));
+  return partition->counters().refusals - refusals;
 }
 
 void LocalKey::RunOnGpu(const LocalTransfer& transfer, const Stream& stream) {
@@ -184,8 +158,6 @@ void LocalKey::RunOnGpu(const LocalTransfer& transfer, const Stream& stream) {
       CopyBytes(stream_, target + offset, {stream_.device, value.data}, value.size);
     }
   }
-  if (EntersRound(transfer.op)) ++rounds_;
-  torn_ = false;
 }
 
 void LocalKey::MoveToCpu() {

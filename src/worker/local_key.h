@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "checkpoint/writer.h"
-#include "device/copier.h"
 #include "updater/parameter.h"
 #include "worker/call.h"
 #include "worker/encoder.h"
@@ -13,8 +12,11 @@
 
 namespace kvstore {
 
+class LocalKey;
+
 // A call, for after it has returned.
 struct LocalTransfer {
+  LocalKey* key;
   Op op;
   // If it pushes.
   std::shared_ptr<const Rule> rule;
@@ -40,13 +42,21 @@ class LocalKey {
   // In CPU memory, wherever the key is.
   std::vector<SavedBlock> Blocks() const;
 
-  // If these throw and leave torn() false, they have
-  // changed nothing.
+  // If these throw and leave torn() false, they have changed nothing.
 
-  // At most one source, and no GPU is at work on the arrays. Returns when the targets are written.
-  // Brings the key back from a GPU.
-  void RunOnCpu(const LocalTransfer& transfer, Copier& copier, RowTransfer::Scratch& scratch);
-  // Moves the key to the stream's GPU, and queues the work there.
+  // A transfer on the CPU is Begin, which brings the key back from a GPU, then work on its blocks,
+  // which several threads may do at once, and then End.
+  void BeginOnCpu(const LocalTransfer& transfer);
+  // `gradient` is the block's part of the sole source, on the CPU. Returns the block's value.
+  const Buffer& RunBlock(const LocalTransfer& transfer, std::uint32_t block,
+                         const Buffer& gradient);
+  // Returns how many rows were refused.
+  std::uint64_t RunRows(const LocalTransfer& transfer, std::uint32_t block, RowTransfer& rows,
+                        RowTransfer::Scratch& scratch);
+  std::int64_t CountRows() const;
+  void End(const LocalTransfer& transfer);
+
+  // Moves the key to the stream's GPU, and queues the work there. End follows.
   void RunOnGpu(const LocalTransfer& transfer, const Stream& stream);
 
   // Whether a transfer has failed half done.
@@ -60,12 +70,8 @@ class LocalKey {
     Parameter parameter;
   };
 
-  void RunWhole(const LocalTransfer& transfer, Copier& copier);
   // What a server would have been sent.
   Buffer AsReceived(const Compression& compression, std::uint32_t block, const Buffer& gradient);
-  void RunRows(const LocalTransfer& transfer, Copier& copier, RowTransfer::Scratch& scratch);
-  void PushRows(const LocalTransfer& transfer, std::uint32_t block, const Buffer& payload,
-                RowSum& sum);
   void MoveToCpu();
   void MoveTo(const Stream& stream);
   Piece Join(std::uint32_t first_block, std::uint32_t end_block, const Stream& stream) const;

@@ -4,7 +4,6 @@
 #include <cstring>
 #include <utility>
 
-#include "base/prefetch.h"
 #include "device/watcher.h"
 
 namespace kvstore {
@@ -12,12 +11,12 @@ namespace {
 
 using Phase = Timeline::Phase;
 
-bool SendsWholeBlocks(const Transfer& transfer) {
-  return SendsValue(transfer.op) && !NamesRows(transfer.op) && transfer.key->table() == nullptr;
+bool SendsWholeBlocks(Op op, const Transfer::Part& part) {
+  return SendsValue(op) && !NamesRows(op) && part.key->table() == nullptr;
 }
 
-bool SendsFromGpu(const Transfer& transfer) {
-  return SendsWholeBlocks(transfer) && transfer.memory.sources.front().device.is_gpu();
+bool SendsFromGpu(Op op, const Transfer::Part& part) {
+  return SendsWholeBlocks(op, part) && part.memory.sources.front().device.is_gpu();
 }
 
 }  // namespace
@@ -27,9 +26,14 @@ void Pipeline::Link::AbandonFetches() {
   bytes_fetching = 0;
 }
 
-Pipeline::Pipeline(std::shared_ptr<const JobMap> map, std::uint32_t epoch, Copier& copier,
-                   BufferPool pool, Timeline* timeline)
-    : copier_(copier), pool_(std::move(pool)), spans_(timeline), epoch_(epoch) {
+Pipeline::Pipeline(std::shared_ptr<const JobMap> map, int lane, std::uint32_t epoch, Copier& copier,
+                   BufferPool pool, Timeline* timeline, const Tuning& tuning)
+    : lane_(lane),
+      tuning_(tuning),
+      copier_(copier),
+      pool_(std::move(pool)),
+      spans_(timeline),
+      epoch_(epoch) {
   SetMap(std::move(map));
 }
 
@@ -47,12 +51,12 @@ void Pipeline::SetMap(std::shared_ptr<const JobMap> map) {
     links_.at(map_->PrimaryOf(each.key->spec->id(), each.block)).ready.push(each);
 }
 
-void Pipeline::OnLinkUp(ServerId server, std::uint64_t window) {
-  links_.at(server).connection =
-      Connection{BatchWriter(server, pool_, effects_.messages), window, std::make_shared<char>()};
+void Pipeline::OnLinkUp(ServerId server, std::uint64_t window, bool lends) {
+  links_.at(server).connection = Connection{BatchWriter(server, pool_, effects_.messages, tuning_),
+                                            window, lends, std::make_shared<char>()};
   proto::Control message;
   for (auto key = keys_.begin(); key != keys_.end();) {
-    *message.mutable_introduce()->add_keys() = key->second.spec->ToProto();
+    *message.mutable_introduce()->add_keys() = key->spec->ToProto();
     if (++key == keys_.end() || message.introduce().keys_size() == kKeysInAMessage) {
       effects_.messages.push_back({server, Encode(std::exchange(message, {}))});
     }
@@ -66,12 +70,12 @@ void Pipeline::OnLinkDown(ServerId server) {
   Recall& recall = recalls_.emplace_back(Recall{std::move(connection->loan)});
   connection.reset();
   std::erase_if(effects_.messages, [&](const Outgoing& each) { return each.to == server; });
-  for (auto& [id, key] : keys_) {
+  for (KeyState& key : keys_) {
     for (std::uint32_t block = 0; !key.queue.empty() && block < key.blocks.size(); ++block) {
       BlockState& state = key.blocks[block];
       if (state.stage != BlockState::kSent || state.server != server) continue;
       state.stage = BlockState::kRecalled;
-      recall.blocks.emplace_back(&key, block);
+      recall.blocks.push_back({&key, block});
     }
   }
 }
@@ -79,60 +83,63 @@ void Pipeline::OnLinkDown(ServerId server) {
 void Pipeline::ResendRecalled() {
   std::erase_if(recalls_, [&](const Recall& recall) {
     if (!IsSoleOwner(recall.loan)) return false;
-    for (const auto& [key, block] : recall.blocks) {
-      key->blocks[block].stage = BlockState::kIdle;
-      Advance(*key, block);
-    }
+    for (const BlockRef block : recall.blocks) Restart(block);
     return true;
   });
 }
 
+Pipeline::KeyState& Pipeline::StateOf(const std::shared_ptr<const KeySpec>& spec) {
+  const auto [entry, is_new] = key_by_id_.try_emplace(spec->id());
+  if (!is_new) return *entry->second;
+  KeyState& key = *(entry->second = keys_.emplace(keys_.end()));
+  key.spec = spec;
+  key.blocks.resize(spec->num_blocks());
+  for (std::uint32_t block = 0; block < key.blocks.size(); ++block) {
+    if (map_->LaneOf(spec->id(), block) != lane_) continue;
+    key.blocks[block].stage = BlockState::kIdle;
+    ++key.own_blocks;
+  }
+  *introduction_.mutable_introduce()->add_keys() = spec->ToProto();
+  if (introduction_.introduce().keys_size() == kKeysInAMessage) Introduce();
+  return key;
+}
+
+void Pipeline::Introduce() {
+  if (introduction_.has_introduce()) TellServers(std::exchange(introduction_, {}));
+}
+
 void Pipeline::Add(std::shared_ptr<Transfer> transfer) {
-  if (holding_ && !IsScratch(transfer->key->id())) return held_.push_back(std::move(transfer));
-  KeyState& key = keys_[transfer->key->id()];
-  if (!key.spec) {
-    key.spec = transfer->key;
-    key.blocks.resize(key.spec->num_blocks());
-    proto::Control message;
-    *message.mutable_introduce()->add_keys() = key.spec->ToProto();
-    TellServers(message);
+  if (holding_ && !IsScratch(transfer->parts.front().key->id()))
+    return held_.push_back(std::move(transfer));
+  const auto open = transfers_.insert(transfers_.end(), {std::move(transfer), 0, epoch_});
+  const bool enters_round = EntersRound(open->transfer->op);
+  for (const Transfer::Part& part : open->transfer->parts) {
+    if ((part.lanes >> lane_ & 1) == 0) continue;
+    ++open->parts_left;
+    KeyState& key = StateOf(part.key);
+    key.queue.push_back({open, &part, next_order_++, key.next_sequence, key.own_blocks});
+    if (enters_round) steps_ = std::max(steps_, ++key.next_sequence);
+    for (std::uint32_t block = 0; block < key.blocks.size(); ++block) Advance(key, block);
   }
-  transfer->order = next_order_++;
-  transfer->sequence = key.next_sequence;
-  transfer->epoch = epoch_;
-  transfer->blocks_left = key.spec->num_blocks();
-  if (EntersRound(transfer->op)) steps_ = std::max(steps_, ++key.next_sequence);
-  key.queue.push_back(std::move(transfer));
-  for (std::uint32_t block = 0; block < key.blocks.size(); ++block) Advance(key, block);
+  Introduce();
 }
 
-void Pipeline::Add(std::span<std::shared_ptr<Transfer>> transfers) {
-  constexpr std::size_t kLag = 4;
-  for (std::size_t i = 0; i < transfers.size(); ++i) {
-    if (i + 3 * kLag < transfers.size()) PrefetchObject(*transfers[i + 3 * kLag]);
-    if (i + 2 * kLag < transfers.size()) PrefetchObject(*transfers[i + 2 * kLag]->key);
-    if (i + kLag < transfers.size()) {
-      const auto found = keys_.find(transfers[i + kLag]->key->id());
-      if (found != keys_.end()) PrefetchObject(found->second);
-    }
-    Add(std::move(transfers[i]));
-  }
-}
-
-void Pipeline::Unblock(Transfer& transfer) {
-  transfer.blocked = false;
-  const auto key = keys_.find(transfer.key->id());
-  if (key == keys_.end()) return;
-  for (std::uint32_t block = 0; block < key->second.blocks.size(); ++block) {
-    Advance(key->second, block);
-  }
+void Pipeline::Unblock(const Transfer* transfer) {
+  const auto waiting = blocked_.extract(transfer);
+  if (!waiting) return;
+  for (const BlockRef block : waiting.mapped()) Restart(block);
 }
 
 void Pipeline::SetSequence(KeyId key, std::uint64_t sequence) {
-  const auto known = keys_.find(key);
-  if (known == keys_.end()) return;
-  known->second.next_sequence = sequence;
-  if (known->second.queue.empty()) known->second.encoders.clear();
+  const auto known = key_by_id_.find(key);
+  if (known == key_by_id_.end()) return;
+  known->second->next_sequence = sequence;
+  if (known->second->queue.empty()) known->second->encoders.clear();
+}
+
+void Pipeline::Restart(BlockRef block) {
+  block.key->blocks[block.block].stage = BlockState::kIdle;
+  Advance(*block.key, block.block);
 }
 
 void Pipeline::Advance(KeyState& key, std::uint32_t block) {
@@ -140,31 +147,48 @@ void Pipeline::Advance(KeyState& key, std::uint32_t block) {
   if (state.stage != BlockState::kIdle || state.position == key.front_position + key.queue.size()) {
     return;
   }
-  Transfer& transfer = key.At(block);
+  const QueuedPart& queued = key.At(block);
+  const Transfer& transfer = queued.transfer();
   spans_.Begin(*key.spec, block);
-  if (transfer.blocked || (NamesRows(transfer.op) && !BeginRows(transfer))) return;
-  if (NamesRows(transfer.op)) spans_.End(*key.spec, block, Phase::kCopy);
-  if (transfer.op == Op::kPullRows && !transfer.rows->NamesRowsOf(block))
-    return Land(key, block, {});
+  if (transfer.blocked) {
+    state.stage = BlockState::kBlocked;
+    return blocked_[&transfer].push_back({&key, block});
+  }
+  if (NamesRows(transfer.op) && !BeginRows(key, block)) return;
   state.stage = BlockState::kReady;
   links_.at(map_->PrimaryOf(key.spec->id(), block))
-      .ready.push({transfer.priority, block, transfer.order, &key});
+      .ready.push({transfer.priority, block, queued.order, &key});
 }
 
-bool Pipeline::BeginRows(Transfer& transfer) {
-  if (!transfer.rows) {
-    transfer.rows =
-        std::make_unique<RowTransfer>(*transfer.key, transfer.memory, copier_, scratch_);
+bool Pipeline::BeginRows(KeyState& key, std::uint32_t block) {
+  QueuedPart& queued = key.At(block);
+  RowTransfer& rows = *queued.part->rows;
+  if (!queued.has_rows) {
+    if (Copier::Ticket fetched = rows.Fetch(copier_, pool_); !fetched.landed()) {
+      key.blocks[block].stage = BlockState::kFetchingRows;
+      landings_.push_back({{&key, block}, std::move(fetched)});
+      return false;
+    }
+    queued.has_rows = true;
   }
-  transfer.blocked = !transfer.rows->fetched();
-  if (transfer.blocked) fetching_rows_.push_back(&transfer);
-  return !transfer.blocked;
+  rows.Sort();
+  spans_.End(*key.spec, block, Phase::kCopy);
+  if (Pushes(queued.transfer().op) || rows.NamesRowsOf(block)) return true;
+  Land(key, block, rows.EndBlock(copier_));
+  return false;
 }
 
 // The block is finished by a Flush, even if nothing is on its way.
 void Pipeline::Land(KeyState& key, std::uint32_t block, Copier::Ticket ticket) {
   key.blocks[block].stage = BlockState::kLanding;
-  landings_.push_back({&key, block, std::move(ticket)});
+  landings_.push_back({{&key, block}, std::move(ticket)});
+}
+
+void Pipeline::OnLanded(BlockRef block) {
+  KeyState& key = *block.key;
+  if (key.blocks[block.block].stage == BlockState::kLanding) return FinishBlock(key, block.block);
+  key.At(block.block).has_rows = true;
+  Restart(block);
 }
 
 void Pipeline::SitOut(bool for_good) {
@@ -180,8 +204,9 @@ proto::Control Pipeline::Notice() const {
   notice.set_for_good(attendance_ == Attendance::kLeaving);
   // Waiting for these keys first could deadlock: their rounds may need a worker that in turn waits
   // for this one to sit out another key.
-  for (const auto& [id, key] : keys_) {
-    if (!key.queue.empty()) notice.add_busy(id);
+  if (transfers_.empty()) return message;
+  for (const KeyState& key : keys_) {
+    if (!key.queue.empty()) notice.add_busy(key.spec->id());
   }
   return message;
 }
@@ -200,13 +225,8 @@ void Pipeline::Resume() {
 
 void Pipeline::Flush() {
   if (recalling()) ResendRecalled();
-  for (; !fetching_rows_.empty() && fetching_rows_.front()->rows->fetched();
-       fetching_rows_.pop_front()) {
-    Unblock(*fetching_rows_.front());
-  }
-  for (; !landings_.empty() && landings_.front().ticket.landed(); landings_.pop_front()) {
-    FinishBlock(*landings_.front().key, landings_.front().block);
-  }
+  for (; !landings_.empty() && landings_.front().ticket.landed(); landings_.pop_front())
+    OnLanded(landings_.front().block);
   // In turn, so that every server has work early.
   for (bool sent = true; sent;) {
     sent = false;
@@ -216,21 +236,35 @@ void Pipeline::Flush() {
     if (link.connection) link.connection->writer.Flush();
   }
   if (release_.has_release()) TellServers(std::exchange(release_, {}));
+  copier_.Submit();
 }
 
 void Pipeline::FetchAhead(Link& link) {
   while (!link.ready.empty() && link.bytes_fetching < link.connection->window) {
     const Ready next = link.ready.top();
-    const Transfer& transfer = next.key->At(next.block);
-    if (!SendsFromGpu(transfer)) return;
-    const KeySpec& spec = *transfer.key;
+    const QueuedPart& queued = next.key->At(next.block);
+    if (!SendsFromGpu(queued.transfer().op, *queued.part)) return;
+    const KeySpec& spec = *next.key->spec;
     spans_.End(spec, next.block, Phase::kQueue);
     link.fetching.push_back(
-        {next, copier_.Fetch(transfer.memory.sources.front() + spec.ByteOffset(next.block),
-                             spec.ByteCount(next.block))});
+        {next, copier_.Fetch(queued.part->memory.sources.front() + spec.ByteOffset(next.block),
+                             RoomToFetch(*link.connection, spec.ByteCount(next.block)))});
     link.bytes_fetching += spec.ByteCount(next.block);
     link.ready.pop();
   }
+}
+
+// Small blocks land side by side, as the body of their batch.
+Buffer Pipeline::RoomToFetch(Connection& connection, std::size_t size) {
+  if (size == 0 || connection.writer.TravelsAlone(size)) return copier_.Take(size);
+  const std::size_t padded = NextPayloadOffset(size);
+  Buffer& rest = connection.small_blocks;
+  if (padded > rest.size) rest = copier_.Take(kFullBatchBytes);
+  std::fill(rest.data + size, rest.data + padded, std::byte{0});
+  Buffer room = SliceOf(rest, 0, size);
+  rest.data += padded;
+  rest.size -= padded;
+  return room;
 }
 
 bool Pipeline::SendNext(ServerId server, Link& link) {
@@ -239,21 +273,24 @@ bool Pipeline::SendNext(ServerId server, Link& link) {
   FetchAhead(link);
   // The last block may overshoot the window, so that no block is too large to go.
   if (connection.credit_used >= connection.window) return false;
-  const bool can_send_directly =
-      !link.ready.empty() && !SendsFromGpu(link.ready.top().key->At(link.ready.top().block));
-  if (can_send_directly &&
+  if (!link.ready.empty() &&
       (link.fetching.empty() || link.fetching.front().request < link.ready.top())) {
     const Ready next = link.ready.top();
-    link.ready.pop();
-    const Transfer& transfer = next.key->At(next.block);
-    spans_.End(*transfer.key, next.block, Phase::kQueue);
-    Buffer value;
-    if (SendsWholeBlocks(transfer)) {
-      value = {transfer.memory.sources.front().data + transfer.key->ByteOffset(next.block),
-               transfer.key->ByteCount(next.block), connection.loan};
+    const QueuedPart& queued = next.key->At(next.block);
+    const Transfer::Part& part = *queued.part;
+    if (const Op op = queued.transfer().op; !SendsFromGpu(op, part)) {
+      link.ready.pop();
+      spans_.End(*part.key, next.block, Phase::kQueue);
+      Buffer value;
+      if (SendsWholeBlocks(op, part)) {
+        value = {part.memory.sources.front().data + part.key->ByteOffset(next.block),
+                 part.key->ByteCount(next.block)};
+        // A smaller one is copied at once.
+        if (connection.writer.TravelsAlone(value.size)) value.owner = connection.loan;
+      }
+      Send(server, connection, next, std::move(value));
+      return true;
     }
-    Send(server, connection, next, std::move(value));
-    return true;
   }
   if (link.fetching.empty() || !link.fetching.front().download.ticket.landed()) return false;
   Fetching fetched = std::move(link.fetching.front());
@@ -264,150 +301,140 @@ bool Pipeline::SendNext(ServerId server, Link& link) {
 }
 
 void Pipeline::Send(ServerId server, Connection& connection, const Ready& request, Buffer value) {
-  const Transfer& transfer = request.key->At(request.block);
-  Buffer payload = PayloadOf(*request.key, request.block, std::move(value));
-  const Record record = {.key = transfer.key->id(),
-                         .sequence = transfer.sequence,
-                         .version = transfer.wanted_version,
-                         .payload_bytes = payload.size,
-                         .block = request.block,
-                         .epoch = transfer.epoch,
-                         .ticket = ++last_ticket_,
-                         .op = transfer.op,
-                         .codec = transfer.compression.codec};
-  connection.credit_used += CreditFor(record, *transfer.key);
+  const KeySpec& spec = *request.key->spec;
+  const QueuedPart& queued = request.key->At(request.block);
+  const Transfer& transfer = queued.transfer();
+  const Transfer::Part& part = *queued.part;
+  const Buffer payload = PayloadOf(*request.key, request.block, std::move(value));
+  const RequestRecord record = {.key = spec.id(),
+                                .payload_bytes = payload.size,
+                                .block = request.block,
+                                .ticket = ++last_ticket_,
+                                .op = transfer.op,
+                                .codec = part.compression.codec,
+                                .epoch = queued.open->epoch,
+                                .sequence = queued.sequence,
+                                .min_version = transfer.min_version,
+                                .max_staleness = transfer.max_staleness};
+  connection.credit_used += CreditFor(record, spec);
   ++connection.unanswered;
   BlockState& state = request.key->blocks[request.block];
-  state = {
-      state.position, BlockState::kSent, server, record.ticket, AnswerBytes(record, *transfer.key),
-      state.refusals};
+  state = {state.position, BlockState::kSent,         server,
+           record.ticket,  AnswerBytes(record, spec), state.refusals};
   // A pull that was cut off may have overwritten part of the gradient, if they share an array. But
   // then the push was confirmed, and this one is a duplicate.
-  connection.writer.Add(record, std::move(payload), transfer.settings);
-  spans_.End(*transfer.key, request.block, Phase::kCopy);
+  SendsFromGpu(transfer.op, part) && record.codec == Codec::kNone
+      ? connection.writer.AddInPlace(record, payload, part.settings)
+      : connection.writer.Add(record, payload, part.settings);
+  spans_.End(spec, request.block, Phase::kCopy);
 }
 
 Buffer Pipeline::PayloadOf(KeyState& key, std::uint32_t block, Buffer value) {
-  const Transfer& transfer = key.At(block);
-  const Compression& compression = transfer.compression;
-  if (transfer.op == Op::kPullRows) return transfer.rows->PackPull(block);
-  if (transfer.op == Op::kPushRows) return transfer.rows->PackPush(block, compression.codec);
-  if (compression.codec == Codec::kNone) return value;
+  const QueuedPart& queued = key.At(block);
+  const Transfer::Part& part = *queued.part;
+  const Codec codec = part.compression.codec;
+  if (part.rows) {
+    return Pushes(queued.transfer().op) ? part.rows->PackPush(block, codec, scratch_)
+                                        : part.rows->PackPull(block, scratch_);
+  }
+  if (codec == Codec::kNone) return value;
   key.encoders.resize(key.blocks.size());
-  return key.encoders[block].Encode(compression, value, pool_);
+  return key.encoders[block].Encode(part.compression, value, pool_);
 }
 
 Pipeline::KeyState* Pipeline::Awaiting(ServerId server, const Record& reply) {
-  const auto found = keys_.find(reply.key);
-  if (found == keys_.end() || reply.block >= found->second.blocks.size()) return nullptr;
-  KeyState& key = found->second;
+  const auto found = key_by_id_.find(reply.key);
+  if (found == key_by_id_.end() || reply.block >= found->second->blocks.size()) return nullptr;
+  KeyState& key = *found->second;
   const BlockState& state = key.blocks[reply.block];
   if (state.stage != BlockState::kSent || state.server != server || state.ticket != reply.ticket)
     return nullptr;
   const bool fits = reply.op == Op::kRefused ? reply.payload_bytes == 0
-                                             : reply.op == key.At(reply.block).op &&
+                                             : reply.op == key.At(reply.block).transfer().op &&
                                                    reply.payload_bytes == state.answer_bytes;
   return fits ? &key : nullptr;
 }
 
 Buffer Pipeline::Place(ServerId server, std::string_view header, std::size_t size) {
-  const std::optional<Record> reply = PeekSoleRecord(header);
-  KeyState* key = reply && reply->payload_bytes == size ? Awaiting(server, *reply) : nullptr;
-  if (key == nullptr || !Pulls(reply->op)) return {};
-  // Rows are read where the van has them, if it can lend that much.
-  if (NamesRows(reply->op)) return size > KeySpec::kBlockBytes ? pool_.Take(size) : Buffer{};
-  const Address target = key->At(reply->block).memory.targets.front();
-  if (target.device.is_gpu()) return copier_.Take(target.device, size);
-  return {target.data + key->spec->ByteOffset(reply->block), size,
-          links_.at(server).connection->loan};
+  const Connection& connection = *links_.at(server).connection;
+  const PeekedRecords replies(header);
+  // A list is all on GPUs or all on the CPU, as a rule, so the first reply with a payload decides.
+  std::size_t first = 0;
+  while (first < replies.size() && replies[first].payload_bytes == 0) ++first;
+  const Record reply = first < replies.size() ? replies[first] : Record{};
+  KeyState* key = first < replies.size() ? Awaiting(server, reply) : nullptr;
+  const bool alone = reply.payload_bytes == size && connection.writer.TravelsAlone(size);
+  if (key == nullptr || !Pulls(reply.op) || (!alone && size > kLongestPackedBody)) return {};
+  // Rows, and what is for a GPU, are read where the van has them, if it can lend that much.
+  const bool lendable = size <= KeySpec::kBlockBytes;
+  if (NamesRows(reply.op)) return lendable ? Buffer{} : pool_.Take(size);
+  const Address target = key->At(reply.block).part->memory.targets.front();
+  if (target.device.is_gpu()) return lendable && connection.lends ? Buffer{} : copier_.Take(size);
+  if (!alone) return {};
+  return {target.data + key->spec->ByteOffset(reply.block), size, connection.loan};
 }
 
 void Pipeline::OnBatch(ServerId server, const Batch& batch) {
   Connection& connection = *links_.at(server).connection;
   connection.credit_used -= std::min(connection.credit_used, batch.credit);
-  PrefetchFor(batch);
   for (std::size_t i = 0; i < batch.records.size(); ++i) {
     const Record& reply = batch.records[i];
     KeyState* key = Awaiting(server, reply);
     if (key == nullptr) continue;
     --connection.unanswered;
-    spans_.EndRoundTrip(*key->spec, reply.block, reply.epoch);
-    key->blocks[reply.block].stage = BlockState::kIdle;
-    if (reply.op == Op::kRefused) {
-      Advance(*key, reply.block);
-    } else {
-      Accept(*key, batch, i);
-    }
-  }
-}
-
-// With many small keys, a reply costs mostly cache misses. In passes, those overlap.
-void Pipeline::PrefetchFor(const Batch& replies) {
-  if (replies.records.size() < 2) return;
-  absl::InlinedVector<KeyState*, 128> keys;
-  for (const Record& reply : replies.records) {
-    const auto found = keys_.find(reply.key);
-    if (found != keys_.end()) PrefetchObject(*keys.emplace_back(&found->second));
-  }
-  for (KeyState* key : keys) {
-    PrefetchObject(*key->spec);
-    if (!key->queue.empty()) PrefetchObject(*key->queue.front());
-  }
-  for (KeyState* key : keys) {
-    if (key->queue.empty()) continue;
-    const Transfer& transfer = *key->queue.front();
-    __builtin_prefetch(transfer.done.get());
-    for (const auto& owner : transfer.memory.owners) __builtin_prefetch(owner.get());
-    if (!transfer.rows && !transfer.memory.targets.empty())
-      PrefetchStart(transfer.memory.targets.front().data, key->spec->nbytes());
+    spans_.EndRoundTrip(*key->spec, reply.block, reply.As<ReplyRecord>().held_us);
+    reply.op == Op::kRefused ? Restart({key, reply.block}) : Accept(*key, batch, i);
   }
 }
 
 void Pipeline::Accept(KeyState& key, const Batch& batch, std::size_t index) {
-  const Record& reply = batch.records[index];
-  Transfer& transfer = key.At(reply.block);
+  const auto reply = batch.records[index].As<ReplyRecord>();
+  const QueuedPart& queued = key.At(reply.block);
+  const Transfer::Part& part = *queued.part;
+  const std::byte* payload = batch.PayloadData(index);
   const std::uint64_t known_refusals =
-      std::exchange(key.blocks[reply.block].refusals, reply.version);
-  if (Reading* reading = transfer.reading.get()) {
-    reading->taken = std::min(reading->taken, reply.sequence);
+      std::exchange(key.blocks[reply.block].refusals, reply.refused_rows);
+  if (Reading* reading = part.reading.get()) {
+    const std::lock_guard lock(queued.transfer().mutex);
+    reading->taken = std::min(reading->taken, reply.taken);
     reading->version = std::min(reading->version, reply.version);
-    reading->refused += reply.version - std::min(known_refusals, reply.version);
+    reading->refused += reply.refused_rows - std::min(known_refusals, reply.refused_rows);
     std::int64_t rows = 0;
-    if (reply.op == Op::kCountRows) std::memcpy(&rows, batch.PayloadData(index), sizeof(rows));
+    if (reply.op == Op::kCountRows) std::memcpy(&rows, payload, sizeof(rows));
     reading->rows += rows;
   }
   if (!key.encoders.empty()) key.encoders[reply.block].End();
+  Copier::Ticket ticket;
   if (reply.op == Op::kPullRows) {
-    transfer.rows->Unpack(reply.block, batch.PayloadData(index));
-    return FinishBlock(key, reply.block);
+    part.rows->Unpack(reply.block, payload);
+    ticket = part.rows->EndBlock(copier_);
+  } else if (Pulls(reply.op)) {
+    ticket = copier_.Deliver(batch.Payload(index), part.memory.targets,
+                             key.spec->ByteOffset(reply.block));
   }
-  Copier::Ticket ticket = copier_.Deliver(batch.Payload(index), transfer.memory.targets,
-                                          key.spec->ByteOffset(reply.block));
   ticket.landed() ? FinishBlock(key, reply.block) : Land(key, reply.block, std::move(ticket));
 }
 
 void Pipeline::FinishBlock(KeyState& key, std::uint32_t block) {
-  Transfer& transfer = key.At(block);
-  if (transfer.rows && transfer.blocks_left == 1) {
-    if (Copier::Ticket all = transfer.rows->Deliver(); !all.landed())
-      return Land(key, block, std::move(all));
-  }
+  const bool was_last = --key.At(block).blocks_left == 0;
   spans_.End(*key.spec, block, Phase::kCopy);
-  key.blocks[block].stage = BlockState::kIdle;
   ++key.blocks[block].position;
-  Advance(key, block);
-  if (--transfer.blocks_left == 0) Retire(key);
+  Restart({&key, block});
+  if (was_last) Retire(key);
 }
 
 // Every block takes the transfers in order, so the one that has ended is the oldest.
 void Pipeline::Retire(KeyState& key) {
   const KeyId id = key.spec->id();
-  effects_.finished.push_back(std::move(key.queue.front()->done));
+  if (const auto open = key.queue.front().open; --open->parts_left == 0) {
+    effects_.finished.push_back(std::move(open->transfer));
+    transfers_.erase(open);
+  }
   key.queue.pop_front();
   ++key.front_position;
   if (attendance_ != Attendance::kPresent && key.queue.empty())
     release_.mutable_release()->add_keys(id);
-  if (IsScratch(id)) keys_.erase(id);
+  if (IsScratch(id)) keys_.erase(key_by_id_.extract(id).mapped());
 }
 
 void Pipeline::TellServers(const proto::Control& message) {
@@ -417,24 +444,18 @@ void Pipeline::TellServers(const proto::Control& message) {
   }
 }
 
-std::shared_ptr<void> Pipeline::OwnerOfArrays() const {
-  std::vector<CallMemory> all;
-  for (const auto& [id, key] : keys_) {
-    for (const auto& transfer : key.queue) all.push_back(transfer->memory);
-  }
-  return MakeOneOwner(std::move(all));
-}
+std::shared_ptr<void> Pipeline::OwnerOfArrays() const { return MakeOneOwner(transfers_); }
 
 bool Pipeline::Awaits(ServerId server) const {
   const Link& link = links_.at(server);
   return !link.ready.empty() || (link.connection && link.connection->unanswered > 0);
 }
 
-std::string Pipeline::AwaitedKey(ServerId server) {
-  for (auto& [id, key] : keys_) {
-    const auto sent = [&](const BlockState& state) {
-      return state.stage == BlockState::kSent && state.server == server;
-    };
+std::string Pipeline::AwaitedKey(ServerId server) const {
+  const auto sent = [&](const BlockState& state) {
+    return state.stage == BlockState::kSent && state.server == server;
+  };
+  for (const KeyState& key : keys_) {
     if (std::ranges::any_of(key.blocks, sent)) return key.spec->Label();
   }
   return "";

@@ -2,54 +2,28 @@
 
 #include <cstdint>
 #include <deque>
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
 #include <queue>
 #include <tuple>
-#include <unordered_map>
 #include <vector>
 
-#include "base/completion.h"
+#include "absl/container/flat_hash_map.h"
 #include "base/small_queue.h"
 #include "device/copier.h"
 #include "protocol/batch.h"
 #include "protocol/job_map.h"
 #include "worker/block_spans.h"
-#include "worker/call.h"
 #include "worker/encoder.h"
-#include "worker/row_transfer.h"
+#include "worker/transfer.h"
 
 namespace kvstore {
 
-// A call on one key, from when it is made until every block has been answered.
-struct Transfer {
-  std::shared_ptr<const KeySpec> key;
-  Op op = Op::kPull;
-  // With at most one source.
-  CallMemory memory;
-  std::shared_ptr<const Note> settings;
-  Compression compression;
-  int priority = 0;
-  // See Record::version.
-  std::uint64_t wanted_version = 0;
-  // Optional.
-  std::shared_ptr<Reading> reading;
-  std::shared_ptr<Completion> done;
-  // Another transfer, or a GPU, still uses one of the arrays. See Pipeline::Unblock.
-  bool blocked = false;
-
-  // Filled in by the pipeline.
-  std::uint64_t order = 0;
-  std::uint64_t sequence = 0;
-  std::uint32_t epoch = 0;
-  std::uint32_t blocks_left = 0;
-  // From when the first block reaches it.
-  std::unique_ptr<RowTransfer> rows;
-};
-
-// A worker's or reader's logic, with no I/O and no clock. It cuts transfers into blocks and sends
-// them by priority to their primaries, as far as each server's credit allows.
+// The logic of one lane of a worker or reader, with no I/O and no clock. It takes its own blocks of
+// each transfer, and sends them by priority to their primaries, as far as each server's credit
+// allows. Used on the lane's thread.
 //
 // A block has one request out at a time, and takes its key's transfers in order. So a pull sees the
 // worker's earlier pushes, a server has one open round per block, and a key's blocks still flow
@@ -65,25 +39,27 @@ class Pipeline {
   struct Effects {
     // Only for links that are up.
     std::vector<Outgoing> messages;
-    std::vector<std::shared_ptr<Completion>> finished;
+    // All that this lane has of them has been answered.
+    std::vector<std::shared_ptr<Transfer>> finished;
   };
 
   // `copier` and `timeline` outlive the pipeline. The former's owner polls it before each Flush.
-  Pipeline(std::shared_ptr<const JobMap> map, std::uint32_t epoch, Copier& copier,
-           BufferPool pool = {}, Timeline* timeline = nullptr);
+  Pipeline(std::shared_ptr<const JobMap> map, int lane, std::uint32_t epoch, Copier& copier,
+           BufferPool pool = {}, Timeline* timeline = nullptr, const Tuning& tuning = {});
 
   const JobMap& map() const { return *map_; }
   // Links to the servers that it drops have gone down before.
   void SetMap(std::shared_ptr<const JobMap> map);
-  // `window` is the server's credit, in bytes.
-  void OnLinkUp(ServerId server, std::uint64_t window);
+  // `window` is the server's credit, in bytes. A van that `lends` hands over the bodies where the
+  // server has them.
+  void OnLinkUp(ServerId server, std::uint64_t window, bool lends = false);
   void OnLinkDown(ServerId server);
 
+  // It has blocks in this lane.
   void Add(std::shared_ptr<Transfer> transfer);
-  // The same for each, which it takes out of the list.
-  void Add(std::span<std::shared_ptr<Transfer>> transfers);
-  void Unblock(Transfer& transfer);
-  // The number of the next push of a key, if it has had a transfer. Drops its residuals.
+  // After its flag has been cleared. It may have ended since.
+  void Unblock(const Transfer* transfer);
+  // The number of the next push of a key, if it has had a transfer here. Drops its residuals.
   void SetSequence(KeyId key, std::uint64_t sequence);
 
   // Tells the servers not to wait for this worker in this epoch, key by key as their transfers end.
@@ -94,7 +70,7 @@ class Pipeline {
 
   // Ignores the answers that it does not await.
   void OnBatch(ServerId server, const Batch& batch);
-  // For the reply to a pull: the user's own memory, or the copier's for a GPU.
+  // For the replies to pulls: the user's own memory, or the copier's for a GPU.
   Buffer Place(ServerId server, std::string_view header, std::size_t size);
 
   // Moves all that may be sent into the effects.
@@ -112,13 +88,41 @@ class Pipeline {
 
   bool Awaits(ServerId server) const;
   // The label of a key for which it does.
-  std::string AwaitedKey(ServerId server);
+  std::string AwaitedKey(ServerId server) const;
 
  private:
+  struct OpenTransfer {
+    std::shared_ptr<Transfer> transfer;
+    std::size_t parts_left = 0;
+    std::uint32_t epoch = 0;
+  };
+  // A transfer's part, in its key's queue.
+  struct QueuedPart {
+    std::list<OpenTransfer>::iterator open;
+    const Transfer::Part* part;
+    std::uint64_t order;
+    std::uint64_t sequence;
+    std::uint32_t blocks_left;
+    // Its ids and rows are on the CPU, and sorted.
+    bool has_rows = false;
+
+    Transfer& transfer() const { return *open->transfer; }
+  };
   struct BlockState {
+    enum Stage : std::uint8_t {
+      kOfAnotherLane,
+      kIdle,
+      kBlocked,
+      kFetchingRows,
+      kReady,
+      kSent,
+      kRecalled,
+      kLanding
+    };
+
     // The position in the key's queue of the transfer that the block is at.
     std::uint64_t position = 0;
-    enum : std::uint8_t { kIdle, kReady, kSent, kRecalled, kLanding } stage = kIdle;
+    Stage stage = kOfAnotherLane;
     // Of a request that has been sent.
     ServerId server = kNoServer;
     std::uint32_t ticket = 0;
@@ -128,14 +132,19 @@ class Pipeline {
   };
   struct KeyState {
     std::shared_ptr<const KeySpec> spec;
-    SmallQueue<std::shared_ptr<Transfer>> queue;
+    SmallQueue<QueuedPart> queue;
     std::uint64_t front_position = 0;
     absl::InlinedVector<BlockState, 1> blocks;
+    std::uint32_t own_blocks = 0;
     // By block, from the first compressed push on.
     std::vector<Encoder> encoders;
     std::uint64_t next_sequence = 0;
 
-    Transfer& At(std::uint32_t block) { return *queue[blocks[block].position - front_position]; }
+    QueuedPart& At(std::uint32_t block) { return queue[blocks[block].position - front_position]; }
+  };
+  struct BlockRef {
+    KeyState* key;
+    std::uint32_t block;
   };
   struct Ready {
     int priority;
@@ -153,17 +162,19 @@ class Pipeline {
     Copier::Download download;
   };
   struct Landing {
-    KeyState* key;
-    std::uint32_t block;
+    BlockRef block;
     Copier::Ticket ticket;
   };
   struct Connection {
     BatchWriter writer;
     std::uint64_t window;
+    bool lends;
     // Stands in as the owner of the users' memory that the van is given.
     std::shared_ptr<void> loan;
     std::uint64_t credit_used = 0;
     std::uint64_t unanswered = 0;
+    // The rest of the body that small blocks from a GPU are being fetched into.
+    Buffer small_blocks;
   };
   struct Link {
     std::optional<Connection> connection;
@@ -178,28 +189,34 @@ class Pipeline {
   // could still touch their memory, the user might free it under the van.
   struct Recall {
     std::shared_ptr<void> loan;
-    std::vector<std::pair<KeyState*, std::uint32_t>> blocks;
+    std::vector<BlockRef> blocks;
   };
 
+  KeyState& StateOf(const std::shared_ptr<const KeySpec>& spec);
   void Advance(KeyState& key, std::uint32_t block);
-  // Returns whether the transfer can go on.
-  bool BeginRows(Transfer& transfer);
+  void Restart(BlockRef block);
+  // Returns whether the block can go on.
+  bool BeginRows(KeyState& key, std::uint32_t block);
   void Land(KeyState& key, std::uint32_t block, Copier::Ticket ticket);
+  void OnLanded(BlockRef block);
   void FetchAhead(Link& link);
+  Buffer RoomToFetch(Connection& connection, std::size_t size);
   bool SendNext(ServerId server, Link& link);
   // `value` is the block's part of the source.
   void Send(ServerId server, Connection& connection, const Ready& request, Buffer value);
   Buffer PayloadOf(KeyState& key, std::uint32_t block, Buffer value);
   KeyState* Awaiting(ServerId server, const Record& reply);
-  void PrefetchFor(const Batch& replies);
   void Accept(KeyState& key, const Batch& batch, std::size_t index);
   void FinishBlock(KeyState& key, std::uint32_t block);
   void Retire(KeyState& key);
   void ResendRecalled();
   proto::Control Notice() const;
+  void Introduce();
   void TellServers(const proto::Control& message);
 
   std::shared_ptr<const JobMap> map_;
+  const int lane_;
+  const Tuning tuning_;
   Copier& copier_;
   BufferPool pool_;
   BlockSpans spans_;
@@ -209,10 +226,13 @@ class Pipeline {
   std::map<ServerId, Link> links_;
   std::vector<Recall> recalls_;
   std::deque<Landing> landings_;
-  // Blocked until their ids and rows have come from a GPU.
-  std::deque<Transfer*> fetching_rows_;
-  // Stable addresses, for Ready; and unlike Abseil's, an order that a simulation can repeat.
-  std::unordered_map<KeyId, KeyState> keys_;
+  std::list<OpenTransfer> transfers_;
+  absl::flat_hash_map<const Transfer*, std::vector<BlockRef>> blocked_;
+  // Unlike a hash table, in an order that a simulation can repeat.
+  std::list<KeyState> keys_;
+  absl::flat_hash_map<KeyId, std::list<KeyState>::iterator> key_by_id_;
+  // The keys that the servers have yet to hear of.
+  proto::Control introduction_;
   std::uint64_t next_order_ = 0;
   std::uint32_t last_ticket_ = 0;
   std::uint32_t epoch_;

@@ -23,7 +23,8 @@ class Reader::Impl {
     for (bool more = true; more;) {
       proto::ListKeys& page = *request.mutable_list_keys();
       more = false;
-      for (const proto::Control& reply : ValueOrThrow(client.engine->Ask(request)).replies) {
+      for (const proto::Control& reply :
+           ValueOrThrow(client.engine->AskInEveryLane(request)).replies) {
         more |= reply.keys().keys_size() == kKeysInAMessage;
         for (const proto::Key& key : reply.keys().keys()) {
           listed[key.name()] = std::make_shared<KeySpec>(ValueOrThrow(KeySpec::FromProto(key)));
@@ -102,13 +103,14 @@ std::vector<KeyInfo> Reader::Keys() {
 }
 
 Future Reader::Pull(const Key& key, const NDArray& out) {
-  return Future(ValueOrThrow(impl_->client.engine->Start(impl_->MakePull(key.name(), out))));
+  Call call = impl_->MakePull(key.name(), out);
+  return Future(ValueOrThrow(impl_->client.engine->Start({&call, 1})));
 }
 
 Future Reader::PullRows(const Key& key, const NDArray& ids, const NDArray& out) {
-  const Call call = impl_->MakePull(key.name(), out, One(ids));
+  Call call = impl_->MakePull(key.name(), out, One(ids));
   ThrowIfError(CheckRowIds(call));
-  return Future(ValueOrThrow(impl_->client.engine->Start(call)));
+  return Future(ValueOrThrow(impl_->client.engine->Start({&call, 1})));
 }
 
 std::int64_t Reader::PullWhole(const Key& key, const NDArray& out) {
@@ -122,7 +124,7 @@ std::optional<std::int64_t> Reader::PullNewer(const Key& key, const NDArray& out
   const Call probe{
       .key = pull.key,
       .op = Op::kProbe,
-      .wanted_version = static_cast<std::uint64_t>(std::max<std::int64_t>(version, -1)) + 1};
+      .min_version = static_cast<std::uint64_t>(std::max<std::int64_t>(version, -1)) + 1};
   Host& host = impl_->client.host;
   // A server holds a probe until the version comes, but no longer than a tick.
   for (const Instant start = host.Now(); impl_->VersionAfter(probe) <= version;) {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <mutex>
 #include <span>
 #include <vector>
 
@@ -11,31 +13,33 @@
 namespace kvstore {
 
 // Shares a call's ids out among its key's blocks, and moves rows between the user's arrays and the
-// blocks' payloads. All that happens on the CPU, so arrays on a GPU are copied whole. Failures
-// throw Error.
+// blocks' payloads. All that happens on the CPU, so arrays on a GPU are copied whole. Several
+// threads may use it, each for its own blocks. Failures throw Error.
 class RowTransfer {
  public:
-  // Memory that one transfer after another can use.
+  // One thread's memory, which one transfer after another can use.
   struct Scratch {
     BufferPool& pool;
     DistinctIds distinct;
     RowSum sum;
   };
 
-  // Nothing else is at work on the arrays. The references outlive this.
-  RowTransfer(const KeySpec& key, const CallMemory& memory, Copier& copier, Scratch& scratch);
+  // Touches no array yet. `key` outlives this. So many `threads` can share the sorting.
+  RowTransfer(const KeySpec& key, const CallMemory& memory, int threads);
 
-  // As of the copier's last poll. The rest needs this.
-  bool fetched() const { return ids_.ticket.landed() && gradients_.ticket.landed(); }
+  // Each thread calls this once nothing else is at work on the arrays, and then Sort once the
+  // ticket has landed. Sort does what no other thread has begun, and waits for the rest.
+  Copier::Ticket Fetch(Copier& copier, BufferPool& pool);
+  void Sort();
 
-  bool NamesRowsOf(std::uint32_t block);
+  bool NamesRowsOf(std::uint32_t block) const;
   // The payload for a block, in which no id repeats.
-  Buffer PackPush(std::uint32_t block, Codec codec);
-  Buffer PackPull(std::uint32_t block);
+  Buffer PackPush(std::uint32_t block, Codec codec, Scratch& scratch) const;
+  Buffer PackPull(std::uint32_t block, Scratch& scratch);
   // Takes the answer to PackPull.
-  void Unpack(std::uint32_t block, const std::byte* rows);
-  // After the last Unpack. A second call does nothing.
-  Copier::Ticket Deliver();
+  void Unpack(std::uint32_t block, const std::byte* rows) const;
+  // Once for each block. After the last, the rows go to their GPU.
+  Copier::Ticket EndBlock(Copier& copier);
 
  private:
   // An id, and its place in the user's arrays.
@@ -46,20 +50,32 @@ class RowTransfer {
     std::uint32_t number;
   };
 
-  std::span<Route> RoutesOf(std::uint32_t block);
+  // Consecutive ids are a chunk, which is sorted by itself. A block's routes are those of each
+  // chunk in turn, and so in the order of the ids, however many chunks there are.
+  std::span<Route> RoutesOf(std::uint32_t chunk, std::uint32_t block) const;
+  std::size_t CountRoutes(std::uint32_t block) const;
+  std::size_t StartOf(std::uint32_t chunk) const { return memory_.num_ids * chunk / chunks_; }
   template <typename Id>
-  void SortByBlock();
+  void SortChunk(std::uint32_t chunk);
 
   const KeySpec& key_;
-  const CallMemory& memory_;
-  Copier& copier_;
-  Scratch& scratch_;
-  Copier::Download ids_;
-  Copier::Download gradients_;
+  const CallMemory memory_;
+  const std::uint32_t chunks_;
+
+  std::mutex fetch_mutex_;
+  bool fetch_began_ = false;
+  Buffer ids_;
+  Buffer gradients_;
   Buffer output_;
   Buffer routes_;
-  // Where each block's routes end.
+  Buffer block_of_id_;
+  // For each chunk, where each block's routes end.
   std::vector<std::uint32_t> ends_;
+
+  std::atomic<std::uint32_t> chunks_begun_ = 0;
+  std::atomic<std::uint32_t> chunks_sorted_ = 0;
+  std::atomic<bool> has_bad_id_ = false;
+  std::atomic<std::uint32_t> blocks_left_;
 };
 
 }  // namespace kvstore

@@ -1,19 +1,23 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <atomic>
+#include <stdexcept>
 #include <thread>
 #include <vector>
 
 #include "base/completion.h"
-#include "base/crew.h"
+#include "base/thread_pool.h"
 #include "gmock/gmock.h"
 
 namespace kvstore {
 namespace {
 
-TEST(Crew, RunsEachJobOnceBeforeItReturns) {
-  Crew crew(4);
+TEST(ThreadPool, RunsEachJobOnceBeforeItReturns) {
+  ThreadPool pool(4);
   for (std::size_t call = 0; call < 2000; ++call) {
     std::vector<int> runs(call % 9);
-    crew.Run(runs.size(), [&](std::size_t job, int /*thread*/) {
+    pool.Run(runs.size(), [&](std::size_t job, int /*thread*/) {
       std::this_thread::yield();
       ++runs[job];
     });
@@ -21,6 +25,35 @@ TEST(Crew, RunsEachJobOnceBeforeItReturns) {
     // Long enough for the helpers to fall asleep.
     if (call % 100 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
+}
+
+TEST(ThreadPool, ThrowsWhatAJobThrewOnceAllHaveEnded) {
+  ThreadPool pool(3);
+  std::atomic<int> ended = 0;
+  const auto fail_one = [&](std::size_t job, int /*thread*/) {
+    ++ended;
+    if (job == 5) throw std::out_of_range("five");
+  };
+  EXPECT_THROW(pool.Run(40, fail_one), std::out_of_range);
+  EXPECT_EQ(ended, 40);
+  EXPECT_NO_THROW(pool.Run(5, fail_one));
+}
+
+TEST(ThreadPool, WorksAndEndsInAForkedChild) {
+  auto pool = std::make_unique<ThreadPool>(3);
+  std::atomic<int> runs = 0;
+  const auto count = [&](std::size_t /*job*/, int /*thread*/) { ++runs; };
+  pool->Run(8, count);
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(20);
+    pool->Run(8, count);
+    pool.reset();
+    _exit(runs);
+  }
+  int status = 0;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_TRUE(WIFEXITED(status) && WEXITSTATUS(status) == 16) << status;
 }
 
 TEST(Completion, CallbacksRunOnceAndInOrderWheneverTheyAreAdded) {

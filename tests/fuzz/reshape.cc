@@ -92,8 +92,8 @@ kvstore::Message ReshapeRecord(const kvstore::Batch& batch, Random& random) {
   const std::array<std::function<void()>, 8> changes = {
       [&] { record.op = static_cast<kvstore::Op>(random() % 22); },
       [&] { record.codec = static_cast<kvstore::Codec>(number); },
-      [&] { (random() % 2 == 0 ? record.sequence : record.version) += number; },
-      [&] { (random() % 2 == 0 ? record.block : record.epoch) = number; },
+      [&] { record.view_fields.at(random() % record.view_fields.size()) += number; },
+      [&] { record.block = number; },
       [&] { record.key = number; },
       [&] { Resize(payload, random); },
       [&] {

@@ -36,7 +36,6 @@ class Servers {
  public:
   // The first byte chooses the store's type, and whether the servers hear each other.
   explicit Servers(std::uint8_t mode) : connected_(mode < 128) {
-    config_.server_threads = 1;
     const auto map = Parsed(FirstMap(kStoreTypes.at(mode % 128 % kStoreTypes.size())));
     for (ServerId id = 0; id < kStores; ++id) {
       ShardStore& store = stores_.emplace_back(config_, id, map, Registry());
@@ -197,10 +196,10 @@ std::string Training(const KeySpec& key, const std::shared_ptr<const Note>& sett
     script += Spell(cue, Encode(control));
   };
   const auto request = [&](int actor, Op op, std::uint64_t sequence, const std::string& payload) {
-    const Record record = {.key = key.id(),
-                           .sequence = sequence,
-                           .op = op,
-                           .codec = Pushes(op) ? codec : Codec::kNone};
+    const RequestRecord record = {.key = key.id(),
+                                  .op = op,
+                                  .codec = Pushes(op) ? codec : Codec::kNone,
+                                  .sequence = sequence};
     script += Spell(Cue(actor, map.primary(0)),
                     Pack(record, BufferOf(payload), Pushes(op) ? settings : nullptr));
   };

@@ -46,8 +46,9 @@ class WorkerRig {
     for (const Outgoing& request : std::exchange(pipeline_.effects().messages, {})) {
       for (const Batch batch = ParseBatch(request.message).value_or(Batch{});
            const Record& record : batch.records) {
-        const std::string payload(AnswerBytes(record, *keys_.at(record.key)), '\1');
-        answers.push_back(Pack(record, BufferOf(payload)));
+        const std::string payload(AnswerBytes(record.As<RequestRecord>(), *keys_.at(record.key)),
+                                  '\1');
+        answers.push_back(Pack(ReplyRecord::To(record), BufferOf(payload)));
       }
     }
     return answers;
@@ -57,22 +58,16 @@ class WorkerRig {
 
  private:
   void Add(const std::shared_ptr<const KeySpec>& key, Op op) {
-    const Buffer values = BufferOf(std::string(6 * sizeof(float), '\0'));
-    const Buffer ids = ArrayAccess::Bytes(NDArray::FromVector<std::int64_t>({1, 2, 1}));
-    CallMemory memory = {.owners = {values.owner, ids.owner}};
-    if (Pushes(op)) memory.sources.push_back({cpu(), values.data});
-    if (Pulls(op)) memory.targets.push_back({cpu(), values.data});
-    if (NamesRows(op))
-      std::tie(memory.ids, memory.num_ids) = std::pair(Address{cpu(), ids.data}, 3);
+    const NDArray values = NDArray::Zeros({6});
+    const NDArray ids = NDArray::FromVector<std::int64_t>({1, 2, 1});
+    Call call = {.key = key, .op = op, .reading = std::make_shared<Reading>()};
+    if (Pushes(op))
+      std::tie(call.sources, call.settings) = std::pair(One(values), SettingsOf("add"));
+    if (Pulls(op)) call.targets = One(values);
+    if (NamesRows(op)) call.ids = One(ids);
     keys_[key->id()] = key;
     ++transfers_;
-    pipeline_.Add(
-        std::make_shared<Transfer>(Transfer{.key = key,
-                                            .op = op,
-                                            .memory = std::move(memory),
-                                            .settings = Pushes(op) ? SettingsOf("add") : nullptr,
-                                            .reading = std::make_shared<Reading>(),
-                                            .done = std::make_shared<Completion>()}));
+    pipeline_.Add(TransferOf(call, pipeline_.map()));
   }
 
   void Take(const Message& message) {
@@ -109,7 +104,7 @@ class WorkerRig {
   BufferPool pool_;
   TcpAssembler assembler_{pool_};
   Copier copier_{std::chrono::seconds(60)};
-  Pipeline pipeline_{Parsed(MapOf(1, 1, /*shards=*/1)), 0, copier_};
+  Pipeline pipeline_{Parsed(MapOf(1, 1, /*shards=*/1)), /*lane=*/0, /*epoch=*/0, copier_};
   pslite::PacketReader packets_;
   std::map<KeyId, std::shared_ptr<const KeySpec>> keys_;
   std::size_t transfers_ = 0;

@@ -1,4 +1,4 @@
-add_library(test_device OBJECT rig.cc test_device.cc)
+add_library(test_device OBJECT pinned_pages.cc rig.cc test_device.cc)
 target_include_directories(test_device PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(test_device PUBLIC kv_device)
 

@@ -17,13 +17,12 @@ class GpuPipeline : public testing::Test {
     for (const ServerId server : {0, 1}) pipeline_.OnLinkUp(server, 2 * KeySpec::kBlockBytes);
     array_.Wait();
     Rig::Get().host_bytes = 0;
-    const auto key = std::make_shared<KeySpec>(SpecOf("w", array_.size()));
-    pipeline_.Add(std::make_shared<Transfer>(
-        Transfer{.key = key,
-                 .op = Op::kPushPull,
-                 .memory = CallMemory::Of({.sources = One(array_), .targets = One(array_)}),
-                 .settings = SettingsOf("add"),
-                 .done = std::make_shared<Completion>()}));
+    pipeline_.Add(TransferOf({.key = std::make_shared<KeySpec>(SpecOf("w", array_.size())),
+                              .op = Op::kPushPull,
+                              .sources = One(array_),
+                              .targets = One(array_),
+                              .settings = SettingsOf("add")},
+                             pipeline_.map()));
   }
 
   // Runs until no copy is under way, and returns the batches that have gone out.
@@ -48,8 +47,8 @@ class GpuPipeline : public testing::Test {
         EXPECT_EQ(server, expected);
         blocks.push_back(batch.records.at(0).block);
         const NDArray answer = NDArray::Wrap(batch.body.data, {kBlockFloats}, DType::kFloat32) * 2;
-        const Message reply = Pack(batch.records[0], ArrayAccess::Bytes(answer), {},
-                                   sizeof(Record) + answer.nbytes());
+        const Message reply = Pack(ReplyRecord::To(batch.records[0]), ArrayAccess::Bytes(answer),
+                                   {}, sizeof(Record) + answer.nbytes());
         pipeline_.OnBatch(server, ParseBatch(reply).value());
       }
     }
@@ -62,7 +61,7 @@ class GpuPipeline : public testing::Test {
   const NDArray array_ = original_.To(gpu(0));
   proto::JobMap map_ = MapOf(1, 2, 1);
   Copier copier_{std::chrono::seconds(60)};
-  Pipeline pipeline_{Parsed(map_), 0, copier_};
+  Pipeline pipeline_{Parsed(map_), /*lane=*/0, /*epoch=*/0, copier_};
 };
 
 TEST_F(GpuPipeline, FetchesOneWindowAheadOfItsCreditAndNoFurther) {

@@ -1,9 +1,13 @@
 #include "gpu/rig.h"
 
+#include <algorithm>
+#include <iterator>
+#include <mutex>
 #include <utility>
+#include <vector>
 
+#include "base/shared_arena.h"
 #include "base/status.h"
-#include "device/pinned_pool.h"
 #include "glog/logging.h"
 
 namespace kvstore {
@@ -29,10 +33,11 @@ GpuStream Rig::CreateStream(Device device, bool urgent) {
   return driver_->CreateStream(Real(device), urgent);
 }
 
-bool Rig::Idle(const Stream& stream) { return driver_->Idle(Real(stream)); }
+bool Rig::Idle(const Stream& stream) { return finds_streams_idle && driver_->Idle(Real(stream)); }
 
 GpuEvent Rig::Record(const Stream& stream) {
   ++events;
+  ++recordings;
   return driver_->Record(Real(stream));
 }
 
@@ -58,10 +63,37 @@ void Rig::Free(const Stream& stream, std::byte* memory) noexcept {
   --allocations;
 }
 
-absl::StatusOr<std::byte*> Rig::AllocatePinned(Device device, std::size_t size) {
-  if (!can_pin) return absl::ResourceExhaustedError("the test forbids it");
-  pinned_bytes += size;
-  return driver_->AllocatePinned(Real(device), size);
+absl::Status Rig::Pin(Device user, std::span<std::byte> memory, bool writable) {
+  if (!can_pin || (!writable && !pins_read_only))
+    return absl::ResourceExhaustedError("the test forbids it");
+  const absl::Status pinned = driver_->Pin(Real(user), memory, writable);
+  refused_pins += pinned.ok() ? 0 : 1;
+  KV_RETURN_IF_ERROR(pinned);
+  pinned_bytes += memory.size();
+  const std::lock_guard lock(pins_mutex_);
+  pins_[memory.data()] = memory.size();
+  return absl::OkStatus();
+}
+
+void Rig::Unpin(Device user, std::byte* memory) noexcept {
+  driver_->Unpin(Real(user), memory);
+  const std::lock_guard lock(pins_mutex_);
+  pinned_bytes -= pins_.extract(memory).mapped();
+}
+
+std::byte* Rig::PinForTest(std::size_t size) {
+  static auto* const arena = new std::shared_ptr(SharedArena::Make());
+  size = std::max(size, SharedArena::kSmallestShared);
+  std::byte* memory = (*arena)->Allocate(size);
+  ThrowIfError(driver_->Pin(gpu(0), {memory, size}, /*writable=*/true));
+  return memory;
+}
+
+bool Rig::IsPinned(const void* memory) const {
+  const auto* address = static_cast<const std::byte*>(memory);
+  const std::shared_lock lock(pins_mutex_);
+  const auto after = pins_.upper_bound(address);
+  return after != pins_.begin() && address < std::prev(after)->first + std::prev(after)->second;
 }
 
 bool Rig::Holds(Device device, const void* memory) { return driver_->Holds(Real(device), memory); }
@@ -70,15 +102,31 @@ bool Rig::MakePeers(Device a, Device b) {
   return MayBePeers(a, b) && (Real(a) == Real(b) || driver_->MakePeers(Real(a), Real(b)));
 }
 
-void Rig::Copy(const Stream& stream, Address to, Address from, std::size_t size) {
+void Rig::Count(const MemoryCopy& copy) {
+  const auto [to, from, size] = copy;
   if (!to.device.is_gpu() || !from.device.is_gpu()) {
     host_bytes += size;
-    if (!pinned_pool::Holds(to.device.is_gpu() ? from.data : to.data)) unpinned_bytes += size;
+    if (!IsPinned(to.device.is_gpu() ? from.data : to.data)) unpinned_bytes += size;
   } else if (to.device != from.device) {
     CHECK(MayBePeers(to.device, from.device));
     bytes_between_peers += size;
   }
+}
+
+void Rig::Copy(const Stream& stream, Address to, Address from, std::size_t size) {
+  ++copy_calls;
+  Count({to, from, size});
   driver_->Copy(Real(stream), Real(to), Real(from), size);
+}
+
+void Rig::CopyAll(const Stream& stream, std::span<const MemoryCopy> copies) {
+  ++copy_calls;
+  std::vector<MemoryCopy> real;
+  for (const MemoryCopy& copy : copies) {
+    Count(copy);
+    real.push_back({Real(copy.to), Real(copy.from), copy.size});
+  }
+  driver_->CopyAll(Real(stream), real);
 }
 
 void Rig::Launch(const Stream& stream, std::int64_t n, const Kernel& kernel) {

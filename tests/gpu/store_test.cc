@@ -3,7 +3,6 @@
 #include <numeric>
 #include <set>
 
-#include "device/pinned_pool.h"
 #include "gpu/helpers.h"
 #include "kvstore/reader.h"
 #include "lamb.h"
@@ -28,13 +27,6 @@ NDArray Unaligned(const NDArray& flat, Device device) {
   NDArray view = NDArray::Empty({flat.size() + 1}, flat.dtype(), device).Slice(1, flat.size() + 1);
   view.CopyFrom(flat);
   return view;
-}
-
-std::vector<Buffer> EmptyThePinnedPool() {
-  std::vector<Buffer> hoard;
-  while (hoard.emplace_back(pinned_pool::TakeChunk(gpu(0))).data != nullptr) {
-  }
-  return hoard;
 }
 
 class GpuStore : public testing::TestWithParam<std::string> {
@@ -134,7 +126,7 @@ TEST_P(GpuStore, RefusesBadListsAndChangesNothing) {
   });
 }
 
-TEST_P(GpuStore, AnUnsplitKeyMayBeLargerThanAPinnedChunk) {
+TEST_P(GpuStore, AnUnsplitKeyMayBeLargerThanABlock) {
   MakeCluster().Run([](KVStore& kv) {
     kv.SetOptimizer("add");
     const NDArray array = Filled(1, gpu(0));
@@ -201,6 +193,7 @@ TEST_P(GpuStore, PinningStaysBoundedOverTenThousandTensorsAndNothingLeaks) {
   constexpr int kSteps = 100;
   Rig& rig = Rig::Get();
   const int allocations = rig.allocations;
+  const std::size_t pinned = rig.pinned_bytes;
   // The relays keep their last events.
   const int events = rig.events + 2 * Rig::kGpus;
   Cluster({.type = GetParam(), .workers = 1}).Run([&](KVStore& kv) {
@@ -222,30 +215,9 @@ TEST_P(GpuStore, PinningStaysBoundedOverTenThousandTensorsAndNothingLeaks) {
     }
     for (int key = 0; key < kKeys; ++key)
       EXPECT_TRUE(AllAre(Pulled(kv, key, {size_of(key)}), kSteps));
+    EXPECT_LE(rig.pinned_bytes, pinned + (std::size_t{48} << 20));
   });
-  EXPECT_LE(rig.pinned_bytes, std::size_t{32} << 20);
   EXPECT_TRUE(Eventually([&] { return rig.allocations <= allocations && rig.events <= events; }));
-}
-
-TEST(GpuStores, TransfersGoOnWhileThePinnedPoolIsEmpty) {
-  const std::vector<Buffer> hoard = EmptyThePinnedPool();
-  Cluster().Run([](KVStore& kv) {
-    const NDArray array = Filled(1, gpu(kv.rank()));
-    kv.Init("w", array);
-    kv.PushPull("w", array, array);
-    EXPECT_TRUE(AllAre(array, 2));
-  });
-}
-
-TEST(GpuStores, CopiesBetweenGpusArePinnedAgainOnceThePoolHasRoom) {
-  const NDArray source = Filled(1, gpu(3));
-  {
-    const std::vector<Buffer> hoard = EmptyThePinnedPool();
-    EXPECT_TRUE(AllAre(source.To(gpu(0)), 1));
-  }
-  Rig::Get().unpinned_bytes = 0;
-  source.To(gpu(0)).Wait();
-  EXPECT_EQ(Rig::Get().unpinned_bytes, 0);
 }
 
 TEST(GpuStores, AReaderPullsIntoAGpuArray) {

@@ -16,6 +16,7 @@
 
 #include "base/memory.h"
 #include "glog/logging.h"
+#include "gpu/pinned_pages.h"
 #include "kvstore/error.h"
 
 namespace kvstore {
@@ -43,6 +44,12 @@ std::byte* Reach(Device device, const std::byte* address) {
   CHECK(IsOn(device, reinterpret_cast<std::uintptr_t>(address)))
       << "not " << NameOf(device) << "'s";
   return FlipTag(device, address);
+}
+
+void TakeTagsOff(Device device, std::span<std::uintptr_t> words) {
+  for (std::uintptr_t& word : words) {
+    if (IsOn(device, word)) word ^= TagOf(device);
+  }
 }
 
 class TestStream {
@@ -154,9 +161,20 @@ class TestDriver final : public Driver {
     owner.freed.emplace(block.size, memory);
   }
 
-  absl::StatusOr<std::byte*> AllocatePinned(Device /*device*/, std::size_t size) override {
-    const std::lock_guard lock(mutex_);
-    return pinned_.emplace_back(AllocateBuffer(size)).data;
+  absl::Status Pin(Device /*user*/, std::span<std::byte> memory, bool writable) override {
+    return pinned_.Pin(memory, writable);
+  }
+
+  void Unpin(Device /*user*/, std::byte* memory) noexcept override {
+    std::vector<TestEvent> running;
+    {
+      const std::lock_guard lock(mutex_);
+      for (const TestStream& stream : streams_) running.push_back({&stream, stream.added()});
+      for (const auto& [gpu, stream] : default_streams_)
+        running.push_back({&stream, stream.added()});
+    }
+    for (const TestEvent& point : running) point.stream->WaitUntil(point.count);
+    pinned_.Unpin(memory);
   }
 
   bool Holds(Device device, const void* memory) override {
@@ -166,27 +184,34 @@ class TestDriver final : public Driver {
   bool MakePeers(Device /*a*/, Device /*b*/) override { return true; }
 
   void Copy(const Stream& stream, Address to, Address from, std::size_t size) override {
-    CHECK(to.device == stream.device || from.device == stream.device);
-    bool blocks = false;
-    for (Address* side : {&to, &from}) {
-      if (side->device.is_gpu()) {
-        side->data = Reach(side->device, side->data);
-      } else {
-        blocks = !IsPinned(side->data);
-      }
-    }
-    Of(stream).Add([=] { std::memcpy(to.data, from.data, size); });
-    if (blocks) Of(stream).WaitUntil(Of(stream).added());
+    MemoryCopy copy = {to, from, size};
+    const bool by_dma = Resolve(stream, copy);
+    Of(stream).Add([copy] { Move(copy); });
+    if (!by_dma) Of(stream).WaitUntil(Of(stream).added());
+  }
+
+  void CopyAll(const Stream& stream, std::span<const MemoryCopy> copies) override {
+    CHECK(stream.handle != nullptr) << "the default stream takes no batch";
+    // Backwards, since a batch has no order.
+    std::vector<MemoryCopy> all(copies.rbegin(), copies.rend());
+    for (MemoryCopy& copy : all) CHECK(Resolve(stream, copy)) << "a batch has unpinned memory";
+    Of(stream).Add([all = std::move(all)] { std::ranges::for_each(all, Move); });
   }
 
   void Launch(const Stream& stream, std::int64_t n, const Kernel& kernel) override {
     std::vector<std::uintptr_t> words(kernel.functor_bytes / sizeof(std::uintptr_t) + 1);
     std::memcpy(words.data(), kernel.functor, kernel.functor_bytes);
-    for (std::uintptr_t& word : words) {
-      if (IsOn(stream.device, word)) word ^= TagOf(stream.device);
+    std::span<std::uintptr_t> table;
+    if (!kernel.table.empty()) {
+      table = {reinterpret_cast<std::uintptr_t*>(Reach(stream.device, kernel.table.data())),
+               kernel.table.size() / sizeof(std::uintptr_t)};
     }
-    Of(stream).Add(
-        [run = kernel.run_on_host, words = std::move(words), n] { run(words.data(), n); });
+    Of(stream).Add([device = stream.device, run = kernel.run_on_host, words = std::move(words),
+                    table, n]() mutable {
+      TakeTagsOff(device, words);
+      TakeTagsOff(device, table);
+      run(words.data(), n);
+    });
   }
 
   void Multiply(const Stream& stream, const MatrixProduct& product) override {
@@ -208,20 +233,30 @@ class TestDriver final : public Driver {
   }
   static TestEvent& Of(GpuEvent event) { return *reinterpret_cast<TestEvent*>(event); }
 
-  bool IsPinned(const std::byte* address) {
-    const std::lock_guard lock(mutex_);
-    return std::ranges::any_of(pinned_, [&](const Buffer& memory) {
-      return std::less_equal()(memory.data, address) &&
-             std::less()(address, memory.data + memory.size);
-    });
+  // Gives the copy the addresses that a stream's thread can use. Returns whether it goes by DMA.
+  bool Resolve(const Stream& stream, MemoryCopy& copy) {
+    CHECK(copy.to.device == stream.device || copy.from.device == stream.device);
+    bool by_dma = true;
+    for (Address* side : {&copy.to, &copy.from}) {
+      if (side->device.is_gpu()) {
+        side->data = Reach(side->device, side->data);
+      } else if (std::byte* pinned = pinned_.Reach({side->data, copy.size}, side == &copy.to)) {
+        side->data = pinned;
+      } else {
+        by_dma = false;
+      }
+    }
+    return by_dma;
   }
+
+  static void Move(const MemoryCopy& copy) { std::memcpy(copy.to.data, copy.from.data, copy.size); }
 
   const int gpus_;
   std::mutex mutex_;
   std::list<TestStream> streams_;
   std::map<int, TestStream> default_streams_;
   std::map<std::byte*, Buffer> blocks_;
-  std::vector<Buffer> pinned_;
+  PinnedPages pinned_;
 };
 
 }  // namespace

@@ -11,6 +11,7 @@ namespace kvstore {
 // Each stream is a thread, which dawdles at random, so work that no event orders really races, and
 // ThreadSanitizer sees it. An address carries its device's number in bits that make the CPU fault;
 // a stream takes those off only for its own device. Freed memory is spoilt, and reused at once.
+// Host memory is pinned by the rules of PinnedPages, and unpinning waits for every stream.
 std::unique_ptr<Driver> MakeTestDriver(int gpus);
 
 }  // namespace kvstore

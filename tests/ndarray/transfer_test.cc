@@ -17,9 +17,9 @@ using testing::IsEmpty;
 using testing::UnorderedElementsAre;
 using testing::UnorderedElementsAreArray;
 
-// Their addresses serve as lanes.
-constexpr char kLane = 0;
-constexpr char kOtherLane = 1;
+// Their addresses serve as queues.
+constexpr char kQueue = 0;
+constexpr char kOtherQueue = 1;
 
 struct Transfer {
   std::shared_ptr<Completion> done = std::make_shared<Completion>();
@@ -29,9 +29,9 @@ struct Transfer {
   void Fail() const { done->Finish(absl::UnavailableError("server 1 died")); }
 };
 
-Transfer Begin(const NDArray& array, Access access, const void* lane = &kLane) {
+Transfer Begin(const NDArray& array, Access access, const void* queue = &kQueue) {
   Transfer transfer;
-  ArrayAccess::BeginTransfer(array, access, lane, transfer.done, transfer.after);
+  ArrayAccess::BeginTransfer(array, access, queue, transfer.done, transfer.after);
   return transfer;
 }
 
@@ -107,7 +107,7 @@ TEST(Transfers, OnlyOverlappingViewsWait) {
   EXPECT_TRUE(WouldWait(flat.Reshape({2, 5}), Access::kRead));
 }
 
-TEST(Transfers, ALaneOrdersOnlyTransfersOfTheSameBytes) {
+TEST(Transfers, AQueueOrdersOnlyTransfersOfTheSameBytes) {
   const NDArray array = NDArray::Zeros({4});
   Begin(array, Access::kWrite);
   const Transfer push = Begin(array, Access::kRead);
@@ -118,11 +118,14 @@ TEST(Transfers, ALaneOrdersOnlyTransfersOfTheSameBytes) {
               UnorderedElementsAre(push.done, pull.done));
 }
 
-TEST(Transfers, ATransferDoesNotFollowItself) {
+TEST(Transfers, ATransferFollowsItselfOnlyAcrossQueues) {
   const NDArray array = NDArray::Zeros({4});
-  Transfer both = Begin(array, Access::kRead);
-  ArrayAccess::BeginTransfer(array, Access::kWrite, &kOtherLane, both.done, both.after);
+  Transfer both = Begin(array, Access::kRead, &kOtherQueue);
+  ArrayAccess::BeginTransfer(array, Access::kWrite, &kOtherQueue, both.done, both.after);
   EXPECT_THAT(both.after, IsEmpty());
+  // This is how a list finds that two of its keys share an array.
+  ArrayAccess::BeginTransfer(array, Access::kWrite, nullptr, both.done, both.after);
+  EXPECT_THAT(both.after, testing::ElementsAre(both.done));
 }
 
 TEST(Transfers, FollowsExactlyTheConflictingOnes) {
@@ -132,13 +135,13 @@ TEST(Transfers, FollowsExactlyTheConflictingOnes) {
     Transfer transfer;
   };
   const NDArray flat = NDArray::Empty({4096});
-  const std::vector<char> lanes(1000);
+  const std::vector<char> queues(1000);
   std::vector<Started> pending;
   std::mt19937 random(1);
   const auto below = [&](std::int64_t limit) {
     return static_cast<std::int64_t>(random() % limit);
   };
-  for (const char& lane : lanes) {
+  for (const char& queue : queues) {
     const std::int64_t begin = below(4096);
     const std::int64_t end = std::min<std::int64_t>(begin + 1 + below(1 << below(13)), 4096);
     const Access access = below(2) == 0 ? Access::kRead : Access::kWrite;
@@ -147,7 +150,7 @@ TEST(Transfers, FollowsExactlyTheConflictingOnes) {
       const bool writes = access == Access::kWrite || other.access == Access::kWrite;
       if (writes && begin < other.end && other.begin < end) expected.push_back(other.transfer.done);
     }
-    pending.push_back({begin, end, access, Begin(flat.Slice(begin, end), access, &lane)});
+    pending.push_back({begin, end, access, Begin(flat.Slice(begin, end), access, &queue)});
     ASSERT_THAT(pending.back().transfer.after, UnorderedElementsAreArray(expected));
     if (pending.size() > 100) {
       const auto finishing = pending.begin() + below(100);
@@ -160,7 +163,7 @@ TEST(Transfers, FollowsExactlyTheConflictingOnes) {
 TEST(Transfers, AFailureIsThrownOnceAndOnlyOnItsElements) {
   const NDArray flat = NDArray::Zeros({4});
   Transfer both = Begin(flat.Slice(0, 2), Access::kRead);
-  ArrayAccess::BeginTransfer(flat.Slice(0, 2), Access::kWrite, &kLane, both.done, both.after);
+  ArrayAccess::BeginTransfer(flat.Slice(0, 2), Access::kWrite, &kQueue, both.done, both.after);
   both.Fail();
   EXPECT_NO_THROW(flat.Slice(2, 4).Wait());
   EXPECT_ERROR(flat.Read<float>(), kUnavailable, "server 1 died");
@@ -172,7 +175,7 @@ TEST(Transfers, AFailureOutlastsLaterTransfers) {
   Begin(flat, Access::kWrite).Fail();
   Begin(flat, Access::kWrite).Succeed();
   for (int i = 0; i < 100; ++i) {
-    const Transfer later = Begin(flat.Slice(i, i + 1), Access::kWrite, &kOtherLane);
+    const Transfer later = Begin(flat.Slice(i, i + 1), Access::kWrite, &kOtherQueue);
     ASSERT_THAT(later.after, IsEmpty());
     later.Succeed();
   }

@@ -339,7 +339,7 @@ bool Crowd::AtRest() {
                       std::ranges::count_if(newest_.servers(), IsLive);
   proto::JobMap moved = newest_;
   return !coordinator_->outcome() && seated == std::ssize(living) &&
-         std::ranges::all_of(living, is_current) && !MoveShards(moved, config_.num_servers);
+         std::ranges::all_of(living, is_current) && !MoveShards(moved);
 }
 
 }  // namespace

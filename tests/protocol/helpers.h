@@ -10,6 +10,7 @@
 #include "protocol/control.h"
 #include "protocol/frame.h"
 #include "scheduler/layout.h"
+#include "worker/transfer.h"
 
 namespace kvstore {
 
@@ -29,6 +30,7 @@ inline proto::JobMap MapOf(int workers, int servers, int shards = 4096, int repl
   proto::JobMap map;
   map.mutable_version()->set_number(1);
   map.set_replicas(replicas);
+  map.set_lanes(1);
   for (int rank = 0; rank < workers; ++rank) map.add_workers()->set_rank(rank);
   for (int rank = 0; rank < servers; ++rank) AddServer(map, rank);
   DealShards(map, shards, servers);
@@ -52,6 +54,12 @@ inline std::shared_ptr<const Note> SettingsOf(const std::string& optimizer,
   return std::make_shared<Note>(Note{ToProto(optimizer, options).SerializeAsString()});
 }
 
+inline std::shared_ptr<Transfer> TransferOf(Call call, const JobMap& map) {
+  auto transfer = std::make_shared<Transfer>(call);
+  transfer->Add(call, map);
+  return transfer;
+}
+
 inline absl::StatusOr<Batch> ParseBatch(const Message& message) {
   const std::optional<Frame> frame = ParseFrame(message.header);
   if (!frame || frame->kind != FrameKind::kBatch) return absl::InvalidArgumentError("no batch");
@@ -59,13 +67,13 @@ inline absl::StatusOr<Batch> ParseBatch(const Message& message) {
 }
 
 // A message with one record.
-inline Message Pack(const Record& record, Buffer payload = {},
+inline Message Pack(const Record& record, const Buffer& payload = {},
                     const std::shared_ptr<const Note>& settings = {}, std::uint64_t credit = 0) {
   BufferPool pool;
   std::vector<Outgoing> out;
   BatchWriter writer(0, pool, out);
   writer.GiveCredit(credit);
-  writer.Add(record, std::move(payload), settings);
+  writer.AddInPlace(record, payload, settings);
   writer.Flush();
   return out.at(0).message;
 }

@@ -21,9 +21,9 @@ std::vector<std::ptrdiff_t> Shares(const proto::JobMap& map,
 }
 
 // Returns how many copies had to be made. No shard may have fewer copies on the way than before.
-int MoveToGoal(proto::JobMap& map, int declared) {
+int MoveToGoal(proto::JobMap& map) {
   std::ptrdiff_t copied = 0;
-  for (int steps = 0, fewest = FewestCopies(map); MoveShards(map, declared); ++steps) {
+  for (int steps = 0, fewest = FewestCopies(map); MoveShards(map); ++steps) {
     EXPECT_TRUE(JobMap::FromProto(map).ok());
     EXPECT_GE(FewestCopies(map), fewest);
     copied += map.joining_size() - std::ranges::count(map.joining(), kNoServer);
@@ -64,13 +64,13 @@ TEST(Layout, OnlyADeadServersCopiesAreMadeAgainAndItsReplacementGetsThemBack) {
   proto::JobMap map = MapOf(1, 8);
   const proto::JobMap before = map;
   EXPECT_EQ(Kill(map, 3).promoted, 512);
-  EXPECT_NEAR(MoveToGoal(map, 8), 1024, 8);
+  EXPECT_NEAR(MoveToGoal(map), 1024, 8);
   EXPECT_EQ(FewestCopies(map), 2);
   EXPECT_THAT(Shares(map, map.primary()), Each(AllOf(Ge(580), Le(590))));
   EXPECT_THAT(Shares(map, map.backup()), Each(AllOf(Ge(540), Le(630))));
 
   const ServerId replacement = AddServer(map, 3);
-  EXPECT_NEAR(MoveToGoal(map, 8), 1024, 8);
+  EXPECT_NEAR(MoveToGoal(map), 1024, 8);
   for (int shard = 0; shard < 4096; ++shard) {
     ASSERT_EQ(map.primary(shard), before.primary(shard) == 3 ? replacement : before.primary(shard));
   }
@@ -81,10 +81,10 @@ TEST(Layout, ANewServerTakesItsShareAndGivesItBack) {
     proto::JobMap map = MapOf(1, 3, 4096, replicas);
     const std::string before = map.SerializeAsString();
     const ServerId added = AddServer(map, 3);
-    EXPECT_NEAR(MoveToGoal(map, 3), 1024 * replicas, 100);
+    EXPECT_NEAR(MoveToGoal(map), 1024 * replicas, 100);
     EXPECT_THAT(Shares(map, map.primary()), Each(AllOf(Ge(950), Le(1100))));
     map.mutable_servers(added)->set_state(proto::Seat::DRAINING);
-    EXPECT_NEAR(MoveToGoal(map, 3), 1024 * replicas, 100);
+    EXPECT_NEAR(MoveToGoal(map), 1024 * replicas, 100);
     EXPECT_FALSE(HoldsShards(map, added));
     map.mutable_servers()->RemoveLast();
     EXPECT_TRUE(map.SerializeAsString() == before);
@@ -95,7 +95,7 @@ TEST(Layout, AJoiningCopyIsPromotedOnlyIfItsPrimarySaidThatItIsFull) {
   proto::JobMap map = MapOf(1, 2, 4);
   Kill(map, 1);
   const ServerId replacement = AddServer(map, 1);
-  MoveShards(map, 2);
+  MoveShards(map);
   proto::JobMap unsettled = map;
   EXPECT_EQ(Kill(unsettled, 0, {replacement}).lost.size(), 4);
   EXPECT_THAT(Kill(map, 0, {0}).lost, IsEmpty());

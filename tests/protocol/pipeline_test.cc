@@ -19,16 +19,16 @@ class PipelineTest : public testing::Test {
   }
 
   Buffer Add(const std::string& key, int blocks, Op op, int priority = 0) {
-    const Buffer array = ArrayAccess::Bytes(NDArray::Zeros({blocks * kBlockFloats}));
+    const NDArray array = NDArray::Zeros({blocks * kBlockFloats});
     names_[KeyIdOf(key)] = key;
-    pipeline_.Add(std::make_shared<Transfer>(
-        Transfer{.key = std::make_shared<KeySpec>(SpecOf(key, blocks * kBlockFloats)),
-                 .op = op,
-                 .memory = {{{cpu(), array.data}}, {{cpu(), array.data}}, {array.owner}},
-                 .settings = Pushes(op) ? SettingsOf("add") : nullptr,
-                 .priority = priority,
-                 .done = std::make_shared<Completion>()}));
-    return array;
+    pipeline_.Add(TransferOf({.key = std::make_shared<KeySpec>(SpecOf(key, array.size())),
+                              .op = op,
+                              .sources = One(array),
+                              .targets = One(array),
+                              .settings = Pushes(op) ? SettingsOf("add") : nullptr,
+                              .priority = priority},
+                             pipeline_.map()));
+    return ArrayAccess::Bytes(array);
   }
 
   // What goes out now, such as "push a0".
@@ -49,7 +49,7 @@ class PipelineTest : public testing::Test {
   }
 
   void AnswerOldestPush() {
-    const Message reply = Pack(unanswered_.front(), {}, {}, kBlockCredit);
+    const Message reply = Pack(ReplyRecord::To(unanswered_.front()), {}, {}, kBlockCredit);
     unanswered_.pop_front();
     pipeline_.OnBatch(0, ParseBatch(reply).value());
   }
@@ -62,7 +62,7 @@ class PipelineTest : public testing::Test {
 
   proto::JobMap map_ = MapOf(1, 2, 1);
   Copier copier_{std::chrono::seconds(60)};
-  Pipeline pipeline_{Parsed(map_), 0, copier_};
+  Pipeline pipeline_{Parsed(map_), /*lane=*/0, /*epoch=*/0, copier_};
   Outgoing last_sent_{};
   std::map<KeyId, std::string> names_;
   std::deque<Record> unanswered_;
@@ -114,7 +114,7 @@ TEST_F(PipelineTest, RequestStaysWithALiveServerUntilThatRefusesIt) {
   AnswerOldestPush();
   EXPECT_THAT(Sent(), ElementsAre("push a0"));
   EXPECT_EQ(last_sent_.to, 1);
-  EXPECT_EQ(unanswered_.front().sequence, 0);
+  EXPECT_EQ(unanswered_.front().As<RequestRecord>().sequence, 0);
 }
 
 TEST_F(PipelineTest, RequestOfALostLinkIsSentAgainOnlyOnceTheVanHasLetGoOfItsMemory) {

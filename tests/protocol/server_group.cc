@@ -67,9 +67,9 @@ void ServerGroup::Init(const KeySpec& key, const Buffer& value) {
   EXPECT_EQ(TakeAnswers().size(), key.num_blocks());
 }
 
-void ServerGroup::Send(int rank, const Record& record, Buffer payload,
+void ServerGroup::Send(int rank, const RequestRecord& record, const Buffer& payload,
                        const std::shared_ptr<const Note>& settings) {
-  Batch batch = ParseBatch(Pack(record, std::move(payload), settings)).value();
+  Batch batch = ParseBatch(Pack(record, payload, settings)).value();
   EXPECT_EQ(primary().OnBatch(rank + 1, std::move(batch), kNow), absl::OkStatus());
   CollectEffects();
 }
@@ -145,7 +145,7 @@ void ServerGroup::CollectEffects() {
         links_.at({peer.seat, id}).confirmations.push_back(std::move(message));
       } else if (const absl::StatusOr<Batch> batch = ParseBatch(message); batch.ok()) {
         for (std::size_t i = 0; i < batch->records.size(); ++i)
-          answers_.push_back({peer.seat, batch->records[i], batch->Payload(i)});
+          answers_.push_back({peer.seat, batch->records[i].As<ReplyRecord>(), batch->Payload(i)});
       }
     }
   }

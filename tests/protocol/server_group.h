@@ -18,7 +18,7 @@ class ServerGroup {
  public:
   struct Answer {
     int rank;
-    Record record;
+    ReplyRecord record;
     Buffer payload;
   };
 
@@ -34,7 +34,7 @@ class ServerGroup {
   // Introduces the key, and gives each block its first value.
   void Init(const KeySpec& key, const Buffer& value = {});
   // From a worker to the primary.
-  void Send(int rank, const Record& record, Buffer payload = {},
+  void Send(int rank, const RequestRecord& record, const Buffer& payload = {},
             const std::shared_ptr<const Note>& settings = {});
   void Tell(int rank, const proto::Control& message);
   // Since the last call.

@@ -43,10 +43,10 @@ class ShardStoreTest : public testing::Test {
     return store_.OnBatch(rank + 1, ParseBatch(message).value(), At(when));
   }
 
-  absl::Status Push(int rank, Buffer gradient, std::uint64_t sequence = 0, Duration when = 0s,
-                    const Options& options = {}) {
-    const Record record{.key = key_.id(), .sequence = sequence, .op = Op::kPushPull};
-    return Deliver(rank, Pack(record, std::move(gradient), SettingsOf("add", options)), when);
+  absl::Status Push(int rank, const Buffer& gradient, std::uint64_t sequence = 0,
+                    Duration when = 0s, const Options& options = {}) {
+    const RequestRecord record{.key = key_.id(), .op = Op::kPushPull, .sequence = sequence};
+    return Deliver(rank, Pack(record, gradient, SettingsOf("add", options)), when);
   }
 
   Sent Drain() {
@@ -164,20 +164,6 @@ TEST_F(ShardStoreTest, GraceGrowsWhileRoundsAreSlowToClose) {
   EXPECT_EQ(grace_after_rounds_every(1ms), Rounds::kShortestGrace);
 }
 
-TEST(ShardStore, UpdateThreadsAreTheServersShareOfItsHost) {
-  proto::JobMap seats = MapOf(2, 2);
-  seats.mutable_workers(0)->mutable_node()->set_host("h");
-  const ServerId alone = AddServer(seats, 2, "another");
-  const auto map = Parsed(seats);
-  Config config;
-  EXPECT_EQ(UpdateThreads(config, *map, 0, /*cores=*/2), 1);
-  EXPECT_EQ(UpdateThreads(config, *map, 0, /*cores=*/9), 3);
-  EXPECT_EQ(UpdateThreads(config, *map, alone, /*cores=*/2), 2);
-  EXPECT_EQ(UpdateThreads(config, *map, alone, /*cores=*/64), 4);
-  config.server_threads = 7;
-  EXPECT_EQ(UpdateThreads(config, *map, 0, /*cores=*/2), 7);
-}
-
 TEST(ShardStore, WorkersThatWaitForEachOtherAreParkedAtOnce) {
   const Config config;
   ShardStore store(config, 0, Parsed(MapOf(2, 1)), Registry());
@@ -247,7 +233,7 @@ class StallTest : public ShardStoreTest {
   }
 
   Message PushOf(std::uint64_t sequence) const {
-    return Pack({.key = key_.id(), .sequence = sequence, .op = Op::kPush}, Floats({1}),
+    return Pack(RequestRecord{.key = key_.id(), .op = Op::kPush, .sequence = sequence}, Floats({1}),
                 SettingsOf("add"));
   }
 

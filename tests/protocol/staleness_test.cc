@@ -17,13 +17,13 @@ class StalenessTest : public testing::Test {
   // The steps from `first` up to `end`.
   void Push(int rank, std::uint64_t first, std::uint64_t end) {
     for (std::uint64_t step = first; step < end; ++step) {
-      group_.Send(rank, {.key = key_.id(), .sequence = step, .epoch = epoch_, .op = Op::kPush},
+      group_.Send(rank, {.key = key_.id(), .op = Op::kPush, .epoch = epoch_, .sequence = step},
                   Floats({1}), SettingsOf("add"));
       group_.DeliverAll();
     }
   }
   void PullAfter(int rank, std::uint64_t steps) {
-    group_.Send(rank, {.key = key_.id(), .sequence = steps, .version = 1, .epoch = epoch_});
+    group_.Send(rank, {.key = key_.id(), .epoch = epoch_, .sequence = steps, .max_staleness = 0});
   }
   // The values of the pulls that have been answered since the last call.
   std::vector<float> Pulled() {

@@ -115,7 +115,7 @@ TEST(Stranger, SchedulerOfAnotherVersionIsRefusedByName) {
   scheduler.van().Listen(Loopback(cluster.scheduler_port()));
   Outcome worker = cluster.StartWorker(cluster.Variables("worker"), [](KVStore&) {});
   scheduler.van().Send(scheduler.Await().first, {FramePrefix(FrameKind::kVersion, 99)});
-  EXPECT_THAT(worker.get(), HasSubstr("it speaks wire version 99, and this process version 1"));
+  EXPECT_THAT(worker.get(), HasSubstr("it speaks wire version 99, and this process version 2"));
 }
 
 }  // namespace

@@ -61,9 +61,9 @@ class TableReplicationTest : public testing::Test {
     std::iota(gradients.begin(), gradients.end(), static_cast<float>(first_id_));
     group_.Send(rank,
                 {.key = table_.id(),
-                 .sequence = pushes_.at(rank)++,
                  .ticket = kTicketOfAPush,
-                 .op = Op::kPushRows},
+                 .op = Op::kPushRows,
+                 .sequence = pushes_.at(rank)++},
                 RowsOf(ids, gradients), settings_);
   }
   void Train() {
@@ -278,7 +278,7 @@ TEST(MatrixReplication, ABackupRepeatsARoundOfRows) {
   ServerGroup group("dist_sync", 2);
   const KeySpec matrix = KeySpec::For("m", NDArray::Empty({3, 1}), /*unsplit=*/false).value();
   group.Init(matrix, Floats({0, 0, 0}));
-  const Record push = {.key = matrix.id(), .op = Op::kPushRows};
+  const RequestRecord push = {.key = matrix.id(), .op = Op::kPushRows};
   group.Send(0, push, RowsOf({2, 0}, {1, 2}), SettingsOf("add", {{"mean", true}}));
   group.Send(1, push, RowsOf({2}, {5}), SettingsOf("add", {{"mean", true}}));
   group.DeliverAll();

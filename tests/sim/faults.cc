@@ -78,7 +78,7 @@ bool Faults::Stall() {
   const bool brief = plan_.survivable && plan_.weather.cut_one_in > 0;
   const Duration length = dice_.UpTo(brief ? kLongestHiccup : 3s);
   victim.Stall(length);
-  Note("stalled data thread", victim, length, /*must_wait=*/true);
+  Note("stalled lane", victim, length, /*must_wait=*/true);
   return true;
 }
 

@@ -11,6 +11,7 @@
 namespace kvstore::sim {
 namespace {
 
+constexpr int kMostSimulatedLanes = 4;
 // How long a van may hold a buffer of a connection that has gone.
 constexpr Duration kLongestLinger = 30ms;
 // What was sent this shortly before a close may not have left.
@@ -35,8 +36,8 @@ Buffer CopyOf(const Buffer& body) {
 
 class Network::SimVan final : public Van {
  public:
-  SimVan(Network& network, Process& owner, Plane on)
-      : process(owner), plane(on), network_(network) {
+  SimVan(Network& network, Process& owner, Plane on, int lane = 0)
+      : process(owner), plane(on), network_(network), lane_(lane) {
     network_.vans_.push_back(this);
   }
   ~SimVan() override {
@@ -45,13 +46,20 @@ class Network::SimVan final : public Van {
   }
 
   std::string Listen(const std::string& address) override {
-    if (process.alive() && !network_.listeners_.emplace(address, this).second)
+    if (process.alive() && !network_.listeners_.emplace(OfThisLane(address), this).second)
       throw Error(ErrorCode::kUnavailable, address + " is taken.");
-    return address;
+    return address_ = address;
+  }
+
+  std::unique_ptr<Van> MakeLane(int lane) override {
+    if (lane == kMostSimulatedLanes) return nullptr;
+    auto van = std::make_unique<SimVan>(network_, process, plane, lane);
+    if (!address_.empty()) van->Listen(address_);
+    return van;
   }
 
   Connection Connect(const std::string& address) override {
-    return network_.Dial(*this, address).id;
+    return network_.Dial(*this, OfThisLane(address)).id;
   }
 
   void Send(Connection to, Message message) override {
@@ -117,7 +125,13 @@ class Network::SimVan final : public Van {
   std::map<Connection, End*> ends;
 
  private:
+  std::string OfThisLane(const std::string& address) const {
+    return address + "/" + std::to_string(lane_);
+  }
+
   Network& network_;
+  const int lane_;
+  std::string address_;
   Connection last_id_ = 0;
   Process::Strand* poller_ = nullptr;
   bool has_arrival_ = false;

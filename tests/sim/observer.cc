@@ -34,13 +34,22 @@ std::string Describe(const proto::JobMap& map) {
 std::string Describe(const proto::Control& message) {
   using Control = proto::Control;
   static const std::map<Control::BodyCase, const char*> kNames = {
-      {Control::kWaiting, "waiting"},     {Control::kHello, "hello"},
-      {Control::kFailure, "failure"},     {Control::kUnreachable, "unreachable"},
-      {Control::kGoodbye, "goodbye"},     {Control::kJobDone, "job done"},
-      {Control::kDrain, "drain"},         {Control::kAttach, "attach"},
-      {Control::kIntroduce, "introduce"}, {Control::kCheckSettings, "check settings"},
-      {Control::kFindKey, "find key"},    {Control::kListKeys, "list keys"},
-      {Control::kRelease, "release"}};
+      {Control::kWaiting, "waiting"},
+      {Control::kHello, "hello"},
+      {Control::kFailure, "failure"},
+      {Control::kUnreachable, "unreachable"},
+      {Control::kGoodbye, "goodbye"},
+      {Control::kJobDone, "job done"},
+      {Control::kDrain, "drain"},
+      {Control::kAttach, "attach"},
+      {Control::kIntroduce, "introduce"},
+      {Control::kCheckSettings, "check settings"},
+      {Control::kFindKey, "find key"},
+      {Control::kListKeys, "list keys"},
+      {Control::kRelease, "release"},
+      {Control::kHaveMap, "have map"},
+      {Control::kMapAdopted, "map adopted"},
+      {Control::kSendMap, "send map"}};
   if (message.has_error()) return "refusal: " + message.error().message();
   if (message.has_map()) return Describe(message.map());
   if (message.has_welcome()) return "welcome, " + Describe(message.welcome().map());
@@ -67,9 +76,11 @@ std::string Describe(const Batch& batch) {
   static_assert(kOps.size() == static_cast<std::size_t>(Op::kPatch) + 1);
   std::string text = absl::StrFormat("credit %d", batch.credit);
   for (const Record& record : batch.records) {
-    absl::StrAppendFormat(&text, " [%s %x.%d s%d v%d t%d]", kOps[static_cast<int>(record.op)],
-                          record.key % 0x10000, record.block, record.sequence % 1000,
-                          record.version % 1000, record.ticket);
+    // For a request, its sequence. For a reply, what was taken and the version.
+    const auto entry = record.As<EntryRecord>();
+    absl::StrAppendFormat(&text, " [%s %x.%d %d>%d t%d]", kOps[static_cast<int>(record.op)],
+                          record.key % 0x10000, record.block, entry.mark_before % 1000,
+                          entry.mark_after % 1000, record.ticket);
   }
   return text;
 }
@@ -116,6 +127,8 @@ void Observer::AfterNext(Filter filter, std::function<void()> callback) {
 void Observer::OnControl(Process& from, Process* to, const proto::Control& message) {
   if (message.has_hello()) by_incarnation_[message.hello().node().incarnation()] = &from;
   if (message.has_unreachable()) world_.Count("path: unreachable server reported");
+  if (message.has_send_map()) world_.Count("path: map fetched from a peer");
+  if (message.attach().lane() > 0) world_.Count("path: several lanes");
   if (from.id().role != Role::kScheduler) return;
   if (message.has_map()) OnMap(message.map());
   if (message.has_welcome()) {
@@ -144,10 +157,11 @@ void Observer::OnBatch(const Process& from, const Process* to, const Batch& batc
                                                   : "path: request refused");
     } else if (from.id().role == Role::kWorker && Pushes(record.op)) {
       std::uint64_t& next = next_push_[{&from, record.key, record.block}];
-      if (std::exchange(next, record.sequence + 1) == record.sequence + 1)
+      const std::uint64_t after = record.As<RequestRecord>().sequence + 1;
+      if (std::exchange(next, after) == after)
         world_.Count(record.codec == Codec::kTwoBit ? "path: 2bit push sent again"
                                                     : "path: push sent again");
-    } else if (record.op == Op::kResult && record.epoch != 0) {
+    } else if (record.op == Op::kResult && record.As<EntryRecord>().marks_since != 0) {
       world_.Count("path: partition's entry sent again");
     } else if (record.op == Op::kPatch && record.payload_bytes > kEmptyPatchBytes) {
       world_.Count("path: partition changed while copied");

@@ -37,8 +37,11 @@ void ChooseJob(Dice& dice, Plan& plan) {
   config.queue_bytes = dice.Pick({1, 100, 400, 100'000});
   config.server_memory = 1 << 30;
   config.tuning.block_bytes = dice.Pick({16, 32});
-  config.server_threads = dice.Pick({1, 1, 2});
-  config.tuning.num_shards = dice.Between(1, 7);
+  config.tuning.travels_alone = dice.Pick({1, 16, 16, 1000});
+  config.server_threads = dice.Pick({1, 1, 2, 3});
+  config.worker_threads = dice.Pick({1, 1, 1, 2});
+  // With few shards, some lanes of a server have none.
+  config.tuning.num_shards = dice.Between(1, 7) * dice.Between(1, *config.server_threads);
 }
 
 OptimizerPlan ChooseOptimizer(Dice& dice, const KeyPlan& key) {
@@ -188,9 +191,10 @@ std::string Plan::Describe() const {
                                             "join", "barrier", "allreduce", "broadcast",
                                             "save", "load"};
   std::string text = absl::StrFormat(
-      "%s, %d workers (%s%s), %d servers, %d replicas, %d shards, %d readers, %s faults",
+      "%s, %d workers (%s%s), %d servers, %d replicas, %d shards, %d lanes, %d readers, %s faults",
       store_type, config.num_workers, NameOf(policy()), mortal_workers ? ", mortal" : "",
-      config.num_servers, *config.replicas, config.tuning.num_shards, readers,
+      config.num_servers, *config.replicas, config.tuning.num_shards,
+      std::max(*config.server_threads, *config.worker_threads), readers,
       survivable ? "survivable" : "arbitrary");
   if (bounds_staleness()) absl::StrAppendFormat(&text, ", staleness %d", config.staleness);
   for (const KeyPlan& key : keys) text += "\n  " + DescribeKey(key);

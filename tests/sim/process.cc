@@ -23,24 +23,26 @@ void Acquire(sem_t& semaphore) {
 
 class Process::Handle final : public Host::Thread {
  public:
-  explicit Handle(Strand& strand) : strand_(strand) {}
+  explicit Handle(std::vector<Strand*> strands) : strands_(std::move(strands)) {}
 
-  bool JoinWithin(Duration limit) override { return JoinBy(strand_.process->Now() + limit); }
+  bool JoinWithin(Duration limit) override { return JoinBy(process().Now() + limit); }
   void Join() override { JoinBy(Instant::max()); }
 
  private:
+  Process& process() { return *strands_.front()->process; }
+  bool ended() const { return std::ranges::all_of(strands_, &Strand::ended); }
+
   bool JoinBy(Instant deadline) {
-    Process& process = *strand_.process;
-    if (process.running_->kind == Strand::Kind::kMain) {
-      process.Block([this] { return strand_.ended; }, deadline);
-    } else if (!strand_.ended) {
-      CHECK(strand_.kind == Strand::Kind::kWork) << "a loop waits for another";
-      strand_.advance();
+    if (process().running_->kind == Strand::Kind::kMain) {
+      process().Block([this] { return ended(); }, deadline);
+    } else if (!ended()) {
+      CHECK(strands_.front()->kind == Strand::Kind::kWork) << "a loop waits for another";
+      strands_.front()->advance();
     }
-    return strand_.ended;
+    return ended();
   }
 
-  Strand& strand_;
+  const std::vector<Strand*> strands_;
 };
 
 Process::Process(World& world, Network& network, NodeId id, std::string label, std::string host)
@@ -94,11 +96,15 @@ void Process::Freeze(Duration length) {
 }
 
 void Process::Stall(Duration length) {
-  // A node starts its data loop last.
-  const auto last =
-      std::ranges::find(strands_.rbegin(), strands_.rend(), Strand::Kind::kLoop, &Strand::kind);
-  if (std::ranges::count(strands_, Strand::Kind::kLoop, &Strand::kind) < 2) return;
-  last->stalled_until = std::max(last->stalled_until, Now() + length);
+  std::vector<Strand*> lanes;
+  for (Strand& strand : strands_) {
+    if (strand.kind == Strand::Kind::kLoop) lanes.push_back(&strand);
+  }
+  if (lanes.size() < 2) return;
+  // The first loop is the tie to the scheduler.
+  lanes.erase(lanes.begin());
+  Strand& lane = *world_.dice().Pick(lanes);
+  lane.stalled_until = std::max(lane.stalled_until, Now() + length);
   world_.After(length, [this] { WakeAll(); });
 }
 
@@ -124,22 +130,29 @@ std::unique_ptr<Van> Process::MakeControlVan(const std::string& /*secret*/) {
   return network_.MakeVan(*this, Plane::kControl);
 }
 
-std::unique_ptr<Host::Thread> Process::Run(EventLoop& loop, EventLoop::Handler& handler,
-                                           std::function<void(absl::Status)> done) {
+std::unique_ptr<Host::Thread> Process::RunAll(std::vector<EventLoop::Task> loops) {
+  std::vector<Strand*> strands;
+  strands.reserve(loops.size());
+  for (EventLoop::Task& task : loops) strands.push_back(&AddLoop(std::move(task)));
+  return std::make_unique<Handle>(std::move(strands));
+}
+
+Process::Strand& Process::AddLoop(EventLoop::Task task) {
   Strand& strand = AddStrand(Strand::Kind::kLoop);
-  strand.loop = &loop;
-  strand.advance = [this, &strand, &loop, &handler, done = std::move(done)]() mutable {
+  strand.loop = task.loop;
+  strand.advance = [this, &strand, task = std::move(task)]() mutable {
+    EventLoop& loop = *task.loop;
     const absl::Status thrown = !alive() ? absl::AbortedError("killed") : Catching([&] {
-      const Instant next = loop.Turn(handler).next;
+      const Instant next = loop.Turn(*task.handler);
       if (next != Instant::max()) SetAlarm(strand, Now() + (next - loop.Now()));
     });
     if (thrown.ok() && !loop.stopped()) return;
     loop.Shut();
-    std::exchange(done, nullptr)(thrown);
+    std::exchange(task.done, nullptr)(thrown);
     strand.ended = true;
   };
   Wake(strand);
-  return std::make_unique<Handle>(strand);
+  return strand;
 }
 
 std::unique_ptr<Host::Thread> Process::Spawn(std::function<void()> work) {
@@ -150,7 +163,7 @@ std::unique_ptr<Host::Thread> Process::Spawn(std::function<void()> work) {
   };
   strand.stalled_until = Now() + world_.dice().UpTo(kSlowestFileWork);
   SetAlarm(strand, strand.stalled_until);
-  return std::make_unique<Handle>(strand);
+  return std::make_unique<Handle>(std::vector{&strand});
 }
 
 Process::Strand& Process::AddStrand(Strand::Kind kind) {

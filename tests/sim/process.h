@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "node/host.h"
 #include "sim/world.h"
@@ -43,7 +44,7 @@ class Process final : public Host {
   // From here on nothing of it reaches the world. Its code runs on only to free its memory.
   void Crash();
   void Freeze(Duration length);
-  // Holds up its data loop, as a long update would, while its heartbeats go on.
+  // Holds up one of its lanes, as a long update would, while its heartbeats go on.
   void Stall(Duration length);
 
   // For its main thread.
@@ -65,15 +66,17 @@ class Process final : public Host {
   std::uint64_t CalendarMicroseconds() override { return world_.age() / 1us + 1; }
   std::uint64_t Random() override { return world_.dice().Bits(); }
   std::uint64_t ResidentBytes() override { return 0; }
+  int Cores() override { return 1; }
   std::unique_ptr<Van> MakeControlVan(const std::string& secret) override;
-  std::unique_ptr<Thread> Run(EventLoop& loop, EventLoop::Handler& handler,
-                              std::function<void(absl::Status)> done) override;
+  // Each loop gets a strand, so lanes interleave in more ways than they can on a shared thread.
+  std::unique_ptr<Thread> RunAll(std::vector<EventLoop::Task> loops) override;
   std::unique_ptr<Thread> Spawn(std::function<void()> work) override;
 
  private:
   class Handle;
 
   Strand& AddStrand(Strand::Kind kind);
+  Strand& AddLoop(EventLoop::Task task);
   void SetAlarm(Strand& strand, Instant when);
   void Advance(Strand& strand);
   void WakeAll();

@@ -208,7 +208,8 @@ TEST(Scripted, WorkersThatDoNotHearTheSchedulerGetTheNewMapFromAServer) {
         stage.network.Block(*worker, stage.launcher.Alive(Role::kScheduler).front(), 600ms);
       CrashOne(stage, Role::kServer);
       const auto passes_map_on = [](const Process& from, const proto::Control& message) {
-        return from.id().role == Role::kWorker && message.has_map();
+        return from.id().role == Role::kWorker && message.has_have_map() &&
+               message.have_map().version().number() > 1;
       };
       stage.observer.AfterNext(passes_map_on, [&stage, healed = stage.world.now() + 600ms] {
         if (stage.world.now() >= healed) stage.world.Violate("the map waited for the scheduler");

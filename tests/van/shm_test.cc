@@ -155,8 +155,9 @@ class Lending : public ShmVanTest {
  protected:
   Buffer Shared(std::size_t size, std::size_t seed = 0) { return pool.CopyOf(Pattern(size, seed)); }
 
-  BufferPool pool{SharedArena::Make()};
-  Station lender{MakeLendingShmVan(pool.arena())};
+  const std::shared_ptr<SharedArena> arena = SharedArena::Make();
+  BufferPool pool{arena};
+  Station lender{MakeLendingShmVan(arena)};
   const Connection connection = lender->Connect(name);
 };
 
@@ -179,7 +180,7 @@ TEST_F(Lending, APeerThatDoesNotReadIsLentOnlySoMuch) {
   for (int i = 0; i < 12; ++i)
     lender->Send(connection, {.body = bodies.emplace_back(Shared(kMiB))});
   lender->Disconnect(connection);
-  const auto is_withdrawn = [&](const Buffer& body) { return !pool.arena()->OffsetOf(body); };
+  const auto is_withdrawn = [&](const Buffer& body) { return arena->IsWithdrawn(body); };
   EXPECT_EQ(std::ranges::count_if(bodies, is_withdrawn), 8);
 }
 

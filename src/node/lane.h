@@ -1,0 +1,76 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "node/map_exchange.h"
+#include "node/node_context.h"
+#include "node/server_links.h"
+
+namespace kvstore {
+
+// One lane of a server, worker or reader: an event loop with its own vans, its own copy of the map
+// and its own links to the same lane of every server. Lanes share no state of the protocol, so they
+// need no locks. Other threads use only Post.
+class Lane : protected EventLoop::Handler, protected ServerLinks::Owner {
+ public:
+  struct Vans {
+    std::unique_ptr<Van> network;
+    // Null without shared memory.
+    std::unique_ptr<Van> shm;
+  };
+  using Threads = std::vector<std::unique_ptr<Host::Thread>>;
+
+  // `node` outlives the lane.
+  Lane(NodeContext& node, int index, Vans vans);
+
+  void Post(Mailbox::Task task) { loop_.mailbox()->Post(std::move(task)); }
+  const std::shared_ptr<Mailbox>& mailbox() const { return loop_.mailbox(); }
+
+  // Deals a node's lanes out to its threads, and gives them its maps and the end of its job.
+  // `stopped` is called on each lane's thread once its vans are gone, with what it threw, if
+  // anything; that has been reported.
+  static Threads Start(const std::vector<Lane*>& lanes,
+                       const std::function<void(Lane&, absl::Status)>& stopped);
+
+  int index() const { return index_; }
+
+ protected:
+  // For a map that is newer than map(). The lane takes it with SetMap, unless it is to end.
+  virtual void Adopt(const std::shared_ptr<const JobMap>& next) = 0;
+  virtual void OnJobEnded(const absl::Status& outcome) = 0;
+
+  const JobMap& map() const { return *maps_.map(); }
+  void SetMap(const std::shared_ptr<const JobMap>& next);
+  // For the end of a turn. Returns when the links or the maps next need one.
+  Instant KeepUp(Instant now);
+  // For each tick.
+  void Report(proto::Vitals vitals);
+
+  NodeContext& node_;
+  const int index_;
+  EventLoop loop_;
+  Ticker ticker_;
+  MapExchange maps_;
+  ServerLinks links_;
+};
+
+// The network vans of a node's lanes. A server needs them before it joins, since peers dial as soon
+// as they have the map: so there are at first as many as the van and this process's limits allow.
+class NetworkVans {
+ public:
+  // A server's van is listening.
+  NetworkVans(const Config& config, std::unique_ptr<Van> first);
+
+  int size() const { return static_cast<int>(vans_.size()); }
+  // Exactly one for each lane of the job.
+  absl::StatusOr<std::vector<std::unique_ptr<Van>>> Take(const JobMap& map) &&;
+
+ private:
+  void GrowTo(int lanes);
+
+  std::vector<std::unique_ptr<Van>> vans_;
+};
+
+}  // namespace kvstore

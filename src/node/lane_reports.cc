@@ -1,0 +1,58 @@
+#include "node/lane_reports.h"
+
+#include <algorithm>
+#include <set>
+
+#include "protocol/job_map.h"
+
+namespace kvstore {
+namespace {
+
+// Lanes look at the same moments, and wait for the same late worker.
+void MergeLookout(const proto::Lookout& lane, proto::Lookout& node) {
+  if (lane.has_wait() && lane.wait().waited_us() >= node.wait().waited_us())
+    *node.mutable_wait() = lane.wait();
+  node.set_looks(std::max(node.looks(), lane.looks()));
+  node.mutable_lacked()->Resize(std::max(node.lacked_size(), lane.lacked_size()), 0);
+  for (int rank = 0; rank < lane.lacked_size(); ++rank)
+    node.set_lacked(rank, std::max(node.lacked(rank), lane.lacked(rank)));
+}
+
+}  // namespace
+
+proto::Heartbeat MergeStandings(std::span<const proto::Heartbeat> lanes) {
+  proto::Heartbeat node = lanes.front();
+  std::set<std::uint64_t> departed;
+  for (const proto::Heartbeat& lane : lanes) {
+    if (FromProto(lane.adopted()) < FromProto(node.adopted()))
+      *node.mutable_adopted() = lane.adopted();
+    if (FromProto(lane.settled()) != FromProto(node.settled())) node.clear_settled();
+    // A worker says goodbye only when all its lanes have finished, so one is enough.
+    departed.insert(lane.departed().begin(), lane.departed().end());
+  }
+  node.mutable_departed()->Assign(departed.begin(), departed.end());
+  return node;
+}
+
+proto::Vitals MergeVitals(std::span<const proto::Vitals> lanes, Role role) {
+  if (lanes.empty()) return {};
+  proto::Vitals node = lanes.front();
+  for (const proto::Vitals& lane : lanes.subspan(1)) {
+    // A server's lane notes nothing while it is held up, and a worker's while it is at rest.
+    node.set_noted_us(role == Role::kServer ? std::min(node.noted_us(), lane.noted_us())
+                                            : std::max(node.noted_us(), lane.noted_us()));
+    node.set_sent_bytes(node.sent_bytes() + lane.sent_bytes());
+    node.set_received_bytes(node.received_bytes() + lane.received_bytes());
+    if (lane.steps() > node.steps()) {
+      node.set_steps(lane.steps());
+      node.set_last_step_us(lane.last_step_us());
+    }
+    node.set_keys(node.keys() + lane.keys());
+    node.set_rounds(std::max(node.rounds(), lane.rounds()));
+    node.set_updates(node.updates() + lane.updates());
+    if (lane.has_lookout()) MergeLookout(lane.lookout(), *node.mutable_lookout());
+  }
+  return node;
+}
+
+}  // namespace kvstore

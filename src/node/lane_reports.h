@@ -1,0 +1,15 @@
+#pragma once
+
+#include <span>
+
+#include "base/config.h"
+#include "protocol/control.pb.h"
+
+// The scheduler knows nodes, not lanes. These make one report of those of a node's lanes.
+namespace kvstore {
+
+// A server has adopted a map, or settled under it, only when all its lanes have.
+proto::Heartbeat MergeStandings(std::span<const proto::Heartbeat> lanes);
+proto::Vitals MergeVitals(std::span<const proto::Vitals> lanes, Role role);
+
+}  // namespace kvstore

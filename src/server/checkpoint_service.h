@@ -1,0 +1,82 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "node/node_context.h"
+#include "server/checkpoint_place.h"
+#include "server/shard_store.h"
+
+namespace kvstore {
+
+// Does a server's part of Save and Load, one task at a time. A task gathers what it needs from all
+// lanes, works on the files on a thread of its own, and gives each lane the blocks that it has
+// read. So the lanes go on confirming, copying and answering readers. Used on lane 0's thread.
+class CheckpointService {
+ public:
+  using LaneTask = std::function<void(ShardStore&, Instant now)>;
+  // Runs tasks on a lane's thread, in order. Any thread may call it, also after the lane has gone.
+  using LanePoster = std::function<void(LaneTask)>;
+
+  // `node` outlives this.
+  explicit CheckpointService(NodeContext& node) : node_(node), place_(node.config) {}
+  ~CheckpointService();
+
+  // For each lane in turn, before any runs.
+  void AddLane(LanePoster post) { lanes_.push_back(std::move(post)); }
+
+  void Accept(SessionId from, const proto::Control& request);
+  // Keeps the askers waiting for as long as the storage or a lane does anything.
+  void ReportProgress(Sessions& sessions);
+  // For any thread.
+  void NoteProgress() { progressed_ = true; }
+
+ private:
+  // What one lane leads, by its own map.
+  struct LaneShare {
+    std::vector<int> shards;
+    std::vector<std::shared_ptr<const KeySpec>> keys;
+    std::vector<SavedBlock> blocks;
+    bool confirmed = true;
+  };
+  // Shared with whoever has it in hand: each lane its own share, or the thread all of it.
+  struct Task {
+    SessionId from;
+    proto::Control request;
+    // Only for what stays the same in a job.
+    std::shared_ptr<const JobMap> map;
+    std::vector<LaneShare> lanes;
+    std::atomic<int> lanes_at_work = 0;
+    proto::CheckpointResult result;
+    absl::Status status;
+    std::atomic<bool> progressed = false;
+    std::atomic<bool> cancelled = false;
+  };
+  using Step = void (CheckpointService::*)(ShardStore& lane_0);
+  // Calls `done` when it has finished, on the lane's thread.
+  using LaneWork =
+      std::function<void(LaneShare&, ShardStore&, Instant, std::function<void()> done)>;
+
+  // Has every lane work on its share of the first task, and then takes the `next` step.
+  void OnEveryLane(const LaneWork& work, Step next);
+  void Gather();
+  void StartWork(ShardStore& lane_0);
+  void OnWorked(ShardStore& lane_0);
+  void Answer(ShardStore& lane_0);
+  static absl::Status Work(Task& task, ServerId self, const CheckpointPlace& place);
+  static absl::Status Read(Task& task, const Progress& progress);
+
+  NodeContext& node_;
+  const CheckpointPlace place_;
+  std::vector<LanePoster> lanes_;
+  std::atomic<bool> progressed_ = false;
+  // The first is being worked on.
+  std::deque<std::shared_ptr<Task>> tasks_;
+  std::unique_ptr<Host::Thread> thread_;
+};
+
+}  // namespace kvstore

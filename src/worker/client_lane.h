@@ -1,0 +1,70 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "device/copier.h"
+#include "node/lane.h"
+#include "worker/pipeline.h"
+#include "worker/questions.h"
+
+namespace kvstore {
+
+// Connects one lane's Pipeline to the servers, the GPUs and the clock, for a worker or a reader.
+// But for Post, it is used on its own thread.
+class ClientLane final : public Lane {
+ public:
+  // What the lanes tell their engine, each on its own thread.
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+    // Once, when every server is attached.
+    virtual void OnConnected() = 0;
+    virtual void OnMap(const JobMap& map) = 0;
+    virtual void NoteStamp(std::uint64_t stamp) = 0;
+    // In the order that they have ended in this lane.
+    virtual void OnFinished(std::span<const std::shared_ptr<Transfer>> transfers) = 0;
+  };
+
+  // The references outlive this. For `staging`, see Copier.
+  ClientLane(NodeContext& node, int index, Vans vans, BufferPool pool,
+             const std::optional<BufferPool>& staging, Listener& listener);
+
+  Pipeline& pipeline() { return *pipeline_; }
+  // Follows what the pipeline has sent so far.
+  void Ask(proto::Control request, Questions::Whom whom, std::shared_ptr<Questions::Giver> giver);
+  void StopWith(const absl::Status& status);
+  // For when the vans are gone. Lets the GPUs' copies end, and drops all transfers and questions.
+  // Returns why the lane has stopped, which is OK if it was told to.
+  absl::Status Drain();
+
+ private:
+  absl::Status OnControl(Peer from, const proto::Control& message, Instant now) override;
+  absl::Status OnBatch(Peer from, Batch&& batch, Instant now) override;
+  Buffer Place(Peer from, std::string_view header, std::size_t size) override;
+  void OnLost(Peer peer, const absl::Status& reason, Instant now) override;
+  Instant OnTurn(Instant now) override;
+
+  void OnLinkUp(ServerId server, std::uint64_t window) override;
+  void OnLinkDown(ServerId server) override { pipeline_->OnLinkDown(server); }
+  bool Awaits(ServerId server) override;
+  std::string DescribeAwaited(ServerId server) override;
+
+  void Adopt(const std::shared_ptr<const JobMap>& next) override;
+  void OnJobEnded(const absl::Status& outcome) override;
+
+  void CheckRecall(Instant now);
+  void CountSteps();
+  void CarryOutEffects();
+
+  Listener& listener_;
+  Questions questions_{loop_, links_};
+  Copier copier_;
+  std::optional<Pipeline> pipeline_;
+  proto::Vitals vitals_;
+  Patience recall_{loop_.Now()};
+  bool connected_ = false;
+  absl::Status outcome_;
+};
+
+}  // namespace kvstore

@@ -24,8 +24,10 @@ foreach(entry IN LISTS entries)
 endforeach()
 file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${package}/bin SYMBOLIC)
 
-nanobind_add_module(kvstore_python NB_DOMAIN kvstore NB_SUPPRESS_WARNINGS
-  src/arrays.cc src/clients.cc src/interpreter.cc src/module.cc src/registry.cc)
+# nanobind would optimize for size, which slows the loops over a list's arrays.
+nanobind_add_module(kvstore_python NOMINSIZE NB_DOMAIN kvstore NB_SUPPRESS_WARNINGS
+  src/arrays.cc src/clients.cc src/foreign.cc src/interpreter.cc src/keys.cc src/module.cc
+  src/registry.cc)
 target_link_libraries(kvstore_python PRIVATE kvstore::kvstore)
 set_source_files_properties(src/module.cc PROPERTIES
   COMPILE_DEFINITIONS KVSTORE_VERSION="${PROJECT_VERSION}")

@@ -1,13 +1,12 @@
 """Arrays and ids, in the forms that the extension takes."""
 
-import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from kvstore import _core
 from kvstore._errors import invalid
 from kvstore._values import DTYPES, check_choice
 
@@ -50,33 +49,10 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         ) from None
 
 
-def sources(arrays: object) -> _core.Arrays:
-    """An array or a list of them, to read. Only scattered or misaligned ones are copied."""
-    return _core.Arrays(arrays, False)
-
-
-def targets(arrays: object) -> _core.Arrays:
-    """An array or a list of them, to write."""
-    return _core.Arrays(arrays, True)
-
-
-def row_ids(value: object) -> object:
-    if isinstance(value, (list, tuple, range, int)):
-        value = _ids_from_list(value)
-    # Hashes often come unsigned, and only an id's bits matter.
-    if isinstance(value, (np.ndarray, np.generic)) and value.dtype == np.uint64:
-        value = value.view(np.int64)
-    return value
-
-
-def _ids_from_list(values: Any) -> NumPyArray:
-    with contextlib.suppress(ValueError):
-        if (ids := np.array(values)).dtype == np.int64:
-            return ids
-    # Left to itself, NumPy rounds a mix of small and unsigned 64-bit integers to floats.
-    ids = np.array(values, dtype=object)
-    for value in ids.flat:
-        is_integer = isinstance(value, (int, np.integer)) and not isinstance(value, bool)
-        if not is_integer or not -(1 << 63) <= int(value) < 1 << 64:
-            raise invalid(f"{value!r} is not an id. Give integers of up to 64 bits.")
-    return np.array([int(value) % (1 << 64) for value in ids.flat], np.uint64).reshape(ids.shape)
+def empty_arrays(layouts: Sequence[tuple[tuple[int, ...], str]]) -> list[NumPyArray]:
+    """A new array for each shape and dtype."""
+    try:
+        return list(itertools.starmap(np.empty, layouts))
+    except TypeError:
+        # This way is slower, and says which dtype NumPy lacks.
+        return [Layout(*layout).empty() for layout in layouts]

@@ -1,4 +1,4 @@
-"""Gets the extension an array's memory, unless it is a NumPy array that can be used as it is."""
+"""Gets the extension an array's memory, where it cannot read the array by itself."""
 
 import contextlib
 import contextvars
@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvstore._errors import invalid
 from kvstore._values import DTYPES, check_range
@@ -77,3 +78,25 @@ def _call_dlpack(value: Any, stream: int | None) -> object:
     except TypeError:
         # It predates DLPack 1.0.
         return value.__dlpack__(stream=stream)
+
+
+def row_ids(value: object) -> object:
+    """Makes an array of a list of ids, and a signed array of an unsigned one."""
+    if isinstance(value, (list, tuple, range, int)):
+        value = _ids_from_list(value)
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype == np.uint64:
+        value = value.view(np.int64)
+    return value
+
+
+def _ids_from_list(values: Any) -> NDArray[Any]:
+    with contextlib.suppress(ValueError):
+        if (ids := np.array(values)).dtype == np.int64:
+            return ids
+    # Left to itself, NumPy rounds a mix of small and unsigned 64-bit integers to floats.
+    ids = np.array(values, dtype=object)
+    for value in ids.flat:
+        is_integer = isinstance(value, (int, np.integer)) and not isinstance(value, bool)
+        if not is_integer or not -(1 << 63) <= int(value) < 1 << 64:
+            raise invalid(f"{value!r} is not an id. Give integers of up to 64 bits.")
+    return np.array([int(value) % (1 << 64) for value in ids.flat], np.uint64).reshape(ids.shape)

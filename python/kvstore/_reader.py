@@ -3,10 +3,11 @@ import weakref
 from typing import Any, Literal, NamedTuple, NoReturn, overload
 
 from kvstore import _core
-from kvstore._arrays import Array, Ids, Layout, row_ids, sources, targets
+from kvstore._arrays import Array, Ids, Layout
+from kvstore._core import name_of, targets
 from kvstore._errors import Error, ErrorCode
 from kvstore._future import Callbacks, Future
-from kvstore._values import Config, Key, Path, name_of, plain_options
+from kvstore._values import Config, Key, Path, plain_options
 
 
 class KeyInfo(NamedTuple):
@@ -87,7 +88,7 @@ class Reader:
         self, key: Key, ids: Ids, out: Array | None = None, *, async_op: bool = False
     ) -> Any:
         """As `Table.pull`. Each row is read atomically."""
-        name, rows = name_of(key), sources(row_ids(ids))
+        name, rows = name_of(key), _core.ids([ids])
         if out is None:
             ((shape, _),) = rows.layouts()
             out = self._layout(name).rows(shape).empty()

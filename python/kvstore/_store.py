@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple, NoReturn, SupportsIndex, overload
 from numpy.typing import DTypeLike
 
 from kvstore import _arrays, _core
-from kvstore._arrays import Array, Arrays, Ids, Layout, NumPyArray, row_ids, sources, targets
+from kvstore._arrays import Array, Arrays, Ids, Layout, NumPyArray, empty_arrays
+from kvstore._core import name_of, sources, targets
 from kvstore._errors import Error, ErrorCode, invalid
 from kvstore._future import Callbacks, Future
 from kvstore._membership import Membership
@@ -20,10 +21,7 @@ from kvstore._values import (
     Option,
     Path,
     check_range,
-    is_one_key,
     member_named,
-    name_of,
-    names_of,
     plain_options,
 )
 
@@ -76,7 +74,7 @@ class KVStore:
         """For the library's use."""
         self._native = native
         self._identity = native.identity()
-        self._layouts: dict[str, Layout] = {}
+        self._layouts = _Layouts()
         self._callbacks = Callbacks()
         self._membership = Membership(native, self._callbacks)
         weakref.finalize(self, self._membership.leave_unasked)
@@ -131,21 +129,21 @@ class KVStore:
         unless the name changes. `mean=True` divides a round's sum by its contributors. With no
         optimizer, a round's sum replaces the value, and stores without rounds refuse pushes.
         """
-        self._native.set_optimizer(_some_names(key), name, plain_options(options))
+        self._native.set_optimizer(_some_keys(key), name, plain_options(options))
 
     def set_learning_rate(self, lr: float, *, key: Keys | None = None) -> None:
         """Changes `lr` for later pushes, without waiting for the servers.
 
         It changes every optimizer that has one, or else gives `key` an optimizer of its own.
         """
-        self._native.set_learning_rate(_some_names(key), float(lr))
+        self._native.set_learning_rate(_some_keys(key), float(lr))
 
     def set_compression(self, codec: str, /, *, key: Keys | None = None, **options: Option) -> None:
         """Compresses this worker's later pushes of float32 keys, or of `key`. Pulls stay exact.
 
         `codec` is "none", "float16", "bfloat16", or "2bit" with `threshold=0.5`.
         """
-        self._native.set_compression(_some_names(key), codec, plain_options(options))
+        self._native.set_compression(_some_keys(key), codec, plain_options(options))
 
     def init(self, key: Keys, value: Arrays, *, unsplit: bool = False) -> None:
         """Creates `key` from rank 0's value, unless it exists, and blocks until it does.
@@ -154,9 +152,9 @@ class KVStore:
         as it is: `pull` to start from rank 0's. An `unsplit` key stays in one block on one server,
         so that it is updated and read atomically.
         """
-        names, values = names_of(key), sources(value)
-        self._native.init(names, values, bool(unsplit))
-        self._layouts.update(zip(names, map(Layout._make, values.layouts()), strict=True))
+        keys, values = _core.Keys(key), sources(value)
+        self._native.init(keys, values, bool(unsplit))
+        self._layouts.update(zip(keys.names(), map(Layout._make, values.layouts()), strict=True))
 
     def table(
         self,
@@ -204,7 +202,7 @@ class KVStore:
         table.when_full = member_named("when_full", when_full, _core.WhenFull)
         table.partitions = check_range("partitions", partitions, 0, 31)
         if optimizer is not None:
-            self._native.set_optimizer([name], optimizer, plain_options(options))
+            self._native.set_optimizer(_core.Keys(name), optimizer, plain_options(options))
         elif options:
             raise invalid(
                 f"a table has no option '{next(iter(options))}'. "
@@ -233,9 +231,7 @@ class KVStore:
         copied, or with `async_op=True` used in place, and then must not change until you have
         waited. Higher priorities are sent first.
         """
-        transfer = self._native.push(
-            _name_or_names(key), sources(gradient), priority, bool(async_op)
-        )
+        transfer = self._native.push(_core.Keys(key), sources(gradient), priority, bool(async_op))
         return Future(transfer, None, self)
 
     @overload
@@ -254,12 +250,11 @@ class KVStore:
         `out` must be contiguous and writable, and is by default a new NumPy array for each key.
         With `async_op=True` it returns a future at once: leave `out` alone until you have waited.
         """
-        names = _name_or_names(key)
-        if out is None and isinstance(names, str):
-            out = self._layout(names).empty()
-        elif out is None:
-            out = [self._layout(name).empty() for name in names]
-        transfer = self._native.pull(names, targets(out), priority, not async_op)
+        keys = _core.Keys(key)
+        if out is None:
+            outs = empty_arrays([self._layouts[name] for name in keys.names()])
+            out = outs[0] if keys.is_bare else outs
+        transfer = self._native.pull(keys, targets(out), priority, not async_op)
         return Future(transfer, out, self) if async_op else out
 
     @overload
@@ -280,9 +275,12 @@ class KVStore:
         self, key: Keys, gradient: Arrays, out: Arrays, *, priority: int = 0, async_op: bool = False
     ) -> Any:
         """`push`, then `pull`, in one round trip and with no copy. `out` may be `gradient`."""
-        transfer = self._native.pushpull(
-            _name_or_names(key), sources(gradient), targets(out), priority, not async_op
-        )
+        keys = _core.Keys(key)
+        if out is gradient:
+            inputs = outputs = targets(out)
+        else:
+            inputs, outputs = sources(gradient), targets(out)
+        transfer = self._native.pushpull(keys, inputs, outputs, priority, not async_op)
         return Future(transfer, out, self) if async_op else out
 
     def push_rows(
@@ -295,8 +293,9 @@ class KVStore:
         async_op: bool = False,
     ) -> Future:
         """`Table.push` by name: for several tables together, or rows of a key with two axes."""
+        keys = _core.Keys(key)
         transfer = self._native.push_rows(
-            names_of(key), _ids_for(key, ids), sources(gradients), priority, bool(async_op)
+            keys, _ids_for(keys, ids), sources(gradients), priority, bool(async_op)
         )
         return Future(transfer, None, self)
 
@@ -330,12 +329,16 @@ class KVStore:
         async_op: bool = False,
     ) -> Any:
         """`Table.pull` by name: for several tables together, or rows of a key with two axes."""
-        names, rows = names_of(key), _ids_for(key, ids)
+        keys = _core.Keys(key)
+        rows = _ids_for(keys, ids)
         if out is None:
-            pairs = zip(names, rows.layouts(), strict=False)
-            outs = [self._layout(name).rows(shape).empty() for name, (shape, _) in pairs]
-            out = outs[0] if is_one_key(key) else outs
-        transfer = self._native.pull_rows(names, rows, targets(out), priority, not async_op)
+            tables = [self._layouts[name] for name in keys.names()]
+            pairs = zip(tables, rows.layouts(), strict=False)
+            outs = empty_arrays(
+                [(shape + each.shape[-1:], each.dtype) for each, (shape, _) in pairs]
+            )
+            out = outs[0] if keys.is_bare else outs
+        transfer = self._native.pull_rows(keys, rows, targets(out), priority, not async_op)
         return Future(transfer, out, self) if async_op else out
 
     def skip(self, key: Keys) -> Future:
@@ -343,7 +346,7 @@ class KVStore:
 
         A round that every worker skips changes nothing, whereas zeros would apply momentum.
         """
-        return Future(self._native.skip(names_of(key)), None, self)
+        return Future(self._native.skip(_core.Keys(key)), None, self)
 
     def wait_all(self) -> None:
         """Waits for this worker's transfers, their callbacks, and the transfers that those start.
@@ -406,7 +409,7 @@ class KVStore:
         step that any of `keys` lacks from its rank. Such a worker must not repeat the collective
         calls that are counted, and must make the others.
         """
-        return ResumePoint(*self._native.resume(names_of(keys)))
+        return ResumePoint(*self._native.resume(_core.Keys(keys)))
 
     def close(self) -> None:
         """Finishes this worker's transfers and leaves the job for good. The others go on.
@@ -419,26 +422,21 @@ class KVStore:
         """Leaves as if this worker had died. Where that fails the job, all nodes give `reason`."""
         self._membership.abort(reason)
 
-    def _layout(self, name: str) -> Layout:
-        if name not in self._layouts:
-            raise Error(
-                ErrorCode.NOT_FOUND, f"key '{name}' is unknown. Call init or table for it first."
-            )
-        return self._layouts[name]
+
+class _Layouts(dict[str, Layout]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise Error(
+            ErrorCode.NOT_FOUND, f"key '{name}' is unknown. Call init or table for it first."
+        )
 
 
-def _name_or_names(key: Keys) -> str | list[str]:
-    return name_of(key) if isinstance(key, str) or is_one_key(key) else names_of(key)
+def _some_keys(key: Keys | None) -> _core.Keys | None:
+    return None if key is None else _core.Keys(key)
 
 
-def _some_names(key: Keys | None) -> list[str] | None:
-    return None if key is None else names_of(key)
-
-
-def _ids_for(key: Keys, ids: object) -> _core.Arrays:
-    if is_one_key(key) or not isinstance(ids, (list, tuple)):
-        return sources(row_ids(ids))
-    return sources([row_ids(each) for each in ids])
+def _ids_for(keys: _core.Keys, ids: object) -> _core.Arrays:
+    # With a bare key, a list holds the ids themselves.
+    return _core.ids([ids] if keys.is_bare else ids)
 
 
 def _blob(blob: object) -> bytes:

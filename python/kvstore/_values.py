@@ -3,7 +3,7 @@
 import enum
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, SupportsFloat, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
@@ -20,24 +20,6 @@ Config: TypeAlias = Mapping[str, Option | Path]
 DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
 
 Member = TypeVar("Member", bound=enum.Enum)
-
-
-def is_one_key(keys: Keys) -> bool:
-    return isinstance(keys, (str, int, bytes)) or not isinstance(keys, Iterable)
-
-
-def name_of(key: Any) -> str:
-    if isinstance(key, str):
-        if not key.isascii() and key.encode(errors="replace").decode() != key:
-            raise invalid(f"the key {key!r} has no UTF-8 form. Leave out its lone surrogates.")
-        return key
-    if isinstance(key, bool) or not hasattr(key, "__index__"):
-        raise invalid(f"a key cannot be of type {type(key).__name__}. Use a str or an int.")
-    return str(operator.index(key))
-
-
-def names_of(keys: Any) -> list[str]:
-    return [name_of(keys)] if is_one_key(keys) else [name_of(key) for key in keys]
 
 
 def plain_options(options: Config | None) -> dict[str, PlainOption]:

@@ -12,9 +12,10 @@ from typing import Any, NoReturn
 import mxnet as mx
 import numpy as np
 
+from kvstore import _core
 from kvstore._errors import Error, ErrorCode, invalid
 from kvstore._store import KVStore, create
-from kvstore._values import Keys, is_one_key, names_of
+from kvstore._values import Keys
 
 __all__ = ["DistKVStore"]
 
@@ -171,8 +172,9 @@ class DistKVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
 
 def _by_key(key: Keys, value: Any, out: Any) -> list[tuple[str, list[Any], list[Any]]]:
     """Each key with its two lists of arrays, from any of the forms that MXNet's stores take."""
-    names = names_of(key)
-    values, outs = ([value], [out]) if is_one_key(key) else (_listed(value), _listed(out))
+    keys = _core.Keys(key)
+    names = keys.names()
+    values, outs = ([value], [out]) if keys.is_bare else (_listed(value), _listed(out))
     if not len(names) == len(values) == len(outs):
         raise invalid(
             f"got {len(names)} keys, {len(values)} values and {len(outs)} outputs. "

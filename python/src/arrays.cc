@@ -3,86 +3,82 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
 
 #include <array>
 #include <bit>
 #include <optional>
-#include <string_view>
 #include <tuple>
 
 #include "bindings.h"
-#include "kvstore/error.h"
 
 namespace kvstore::python {
 namespace {
 
 using Tensor = nb::ndarray<nb::ro>;
+using View = nb::dlpack::dltensor;
 using Code = nb::dlpack::dtype_code;
 
 struct Element {
   DType dtype;
   Code code;
-  // The letters by which the buffer protocol names it, if it is aligned and in native byte order.
-  std::string_view formats;
   // Each waits for the array's transfers.
   void* (*on_cpu)(NDArray&);
   void (*order_stream)(NDArray&);
 };
 
 template <typename T>
-constexpr Element ElementOf(Code code, std::string_view formats) {
-  return {DTypeOf<T>(), code, formats,
-          [](NDArray& array) -> void* { return array.Write<T>().data(); },
+constexpr Element ElementOf(Code code) {
+  return {DTypeOf<T>(), code, [](NDArray& array) -> void* { return array.Write<T>().data(); },
           [](NDArray& array) { array.WriteOnStream<T>(); }};
 }
 
 // In the order of DType's values.
 constexpr std::array kElements = {
-    ElementOf<float>(Code::Float, "f"),      ElementOf<double>(Code::Float, "d"),
-    ElementOf<Float16>(Code::Float, "e"),    ElementOf<BFloat16>(Code::Bfloat, ""),
-    ElementOf<std::int32_t>(Code::Int, "i"), ElementOf<std::int64_t>(Code::Int, "lq")};
-static_assert(sizeof(long) == sizeof(std::int64_t));
+    ElementOf<float>(Code::Float),      ElementOf<double>(Code::Float),
+    ElementOf<Float16>(Code::Float),    ElementOf<BFloat16>(Code::Bfloat),
+    ElementOf<std::int32_t>(Code::Int), ElementOf<std::int64_t>(Code::Int)};
 
 // Never freed, like this module.
-nb::handle numpy_array_type;
 nb::handle exporting_module;
 
 const Element& ElementOf(DType dtype) { return kElements.at(static_cast<std::size_t>(dtype)); }
-
-[[noreturn]] void Refuse(const std::string& message) {
-  throw Error(ErrorCode::kInvalidArgument, message);
-}
 
 nb::dlpack::dtype DlpackType(Code code, DType dtype) {
   return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * SizeOf(dtype)), 1};
 }
 
-DType DTypeOfTensor(const Tensor& tensor) {
+std::optional<DType> DTypeOfView(const View& view) {
   for (const Element& element : kElements) {
-    if (tensor.dtype() == DlpackType(element.code, element.dtype)) return element.dtype;
+    if (view.dtype == DlpackType(element.code, element.dtype)) return element.dtype;
   }
-  Refuse("an array has " + std::to_string(tensor.dtype().bits) +
-         "-bit elements of DLPack's type code " + std::to_string(tensor.dtype().code) +
-         ". Convert it to one of float32, float64, float16, bfloat16, int32, int64.");
+  return {};
 }
 
-Device DeviceOf(const Tensor& tensor) {
-  const int type = tensor.device_type();
+std::optional<Device> DeviceOf(const View& view) {
+  const auto [type, id] = view.device;
   if (type == nb::device::cpu::value || type == nb::device::cuda_host::value) return cpu();
-  if (type == nb::device::cuda::value || type == nb::device::cuda_managed::value) {
-    return gpu(tensor.device_id());
-  }
-  Refuse("an array is on a device of DLPack's type " + std::to_string(type) +
-         ". Move it to the CPU or a CUDA GPU.");
+  if (type == nb::device::cuda::value || type == nb::device::cuda_managed::value) return gpu(id);
+  return {};
 }
 
-bool IsContiguous(const Tensor& tensor) {
-  if (tensor.size() == 0) return true;
-  std::int64_t stride = 1;
-  for (std::size_t axis = tensor.ndim(); axis-- > 0; stride *= tensor.shape_ptr()[axis]) {
-    if (tensor.shape(axis) != 1 && tensor.stride(axis) != stride) return false;
+bool IsContiguous(const View& view) {
+  if (view.strides == nullptr) return true;
+  bool dense = true;
+  std::int64_t size = 1;
+  for (int axis = view.ndim; axis-- > 0; size *= view.shape[axis]) {
+    dense &= view.shape[axis] == 1 || view.strides[axis] == size;
   }
-  return true;
+  return dense || size == 0;
+}
+
+View ViewOf(const Tensor& tensor) {
+  return {.data = const_cast<void*>(tensor.data()),
+          .device = {tensor.device_type(), tensor.device_id()},
+          .ndim = static_cast<std::int32_t>(tensor.ndim()),
+          .dtype = tensor.dtype(),
+          .shape = const_cast<std::int64_t*>(tensor.shape_ptr()),
+          .strides = const_cast<std::int64_t*>(tensor.stride_ptr())};
 }
 
 Tensor Import(nb::handle exporter, bool writable) {
@@ -107,47 +103,19 @@ Tensor ContiguousCopy(const Tensor& tensor, DType dtype) {
   return Import(view.cast(nb::rv_policy::reference).attr("copy")(), /*writable=*/false);
 }
 
-NDArray FromTensor(Tensor tensor, bool writable, bool bfloat16, GpuStream stream) {
-  const DType dtype = bfloat16 ? DType::kBFloat16 : DTypeOfTensor(tensor);
-  const Device device = DeviceOf(tensor);
-  if (!IsContiguous(tensor)) {
-    if (writable) {
-      Refuse("an output array is not contiguous in row-major order. Pass one that is, and copy.");
-    }
-    if (device.is_gpu()) {
-      Refuse("a GPU array is not contiguous in row-major order. Pass a copy that is.");
-    }
-    tensor = ContiguousCopy(tensor, dtype);
-  }
-  void* data = const_cast<void*>(tensor.data());
-  Shape shape(tensor.shape_ptr(), tensor.shape_ptr() + tensor.ndim());
-  return NDArray::Wrap(data, std::move(shape), dtype, device, stream,
-                       Kept::Share(std::move(tensor)));
-}
-
-// The short way, for a NumPy array that can be used as it is.
-std::optional<NDArray> FromPlainNumPy(nb::handle value, bool writable) {
-  if (!PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(numpy_array_type.ptr()))) {
-    return {};
-  }
-  Py_buffer view;
-  const int request = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (writable ? PyBUF_WRITABLE : 0);
-  if (PyObject_GetBuffer(value.ptr(), &view, request) != 0) {
-    PyErr_Clear();
-    return {};
-  }
-  // The memory is NumPy's for as long as the array lives, with or without a view.
-  const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&view, &PyBuffer_Release);
-  const std::string_view format = view.format;
-  for (const Element& element : kElements) {
-    if (format.size() != 1 || element.formats.find(format[0]) == std::string_view::npos) continue;
-    return NDArray::Wrap(view.buf, Shape(view.shape, view.shape + view.ndim), element.dtype,
-                         Kept::Share(nb::borrow(value)));
-  }
-  return {};
+template <Arrays::Use kUse>
+std::unique_ptr<Arrays> Take(nb::handle given) {
+  return std::make_unique<Arrays>(given, kUse);
 }
 
 }  // namespace
+
+// One owner for the whole list saves two allocations for each array.
+struct Arrays::Owners {
+  std::vector<nb::object> from_numpy;
+  std::vector<TorchExport> from_torch;
+  std::vector<Tensor> from_python;
+};
 
 void GpuLoan::HandBack() const {
   if (!stream_is_known) return array.Wait();
@@ -155,18 +123,19 @@ void GpuLoan::HandBack() const {
   ElementOf(array.dtype()).order_stream(handle);
 }
 
-Arrays::Arrays(nb::handle given, bool writable) {
+Arrays::Arrays(nb::handle given, Use use) : use_(use), owners_(Kept::Share(Owners())) {
   if (!nb::isinstance<nb::list>(given) && !nb::isinstance<nb::tuple>(given)) {
-    Add(given, writable);
+    Add(given);
     return;
   }
   all_.reserve(nb::len(given));
-  for (const nb::handle each : given) Add(each, writable);
+  for (const nb::handle each : given) Add(each);
 }
 
 Arrays::~Arrays() {
   all_.clear();
   on_gpus_.clear();
+  owners_.reset();
   Kept::DestroyQueued();
 }
 
@@ -174,17 +143,82 @@ void Arrays::HandBack() const {
   for (const GpuLoan& loan : on_gpus_) loan.HandBack();
 }
 
-void Arrays::Add(nb::handle value, bool writable) {
-  if (std::optional<NDArray> plain = FromPlainNumPy(value, writable)) {
-    all_.push_back(*std::move(plain));
-    return;
+void Arrays::Add(nb::handle value) {
+  if (AddNumPy(value)) return;
+  TorchExport tensor = torch_.Export(value);
+  const bool is_torch = tensor != nullptr;
+  if (is_torch && AddTorch(std::move(tensor))) return;
+  const NamedStream stream = AddThroughPython(value);
+  // __dlpack__ has checked that this GPU is current, and has ordered the streams. Both hold for the
+  // list's other tensors on it.
+  const Device device = all_.back().device();
+  if (is_torch && device.is_gpu()) ordered_for_torch_ = {device, stream};
+}
+
+bool Arrays::AddNumPy(nb::handle value) {
+  std::optional<View> view = ViewOfNumPy(value, use_ == Use::kTarget);
+  if (!view) return false;
+  // Hashes often come unsigned, and only an id's bits matter.
+  const bool is_hash = use_ == Use::kIds && view->dtype == nb::dtype<std::uint64_t>();
+  const std::optional<DType> dtype = is_hash ? DType::kInt64 : DTypeOfView(*view);
+  if (!dtype) return false;
+  owners_->from_numpy.push_back(nb::borrow(value));
+  Wrap(*view, *dtype, cpu(), {});
+  return true;
+}
+
+bool Arrays::AddTorch(TorchExport tensor) {
+  const View& view = tensor->view;
+  const std::optional<DType> dtype = DTypeOfView(view);
+  const std::optional<Device> device = DeviceOf(view);
+  if (!dtype || !device || !IsContiguous(view)) return false;
+  NamedStream stream;
+  if (device->is_gpu()) {
+    if (!ordered_for_torch_ || ordered_for_torch_->device != *device) return false;
+    stream = ordered_for_torch_->stream;
   }
-  const auto [exporter, stream, bfloat16] =
-      nb::cast<std::tuple<nb::object, std::optional<std::uintptr_t>, bool>>(
-          exporting_module.attr("export")(value, writable));
-  all_.push_back(FromTensor(Import(exporter, writable), writable, bfloat16,
-                            std::bit_cast<GpuStream>(stream.value_or(0))));
-  if (all_.back().device().is_gpu()) on_gpus_.push_back({all_.back(), stream.has_value()});
+  owners_->from_torch.push_back(std::move(tensor));
+  Wrap(view, *dtype, *device, stream);
+  return true;
+}
+
+Arrays::NamedStream Arrays::AddThroughPython(nb::handle value) {
+  const bool writable = use_ == Use::kTarget;
+  nb::object array = nb::borrow(value);
+  if (use_ == Use::kIds) array = exporting_module.attr("row_ids")(value);
+  const auto [exporter, stream, bfloat16] = nb::cast<std::tuple<nb::object, NamedStream, bool>>(
+      exporting_module.attr("export")(array, writable));
+  Tensor& tensor = owners_->from_python.emplace_back(Import(exporter, writable));
+  const View view = ViewOf(tensor);
+  const std::optional<DType> dtype = bfloat16 ? DType::kBFloat16 : DTypeOfView(view);
+  if (!dtype) {
+    Refuse("an array has " + std::to_string(view.dtype.bits) +
+           "-bit elements of DLPack's type code " + std::to_string(view.dtype.code) +
+           ". Convert it to one of float32, float64, float16, bfloat16, int32, int64.");
+  }
+  const std::optional<Device> device = DeviceOf(view);
+  if (!device) {
+    Refuse("an array is on a device of DLPack's type " + std::to_string(view.device.device_type) +
+           ". Move it to the CPU or a CUDA GPU.");
+  }
+  if (!IsContiguous(view)) {
+    if (writable) {
+      Refuse("an output array is not contiguous in row-major order. Pass one that is, and copy.");
+    }
+    if (device->is_gpu()) {
+      Refuse("a GPU array is not contiguous in row-major order. Pass a copy that is.");
+    }
+    tensor = ContiguousCopy(tensor, *dtype);
+  }
+  Wrap(ViewOf(tensor), *dtype, *device, stream);
+  return stream;
+}
+
+void Arrays::Wrap(const View& view, DType dtype, Device device, NamedStream stream) {
+  all_.push_back(NDArray::Wrap(static_cast<std::byte*>(view.data) + view.byte_offset,
+                               Shape(view.shape, view.shape + view.ndim), dtype, device,
+                               std::bit_cast<GpuStream>(stream.value_or(0)), owners_));
+  if (device.is_gpu()) on_gpus_.push_back({all_.back(), stream.has_value()});
 }
 
 DType DTypeNamed(const std::string& name) {
@@ -214,17 +248,18 @@ nb::object ToNumPy(NDArray array) {
 }
 
 void BindArrays(nb::module_& module) {
-  numpy_array_type = nb::getattr(nb::module_::import_("numpy"), "ndarray").release();
+  FindNumPy();
   exporting_module = nb::module_::import_("kvstore._export").release();
-  nb::class_<Arrays>(module, "Arrays")
-      .def(nb::init<nb::handle, bool>(), nb::arg().none(), nb::arg())
-      .def("layouts", [](const Arrays& self) {
-        nb::list layouts;
-        for (const NDArray& array : self.all()) {
-          layouts.append(nb::make_tuple(ToTuple(array.shape()), ToStr(NameOf(array.dtype()))));
-        }
-        return layouts;
-      });
+  module.def("sources", &Take<Arrays::Use::kSource>, nb::arg().none())
+      .def("targets", &Take<Arrays::Use::kTarget>, nb::arg().none())
+      .def("ids", &Take<Arrays::Use::kIds>, nb::arg().none());
+  nb::class_<Arrays>(module, "Arrays").def("layouts", [](const Arrays& self) {
+    nb::list layouts;
+    for (const NDArray& array : self.all()) {
+      layouts.append(nb::make_tuple(ToTuple(array.shape()), ToStr(NameOf(array.dtype()))));
+    }
+    return layouts;
+  });
 }
 
 }  // namespace kvstore::python

@@ -1,8 +1,12 @@
 #pragma once
 
+#include <cstdint>
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "foreign.h"
 #include "interpreter.h"
 #include "kvstore/ndarray.h"
 
@@ -18,11 +22,14 @@ struct GpuLoan {
   void HandBack() const;
 };
 
-// One argument's arrays. They share the user's memory, and keep it alive.
+// One argument's arrays. They share the user's memory, and keep it alive: all of it, for as long
+// as any of them is in use.
 class Arrays {
  public:
+  enum class Use { kSource, kTarget, kIds };
+
   // `given` is an array, or a list or tuple of them.
-  Arrays(nb::handle given, bool writable);
+  Arrays(nb::handle given, Use use);
   Arrays(const Arrays&) = delete;
   Arrays& operator=(const Arrays&) = delete;
   // Lets go of the user's objects at once, unless a transfer has them.
@@ -34,8 +41,26 @@ class Arrays {
   void HandBack() const;
 
  private:
-  void Add(nb::handle value, bool writable);
+  struct Owners;
+  // The stream in which the user works on a GPU's arrays, if they have named one.
+  using NamedStream = std::optional<std::uintptr_t>;
+  struct OrderedGpu {
+    Device device;
+    NamedStream stream;
+  };
 
+  void Add(nb::handle value);
+  // These two return false, and add nothing, unless the array can be used as it is.
+  bool AddNumPy(nb::handle value);
+  bool AddTorch(TorchExport tensor);
+  NamedStream AddThroughPython(nb::handle value);
+  void Wrap(const nb::dlpack::dltensor& view, DType dtype, Device device, NamedStream stream);
+
+  const Use use_;
+  std::shared_ptr<Owners> owners_;
+  TorchExporter torch_;
+  // A GPU on which our stream already follows PyTorch's current one.
+  std::optional<OrderedGpu> ordered_for_torch_;
   std::vector<NDArray> all_;
   std::vector<GpuLoan> on_gpus_;
 };

@@ -9,6 +9,7 @@ class Registry;
 namespace kvstore::python {
 
 void BindArrays(nanobind::module_& module);
+void BindKeys(nanobind::module_& module);
 void BindRegistry(nanobind::module_& module);
 void BindClients(nanobind::module_& module);
 

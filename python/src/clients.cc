@@ -5,6 +5,7 @@
 
 #include "arrays.h"
 #include "bindings.h"
+#include "keys.h"
 #include "kvstore/kvstore.h"
 #include "kvstore/reader.h"
 #include "options.h"
@@ -13,28 +14,22 @@
 namespace kvstore::python {
 namespace {
 
-using Names = std::vector<std::string>;
-// A bare name may have an array for each GPU.
-using NameOrNames = std::variant<std::string, Names>;
 using NDArrays = std::vector<NDArray>;
 using Started = std::unique_ptr<Transfer>;
 
-std::vector<Key> ToKeys(const Names& names) { return {names.begin(), names.end()}; }
-Key ToKeys(const std::string& name) { return name; }
-
 // `start` takes a key with one array in each list, or else whole lists.
 template <typename Start, typename... Lists>
-Future Dispatch(const NameOrNames& names, const Start& start, const Lists&... lists) {
-  const std::string* name = std::get_if<std::string>(&names);
-  if (name != nullptr && ((lists.size() == 1) && ...)) return start(Key(*name), lists.front()...);
-  return std::visit([&](const auto& each) { return start(ToKeys(each), lists...); }, names);
+Future Dispatch(const Keys& keys, const Start& start, const Lists&... lists) {
+  if (!keys.is_bare()) return start(keys.all(), lists...);
+  const Key& key = keys.all().front();
+  return ((lists.size() == 1) && ...) ? start(key, lists.front()...) : start(key, lists...);
 }
 
 // Calls `set` with each key, or once without any.
 template <typename Set>
-void ForKeysOrAll(const std::optional<Names>& names, const Set& set) {
-  if (!names) return set();
-  for (const std::string& name : *names) set(Key(name));
+void ForKeysOrAll(const std::optional<Keys>& keys, const Set& set) {
+  if (!keys) return set();
+  for (const Key& key : keys->all()) set(key);
 }
 
 // Waiting here, and not in another call, saves taking the GIL in between.
@@ -153,28 +148,28 @@ void BindSetUp(nb::class_<Store>& type) {
   });
   type.def("num_servers",
            [](Store& self) { return self.Call([](KVStore& kv) { return kv.num_servers(); }); });
-  type.def("set_optimizer", [](Store& self, const std::optional<Names>& keys,
+  type.def("set_optimizer", [](Store& self, const std::optional<Keys>& keys,
                                const std::string& name, const OptionDict& options) {
     self.Call([&](KVStore& kv) {
       ForKeysOrAll(keys,
                    [&](const auto&... key) { kv.SetOptimizer(key..., name, ToOptions(options)); });
     });
   });
-  type.def("set_learning_rate", [](Store& self, const std::optional<Names>& keys, double lr) {
+  type.def("set_learning_rate", [](Store& self, const std::optional<Keys>& keys, double lr) {
     self.Call([&](KVStore& kv) {
       ForKeysOrAll(keys, [&](const auto&... key) { kv.SetLearningRate(key..., lr); });
     });
   });
-  type.def("set_compression", [](Store& self, const std::optional<Names>& keys,
+  type.def("set_compression", [](Store& self, const std::optional<Keys>& keys,
                                  const std::string& codec, const OptionDict& options) {
     self.Call([&](KVStore& kv) {
       ForKeysOrAll(
           keys, [&](const auto&... key) { kv.SetCompression(key..., codec, ToOptions(options)); });
     });
   });
-  type.def("init", [](Store& self, const Names& keys, const Arrays& values, bool unsplit) {
+  type.def("init", [](Store& self, const Keys& keys, const Arrays& values, bool unsplit) {
     self.Call([&](KVStore& kv) {
-      kv.Init(ToKeys(keys), values.all(), {.unsplit = unsplit});
+      kv.Init(keys.all(), values.all(), {.unsplit = unsplit});
       values.HandBack();
     });
   });
@@ -190,15 +185,14 @@ void BindSetUp(nb::class_<Store>& type) {
   });
 }
 
-Started Push(Store& self, const NameOrNames& keys, const Arrays& sources, int priority,
-             bool in_place) {
+Started Push(Store& self, const Keys& keys, const Arrays& sources, int priority, bool in_place) {
   const auto start = [&](KVStore& kv, const NDArrays& inputs) {
     return Dispatch(keys, [&](const auto&... all) { return kv.Push(all..., priority); }, inputs);
   };
   return StartPush(self, in_place, start, sources);
 }
 
-Started Pull(Store& self, const NameOrNames& keys, const Arrays& targets, int priority, bool wait) {
+Started Pull(Store& self, const Keys& keys, const Arrays& targets, int priority, bool wait) {
   const auto start = [&](KVStore& kv) {
     const auto pull = [&](const auto&... all) { return kv.Pull(all..., priority); };
     return Dispatch(keys, pull, targets.all());
@@ -206,7 +200,7 @@ Started Pull(Store& self, const NameOrNames& keys, const Arrays& targets, int pr
   return StartTransfer(self, wait, start, targets);
 }
 
-Started PushPull(Store& self, const NameOrNames& keys, const Arrays& sources, const Arrays& targets,
+Started PushPull(Store& self, const Keys& keys, const Arrays& sources, const Arrays& targets,
                  int priority, bool wait) {
   const auto start = [&](KVStore& kv) {
     const auto push_pull = [&](const auto&... all) { return kv.PushPull(all..., priority); };
@@ -215,24 +209,24 @@ Started PushPull(Store& self, const NameOrNames& keys, const Arrays& sources, co
   return StartTransfer(self, wait, start, sources, targets);
 }
 
-Started PushRows(Store& self, const Names& keys, const Arrays& ids, const Arrays& sources,
+Started PushRows(Store& self, const Keys& keys, const Arrays& ids, const Arrays& sources,
                  int priority, bool in_place) {
   const auto start = [&](KVStore& kv, const NDArrays& rows, const NDArrays& inputs) {
-    return kv.PushRows(ToKeys(keys), rows, inputs, priority);
+    return kv.PushRows(keys.all(), rows, inputs, priority);
   };
   return StartPush(self, in_place, start, ids, sources);
 }
 
-Started PullRows(Store& self, const Names& keys, const Arrays& ids, const Arrays& targets,
+Started PullRows(Store& self, const Keys& keys, const Arrays& ids, const Arrays& targets,
                  int priority, bool wait) {
   const auto start = [&](KVStore& kv) {
-    return kv.PullRows(ToKeys(keys), ids.all(), targets.all(), priority);
+    return kv.PullRows(keys.all(), ids.all(), targets.all(), priority);
   };
   return StartTransfer(self, wait, start, ids, targets);
 }
 
-Started Skip(Store& self, const Names& keys) {
-  return StartTransfer(self, /*wait=*/false, [&](KVStore& kv) { return kv.Skip(ToKeys(keys)); });
+Started Skip(Store& self, const Keys& keys) {
+  return StartTransfer(self, /*wait=*/false, [&](KVStore& kv) { return kv.Skip(keys.all()); });
 }
 
 void BindTransfers(nb::class_<Store>& type) {
@@ -271,8 +265,8 @@ void BindCollectives(nb::class_<Store>& type) {
         self.Call([from = ToString(path)](KVStore& kv) { return kv.Load(from); });
     return nb::bytes(blob.data(), blob.size());
   });
-  type.def("resume", [](Store& self, const Names& keys) {
-    const ResumePoint point = self.Call([&](KVStore& kv) { return kv.Resume(ToKeys(keys)); });
+  type.def("resume", [](Store& self, const Keys& keys) {
+    const ResumePoint point = self.Call([&](KVStore& kv) { return kv.Resume(keys.all()); });
     return nb::make_tuple(point.steps, point.collective_calls);
   });
 }

@@ -110,6 +110,8 @@ void ThrowForked() {
               "it in the parent, or call kvstore.connect here to read its keys.");
 }
 
+void Refuse(const std::string& message) { throw Error(ErrorCode::kInvalidArgument, message); }
+
 nb::str ToStr(std::string_view text) {
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size is given.
   PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace");

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
@@ -91,6 +92,9 @@ class ProcessLocal {
   };
   const int depth_ = ForkDepth();
 };
+
+// Throws kInvalidArgument.
+[[noreturn]] void Refuse(const std::string& message);
 
 // Names and messages may come from peers that are not bound to UTF-8.
 nb::str ToStr(std::string_view text);

@@ -35,6 +35,7 @@ NB_MODULE(_core, module) {
   WatchForks();
   module.attr("__version__") = KVSTORE_VERSION;
   BindArrays(module);
+  BindKeys(module);
   BindTransfer(module);
   BindRegistry(module);
   BindClients(module);

@@ -3,7 +3,8 @@
 import contextlib
 import ctypes
 import sys
-from ctypes import c_char_p, c_double, c_int, c_void_p, py_object
+import types
+from ctypes import c_char_p, c_double, c_int, c_uint32, c_uint64, c_void_p, py_object
 
 import numpy as np
 
@@ -66,6 +67,68 @@ def train(kv, key, name_streams):
     assert (kv.pull(key) == 22).all()
 
 
+class Versioned(ctypes.Structure):
+    """DLPack's DLManagedTensorVersioned."""
+
+    _fields_ = (
+        ("version", c_uint32 * 2),
+        ("context", c_void_p),
+        ("deleter", c_void_p),
+        ("flags", c_uint64),
+        ("tensor", c_uint64 * 6),
+    )
+
+
+# An export has no deleter here, so its tensor is kept for good.
+exported_tensors: list["Tensor"] = []
+
+
+@ctypes.PYFUNCTYPE(c_int, py_object, ctypes.POINTER(c_void_p))
+def export_without_sync(tensor: "Tensor", exported: "ctypes._Pointer[c_void_p]") -> int:
+    exported_tensors.append(tensor)
+    exported[0] = ctypes.addressof(tensor.versioned)
+    return 0
+
+
+EXCHANGE_API = (c_void_p * 4)(1, None, None, ctypes.cast(export_without_sync, c_void_p))
+CAPSULE_NAME = b"dlpack_exchange_api"
+
+
+class Tensor(Vector):
+    """Stands in for PyTorch's, with DLPack's C exchange API."""
+
+    __dlpack_c_exchange_api__ = new_capsule(EXCHANGE_API, CAPSULE_NAME, None)
+    requires_grad = False
+
+    def __init__(self, gpu: int) -> None:
+        super().__init__(gpu)
+        managed = bind("ExportVector", c_void_p, c_void_p, c_void_p)(self.handle, self.stream)
+        self.versioned = Versioned((1, 0), tensor=(c_uint64 * 6).from_address(managed))
+
+
+sys.modules["torch"] = types.SimpleNamespace(
+    Tensor=Tensor,
+    nn=types.SimpleNamespace(Parameter=Tensor),
+    overrides=types.SimpleNamespace(has_torch_function_unary=lambda tensor: False),
+)
+
+
+def order_once_for_each_gpu(kv: kvstore.KVStore, prefix: str, name_stream: bool) -> None:
+    # Another library's array says nothing of PyTorch's stream.
+    arrays = [Vector(0), Tensor(0), Tensor(0), Tensor(2), Tensor(2)]
+    keys = [f"{prefix} {i}" for i in range(len(arrays))]
+    kv.init(keys, [np.zeros(SIZE, np.float32)] * len(keys))
+    for i, array in enumerate(arrays):
+        array.fill(i + 1)
+    stream = arrays[0].stream if name_stream else 1
+    with kvstore.on_stream(stream) if name_stream else contextlib.nullcontext():
+        kv.push(keys, arrays, async_op=True).wait()
+        assert [array.consumers for array in arrays] == [{stream}, {stream}, set(), {1}, set()]
+        assert [pulled.mean() for pulled in kv.pull(keys)] == [1, 2, 3, 4, 5]
+        kv.pushpull(keys, arrays, arrays)
+    assert [array.mean() for array in arrays] == [2, 4, 6, 8, 10]
+
+
 def add(args):
     assert isinstance(args.weight, np.ndarray)
     args.weight += args.gradient
@@ -75,6 +138,7 @@ def check(kv, optimizer):
     kv.set_optimizer(optimizer)
     for name_streams in (False, True):
         train(kv, f"{optimizer} {name_streams}", name_streams)
+        order_once_for_each_gpu(kv, f"list {name_streams}", name_streams)
     print(kv.type, optimizer)
 
 

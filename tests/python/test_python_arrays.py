@@ -1,6 +1,7 @@
 """Which arrays are taken, and for how long."""
 
 import gc
+import pickle
 import subprocess
 import sys
 import weakref
@@ -9,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from expecting import fails, wait_until
+import kvstore
+from expecting import fails, python_calls, wait_until
 from snippets import environment
 
 
@@ -156,6 +158,39 @@ def test_push_copies_and_async_op_does_not(pair, key):
         second.skip(key)
     first.wait_all()
     assert [out.item() for out in outs] == [1, 5]
+
+
+def test_a_list_runs_no_python_for_each_key(local: kvstore.KVStore) -> None:
+    def calls(count: int) -> int:
+        keys = [[f"é{i}", i, np.int32(i)][i % 3] for i in range(count)]
+        # An unpickled array has a dtype object of its own.
+        dtypes = ["f2", "f4", "f8", "i4", "l", "q"] * (count // 6)
+        arrays = pickle.loads(pickle.dumps([np.ones((2, 3), dtype) for dtype in dtypes]))
+        ids = [np.arange(2, dtype=["i4", "i8", "L", "Q"][i % 4]) for i in range(count)]
+        local.init(keys, arrays)
+
+        def work() -> None:
+            local.push(keys, arrays)
+            local.pushpull(keys, arrays, arrays)
+            local.pull(keys)
+            local.push_rows(keys, ids, arrays)
+            local.pull_rows(keys, ids)
+            local.skip(keys)
+
+        return python_calls(work)
+
+    local.set_optimizer("add")
+    assert calls(6) == calls(60)
+
+
+def test_keys_of_every_kind_are_named(local: kvstore.KVStore) -> None:
+    keys = [-1, 1 << 70, np.uint64((1 << 64) - 1), np.str_("é"), "a\0b"]
+    names = ["-1", str(1 << 70), str((1 << 64) - 1), "é", "a\0b"]
+    local.init(iter(keys), [np.full(1, i) for i in range(5)])
+    assert [each.item() for each in local.pull(names)] == list(range(5))
+    for bad, complaint in [(True, "type bool"), (None, "type NoneType"), ("\ud800", "no UTF-8")]:
+        with fails("INVALID_ARGUMENT", complaint):
+            local.pull(["é", bad])
 
 
 def test_an_allocated_array_is_pushed_and_outlives_its_store(new_cluster):

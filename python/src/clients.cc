@@ -71,12 +71,34 @@ class Store {
   ProcessLocal<std::unique_ptr<KVStore>> store_;
 };
 
+// The room that an array takes in the allocation that a list's small arrays share, or else 0.
+std::size_t SharedBytes(const NDArray& array) {
+  constexpr std::size_t kSmallBytes = 16 << 10;
+  constexpr std::size_t kCacheLine = 64;
+  if (array.device().is_gpu() || array.nbytes() > kSmallBytes) return 0;
+  return (array.nbytes() + kCacheLine - 1) / kCacheLine * kCacheLine;
+}
+
 NDArrays CopyForPush(KVStore& store, const Arrays& arrays) {
+  std::size_t shared_bytes = 0;
+  for (const NDArray& array : arrays.all()) shared_bytes += SharedBytes(array);
+  std::shared_ptr<NDArray> shared;
+  std::byte* next = nullptr;
+  if (arrays.all().size() > 1 && shared_bytes > 0) {
+    const auto words = static_cast<std::int64_t>(shared_bytes / sizeof(std::int64_t));
+    shared = std::make_shared<NDArray>(store.Allocate({words}, DType::kInt64));
+    next = std::as_writable_bytes(shared->Write<std::int64_t>()).data();
+  }
+
   NDArrays copies;
   copies.reserve(arrays.all().size());
   for (const NDArray& array : arrays.all()) {
     if (array.device().is_gpu()) {
       copies.push_back(array.Copy());
+    } else if (const std::size_t bytes = SharedBytes(array); shared && bytes > 0) {
+      copies.push_back(NDArray::Wrap(next, array.shape(), array.dtype(), shared));
+      copies.back().CopyFrom(array);
+      next += bytes;
     } else {
       copies.emplace_back(store.Allocate(array.shape(), array.dtype())).CopyFrom(array);
     }

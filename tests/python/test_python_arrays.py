@@ -160,6 +160,26 @@ def test_push_copies_and_async_op_does_not(pair, key):
     assert [out.item() for out in outs] == [1, 5]
 
 
+def test_push_copies_a_list_of_mixed_sizes_and_types(pair: kvstore.Cluster, key: str) -> None:
+    first, second = pair.stores
+    layouts = [(3, "f2"), (0, "f4"), (9, "f8"), (4096, "i4"), (4097, "f4"), (17, "i8"), (1, "f4")]
+    values = [np.arange(i, i + size).astype(dtype) for i, (size, dtype) in enumerate(layouts)]
+    keys = [f"{key}/{i}" for i in range(len(values))]
+    pair.run(lambda kv: kv.init(keys, [np.zeros_like(value) for value in values]))
+    # The first push holds the others back, so their copies must all be kept apart.
+    rounds = []
+    gradients = [value.copy() for value in values]
+    for _ in range(3):
+        first.push(keys, gradients)
+        rounds.append(first.pull(keys, async_op=True))
+        for gradient in gradients:
+            gradient += 1
+    for step, future in enumerate(rounds):
+        second.skip(keys)
+        for pulled, value in zip(future.wait(), values, strict=True):
+            np.testing.assert_array_equal(pulled, value + step, strict=True)
+
+
 def test_a_list_runs_no_python_for_each_key(local: kvstore.KVStore) -> None:
     def calls(count: int) -> int:
         keys = [[f"é{i}", i, np.int32(i)][i % 3] for i in range(count)]

@@ -7,52 +7,23 @@
 namespace kvstore {
 namespace {
 
-template <typename T, typename Stored>
-KV_HOST_DEVICE T Load(Stored element) {
-  if constexpr (std::is_same_v<T, Stored>) {
-    return element;
-  } else {
-    return Widen(element);
-  }
-}
-
-template <typename T, typename Stored>
-struct LoadOne {
-  const Stored* a;
-  T* out;
-  KV_HOST_DEVICE void operator()(std::int64_t i) const { out[i] = Load<T>(a[i]); }
-};
-
 // `a` may be `out`.
-template <typename T, typename A, typename B>
+template <typename T>
 struct AddTwo {
-  const A* a;
-  const B* b;
+  const T* a;
+  const T* b;
   T* out;
-  KV_HOST_DEVICE void operator()(std::int64_t i) const { out[i] = Load<T>(a[i]) + Load<T>(b[i]); }
+  void operator()(std::int64_t i) const { out[i] = a[i] + b[i]; }
 };
 
+// `values` may be `out`.
 template <typename T>
 struct Divide {
-  T* values;
+  const T* values;
   T divisor;
-  KV_HOST_DEVICE void operator()(std::int64_t i) const { values[i] /= divisor; }
+  T* out;
+  void operator()(std::int64_t i) const { out[i] = values[i] / divisor; }
 };
-
-template <typename Stored>
-const Stored* At(const std::byte* gradient, std::int64_t begin) {
-  return reinterpret_cast<const Stored*>(gradient) + begin;
-}
-
-template <typename Stored, typename T>
-void SumInto(T* out, Gradients terms, std::int64_t begin, std::int64_t size) {
-  const Stored* first = At<Stored>(terms[0], begin);
-  if (terms.size() == 1) return ForEach(size, LoadOne<T, Stored>{first, out});
-  ForEach(size, AddTwo<T, Stored, Stored>{first, At<Stored>(terms[1], begin), out});
-  for (const std::byte* term : terms.subspan(2)) {
-    ForEach(size, AddTwo<T, T, Stored>{out, At<Stored>(term, begin), out});
-  }
-}
 
 }  // namespace
 
@@ -60,12 +31,12 @@ template <typename T>
 GradientSum<T>::GradientSum(const BlockUpdate& update, SumOptions options)
     : gradients_(update.gradients),
       dtype_(update.gradient_dtype),
-      is_half_(ComputeDType(dtype_) != dtype_),
       contributors_(static_cast<T>(update.contributors)),
       divides_(std::is_floating_point_v<T> && options.mean &&
                !std::has_single_bit(static_cast<unsigned>(update.contributors))),
-      tile_size_(is_half_ || divides_ || gradients_.size() > 2 ? std::ssize(partial_)
-                                                               : update.count) {
+      tile_size_(ComputeDType(update.dtype) != update.dtype || divides_ || gradients_.size() > 2
+                     ? std::ssize(partial_)
+                     : update.count) {
   if constexpr (std::is_floating_point_v<T>) {
     if (options.mean && !divides_) scale_ /= contributors_;
     if (options.negate) scale_ = -scale_;
@@ -74,29 +45,22 @@ GradientSum<T>::GradientSum(const BlockUpdate& update, SumOptions options)
 
 template <typename T>
 PendingSum<T> GradientSum<T>::Tile(std::int64_t begin, std::int64_t size) {
-  const std::size_t num_terms = gradients_.size();
-  if (is_half_ || divides_) {
-    Accumulate(num_terms, begin, size);
-    if constexpr (std::is_floating_point_v<T>) {
-      if (divides_) ForEach(size, Divide<T>{partial_.data(), contributors_});
-    }
-    return {partial_.data(), nullptr, scale_};
+  const auto term = [&](std::size_t rank, Scratch& scratch) -> const T* {
+    const std::byte* pushed = gradients_[rank] + begin * SizeOf(dtype_);
+    if (ComputeDType(dtype_) == dtype_) return reinterpret_cast<const T*>(pushed);
+    Convert(dtype_, pushed, DType::kFloat32, reinterpret_cast<std::byte*>(scratch.data()), size);
+    return scratch.data();
+  };
+  const T* sum = term(0, partial_);
+  for (std::size_t rank = 1; rank < gradients_.size(); ++rank) {
+    const T* next = term(rank, widened_);
+    if (rank + 1 == gradients_.size() && !divides_) return {sum, next, scale_};
+    ForEach(size, AddTwo<T>{sum, next, partial_.data()});
+    sum = partial_.data();
   }
-  const T* last = At<T>(gradients_.back(), begin);
-  if (num_terms == 1) return {last, nullptr, scale_};
-  if (num_terms == 2) return {At<T>(gradients_.front(), begin), last, scale_};
-  Accumulate(num_terms - 1, begin, size);
-  return {partial_.data(), last, scale_};
-}
-
-template <typename T>
-void GradientSum<T>::Accumulate(std::size_t num_terms, std::int64_t begin, std::int64_t size) {
-  const Gradients terms = gradients_.first(num_terms);
-  if constexpr (std::is_same_v<T, float>) {
-    if (dtype_ == DType::kFloat16) return SumInto<Float16>(partial_.data(), terms, begin, size);
-    if (dtype_ == DType::kBFloat16) return SumInto<BFloat16>(partial_.data(), terms, begin, size);
-  }
-  SumInto<T>(partial_.data(), terms, begin, size);
+  if (!divides_) return {sum, nullptr, scale_};
+  ForEach(size, Divide<T>{sum, contributors_, partial_.data()});
+  return {partial_.data(), nullptr, scale_};
 }
 
 template class GradientSum<float>;
@@ -110,8 +74,21 @@ void StoreGradient(const BlockUpdate& update, bool mean, DType out_dtype, std::b
     return CopyWithin(update.stream, out, update.gradients[0], update.count * SizeOf(out_dtype));
   }
   VisitDType(out_dtype, [&]<typename Stored>(std::type_identity<Stored>) {
-    ForEachGradient<SumType<Stored>>(update, {.mean = mean},
-                                     StoreSum<Stored>{reinterpret_cast<Stored*>(out)});
+    using T = SumType<Stored>;
+    const StoreSum<Stored> sink = {reinterpret_cast<Stored*>(out)};
+    if (update.stream.on_gpu()) return LaunchFused<T>(update, {.mean = mean}, sink);
+    ForEachTile<T>(update, {.mean = mean},
+                   [&](const PendingSum<T>& tile, std::int64_t begin, std::int64_t size) {
+                     if constexpr (kIsHalf<Stored>) {
+                       // Convert rounds faster than the sink would.
+                       alignas(64) GradientSum<float>::Scratch wide;
+                       Drain(tile, size, StoreSum<float>{wide.data()}, 0);
+                       Convert(DType::kFloat32, reinterpret_cast<const std::byte*>(wide.data()),
+                               out_dtype, out + begin * sizeof(Stored), size);
+                     } else {
+                       Drain(tile, size, sink, begin);
+                     }
+                   });
   });
 }
 

@@ -6,7 +6,7 @@
 #include <type_traits>
 
 #include "glog/logging.h"
-#include "ndarray/element.h"
+#include "ndarray/convert.h"
 #include "ndarray/for_each.h"
 #include "updater/fused.h"
 #include "updater/rule.h"
@@ -31,10 +31,12 @@ struct PendingSum {
 };
 
 // Sums a round's pushes in rank order, a tile at a time, so that partial sums stay in the L1 cache.
-// One or two pushes of type T need no partial sum, and make a single tile.
+// A key of a half type always has such tiles. For any other, one or two pushes make a single tile.
 template <typename T>
 class GradientSum {
  public:
+  using Scratch = std::array<T, 4096 / sizeof(T)>;
+
   GradientSum(const BlockUpdate& update, SumOptions options);
 
   std::int64_t tile_size() const { return tile_size_; }
@@ -42,17 +44,15 @@ class GradientSum {
   PendingSum<T> Tile(std::int64_t begin, std::int64_t size);
 
  private:
-  // Puts the sum of the first `num_terms` pushes in `partial_`.
-  void Accumulate(std::size_t num_terms, std::int64_t begin, std::int64_t size);
-
   Gradients gradients_;
   DType dtype_;
-  bool is_half_;
   T contributors_;
   bool divides_;
   T scale_ = 1;
   std::int64_t tile_size_;
-  alignas(64) std::array<T, 4096 / sizeof(T)> partial_;
+  alignas(64) Scratch partial_;
+  // The latest push of a half type.
+  alignas(64) Scratch widened_;
 };
 
 extern template class GradientSum<float>;
@@ -91,29 +91,39 @@ void LaunchFused(const BlockUpdate& update, SumOptions options, const Sink& sink
                        FusedKernel<T, Sink>{terms, sink, packs});
 }
 
-// Gives `sink` each element of the block's gradient, in one pass over memory.
-template <typename T, typename Sink>
-void ForEachGradient(const BlockUpdate& update, SumOptions options, const Sink& sink) {
-  if (update.stream.on_gpu()) return LaunchFused<T>(update, options, sink);
+// Calls visit(tile, begin, size) for each tile of the gradient of a block on the CPU.
+template <typename T, typename Visit>
+void ForEachTile(const BlockUpdate& update, SumOptions options, const Visit& visit) {
   GradientSum<T> sum(update, options);
   for (std::int64_t begin = 0; begin < update.count; begin += sum.tile_size()) {
     const std::int64_t size = std::min(sum.tile_size(), update.count - begin);
-    if (const PendingSum<T> tile = sum.Tile(begin, size); tile.second != nullptr) {
-      ForEach(size, FusedStep<T, Sink, true>{tile, sink, begin});
-    } else {
-      ForEach(size, FusedStep<T, Sink, false>{tile, sink, begin});
-    }
+    visit(sum.Tile(begin, size), begin, size);
   }
 }
 
-// Applies one of steps.h to the block, whose weight and state are of type T.
+// Finishes a tile's sum, and gives its elements to `sink`, numbered from `begin`.
+template <typename T, typename Sink>
+void Drain(const PendingSum<T>& tile, std::int64_t size, const Sink& sink, std::int64_t begin) {
+  if (tile.second != nullptr) return ForEach(size, FusedStep<T, Sink, true>{tile, sink, begin});
+  ForEach(size, FusedStep<T, Sink, false>{tile, sink, begin});
+}
+
+// Applies one of steps.h to the block, whose weight and state are of type T, in one pass
+// over memory.
 template <typename T, typename Step>
 void RunStep(const BlockUpdate& update, SumOptions options, const Step& step) {
   ApplyStep<T, Step> sink = {step, reinterpret_cast<T*>(update.weight)};
   for (std::size_t slot = 0; slot < update.state.size(); ++slot) {
     sink.state[slot] = reinterpret_cast<T*>(update.state[slot]);
   }
-  ForEachGradient<T>(update, options, sink);
+  if (update.stream.on_gpu()) return LaunchFused<T>(update, options, sink);
+  ForEachTile<T>(update, options,
+                 [&](const PendingSum<T>& tile, std::int64_t begin, std::int64_t size) {
+                   Drain(tile, size, sink, begin);
+                   if (update.rounded == nullptr) return;
+                   Convert(DType::kFloat32, update.weight + begin * sizeof(T), update.dtype,
+                           update.rounded + begin * SizeOf(update.dtype), size);
+                 });
 }
 
 // Writes the gradient to `out`, which has room for the block in the key's type, or in the compute

@@ -170,9 +170,10 @@ absl::Status Parameter::Apply(const Rule& rule, BlockUpdate update) {
   update.weight = Writable(needs_master ? image_.master : image_.value);
   update.state = state;
   update.stream = stream_;
+  if (needs_master && rule.traits().built_in && !stream_.on_gpu()) update.rounded = value().data;
   absl::Status status = has_new_state ? rule.ApplyWithNewState(update) : rule.Apply(update);
   // Also after a failure, since the value may be a fresh buffer.
-  if (needs_master) {
+  if (needs_master && update.rounded == nullptr) {
     Convert(DType::kFloat32, image_.master.data, dtype_, value().data, count_, stream_);
   }
   return status;

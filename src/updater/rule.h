@@ -41,6 +41,9 @@ struct BlockUpdate {
   Stream stream;
   // If there are any, the arrays hold one row for each, and the gradient is a sum already.
   std::span<const std::int64_t> ids;
+  // If this is set, the rule also writes the new weight here, rounded to the key's half type. Only
+  // a built-in rule on the CPU is asked to, as it can do so while the weight is in the cache.
+  std::byte* rounded = nullptr;
 };
 
 // What others must know of a rule: a worker, for one, to refuse a call before it is sent.

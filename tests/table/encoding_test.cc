@@ -2,9 +2,11 @@
 
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "ndarray/kernels.h"
 #include "protocol/codec.h"
 #include "table/first_value.h"
 #include "table/helpers.h"
@@ -40,6 +42,51 @@ TEST(FirstValue, NeverChanges) {
   options.dtype = DType::kFloat64;
   EXPECT_THAT(FirstValue<double>(options, 0),
               ElementsAre(0x1.b9c058d55e937p-1, -0x1.6ebf26f6021e7p-1, 0x1.d777ca6772b00p-5));
+}
+
+// The formula of checkpoint format 1, one draw at a time.
+template <typename T>
+std::vector<T> ScalarFirstValue(const TableOptions& options, std::int64_t id) {
+  const std::uint64_t state = kernels::SplitMix64(kernels::SplitMix64(options.seed, 0), id);
+  std::uint64_t drawn = 0;
+  const auto draw = [&] {
+    return static_cast<double>(kernels::SplitMix64(state, drawn++) >> 11) * 0x1p-52 - 1;
+  };
+  std::vector<T> row;
+  while (std::ssize(row) < options.dim) {
+    const double x = draw();
+    const double y = draw();
+    double factor = 1;
+    if (options.init == RowInit::kNormal) {
+      const double square = x * x + y * y;
+      if (square >= 1 || square == 0) continue;
+      int exponent = 0;
+      const double mantissa = std::frexp(square, &exponent) * std::numbers::sqrt2;
+      const double ratio = (mantissa - 1) / (mantissa + 1);
+      double series = 0;
+      for (int odd = 15; odd > 0; odd -= 2) series = series * (ratio * ratio) + 1.0 / odd;
+      const double logarithm = 2 * ratio * series + (exponent - 0.5) * std::numbers::ln2;
+      factor = std::sqrt(std::abs(2 * logarithm / square));
+    }
+    row.push_back(static_cast<T>(options.scale * (x * factor)));
+    row.push_back(static_cast<T>(options.scale * (y * factor)));
+  }
+  row.resize(options.dim);
+  return row;
+}
+
+TEST(FirstValue, FollowsTheScalarFormulaAtEveryWidth) {
+  for (const RowInit init : {RowInit::kUniform, RowInit::kNormal}) {
+    for (std::int64_t dim = 1; dim <= 300; ++dim) {
+      TableOptions options = {.dim = dim, .init = init, .scale = 0.3, .seed = 11};
+      for (std::int64_t id = 10 * dim; id < 10 * dim + 10; ++id) {
+        options.dtype = DType::kFloat32;
+        ASSERT_EQ(FirstValue<float>(options, id), ScalarFirstValue<float>(options, id));
+        options.dtype = DType::kFloat64;
+        ASSERT_EQ(FirstValue<double>(options, -id), ScalarFirstValue<double>(options, -id));
+      }
+    }
+  }
 }
 
 TEST(FirstValue, HasTheMomentsOfItsDistribution) {

@@ -37,9 +37,11 @@ absl::StatusOr<Contents> OpenContents(
   for (const FileRecord& part : parts) {
     absl::StatusOr<std::vector<Piece>> pieces = OpenPart(generation.PathOf(part.name), part);
     KV_RETURN_IF_ERROR(pieces.status());
+    // A part's keys are in order, so the place after the last one is a good hint.
+    auto hint = contents.end();
     for (Piece& piece : *pieces) {
-      std::vector<Piece>& of_key = contents[piece.key->name()];
-      of_key.push_back(std::move(piece));
+      hint = contents.try_emplace(hint, piece.key->name());
+      (hint++)->second.push_back(std::move(piece));
     }
   }
   for (auto& [name, pieces] : contents) {

@@ -21,6 +21,9 @@ namespace fs = std::filesystem;
 
 // One fsync of a huge file would keep the caller from reporting progress for minutes.
 constexpr std::uint64_t kMaxUnsyncedBytes = std::uint64_t{256} << 20;
+// Below this, a system call costs more than a copy.
+constexpr std::size_t kSmallBytes = std::size_t{32} << 10;
+constexpr std::size_t kMaxGatheredBytes = std::size_t{256} << 10;
 
 std::pair<absl::StatusCode, const char*> CodeAndRemedy(int error_number) {
   switch (error_number) {
@@ -140,20 +143,34 @@ StagedFile::~StagedFile() {
 }
 
 absl::Status StagedFile::WriteAt(std::uint64_t offset, std::span<const std::byte> bytes) {
+  if (offset != gathered_offset_ + gathered_.size() || gathered_.size() >= kMaxGatheredBytes) {
+    KV_RETURN_IF_ERROR(Flush());
+    gathered_offset_ = offset;
+  }
+  if (bytes.size() < kSmallBytes) {
+    gathered_.insert(gathered_.end(), bytes.begin(), bytes.end());
+  } else {
+    KV_RETURN_IF_ERROR(WriteFully(fd_, target_, offset, bytes));
+  }
   unsynced_bytes_ += bytes.size();
-  KV_RETURN_IF_ERROR(WriteFully(fd_, target_, offset, bytes));
   return unsynced_bytes_ >= kMaxUnsyncedBytes ? Sync() : absl::OkStatus();
 }
 
+absl::Status StagedFile::Flush() {
+  KV_RETURN_IF_ERROR(WriteFully(fd_, target_, gathered_offset_, gathered_));
+  gathered_.clear();
+  return absl::OkStatus();
+}
+
 absl::Status StagedFile::Sync() {
+  KV_RETURN_IF_ERROR(Flush());
   unsynced_bytes_ = 0;
   return fsync(fd_.get()) == 0 ? absl::OkStatus() : FileError(errno, "write", target_);
 }
 
 absl::Status StagedFile::Commit() {
-  if (fsync(fd_.get()) != 0 || rename(temporary_.c_str(), target_.c_str()) != 0) {
-    return FileError(errno, "write", target_);
-  }
+  KV_RETURN_IF_ERROR(Sync());
+  if (rename(temporary_.c_str(), target_.c_str()) != 0) return FileError(errno, "write", target_);
   fd_ = UniqueFd();
   return absl::OkStatus();
 }

@@ -52,6 +52,7 @@ class StagedFile {
   StagedFile(StagedFile&&) = default;
   ~StagedFile();
 
+  // Small writes that follow one another are gathered, so a later call may report their failure.
   absl::Status WriteAt(std::uint64_t offset, std::span<const std::byte> bytes);
   absl::Status Sync();
   // Makes the bytes durable, then renames. The name is durable after SyncDirectory.
@@ -61,11 +62,15 @@ class StagedFile {
   StagedFile(std::string temporary, std::string target, UniqueFd fd)
       : temporary_(std::move(temporary)), target_(std::move(target)), fd_(std::move(fd)) {}
 
+  absl::Status Flush();
+
   std::string temporary_;
   std::string target_;
   // Invalid once committed or moved from.
   UniqueFd fd_;
   std::uint64_t unsynced_bytes_ = 0;
+  std::vector<std::byte> gathered_;
+  std::uint64_t gathered_offset_ = 0;
 };
 
 // Room on a disk. It has no name, so it goes with its process.

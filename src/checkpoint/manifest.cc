@@ -15,8 +15,6 @@ constexpr const char* kFormat = "kvstore-checkpoint";
 constexpr std::uint64_t kVersion = 1;
 // Room for 100,000 parts.
 constexpr std::uint64_t kMaxManifestBytes = std::uint64_t{16} << 20;
-// Json::dump recurses.
-constexpr int kMaxDepth = 16;
 
 Json FromRecord(const FileRecord& record) {
   return {{"name", record.name}, {"bytes", record.bytes}, {"checksum", record.checksum}};
@@ -28,17 +26,17 @@ Json FromRecords(const std::vector<FileRecord>& records) {
   return list;
 }
 
-FileRecord AsRecord(const Json& value) {
-  FileRecord record = {.name = value.at("name").get<std::string>(),
-                       .bytes = AsUnsigned(value.at("bytes")),
-                       .checksum = value.at("checksum").get<std::string>()};
+FileRecord AsRecord(const JsonValue& value) {
+  FileRecord record = {.name = std::string(value.Member("name").AsText()),
+                       .bytes = value.Member("bytes").AsUnsigned(),
+                       .checksum = std::string(value.Member("checksum").AsText())};
   Require(IsDataFileName(record.name), "it names a file that no save writes");
   return record;
 }
 
-std::vector<FileRecord> AsRecords(const Json& value) {
+std::vector<FileRecord> AsRecords(const JsonValue& value) {
   std::vector<FileRecord> records;
-  for (const Json& record : AsArray(value)) records.push_back(AsRecord(record));
+  for (const JsonValue& record : value.Elements()) records.push_back(AsRecord(record));
   return records;
 }
 
@@ -49,25 +47,24 @@ std::string ChecksumOfContents(const Json& document) {
 
 absl::StatusOr<Manifest> DecodeManifest(const std::string& file, const std::string& text) {
   Require(!text.empty(), "it is empty");
-  // The parser would stop there, and not see what follows.
+  // An editor that saves UTF-16 puts them there.
   Require(text.find('\0') == std::string::npos, "it holds NUL bytes, so it is not JSON in UTF-8");
-  Json document = Json::parse(text, [](int depth, Json::parse_event_t, Json&) {
-    Require(depth <= kMaxDepth, "it is nested too deeply");
-    return true;
-  });
-  Require(document.at("format") == kFormat, "it is not a kvstore manifest");
-  const std::uint64_t version = AsUnsigned(document.at("version"));
+  const JsonDocument parsed(text);
+  const JsonValue& document = parsed.root();
+  Require(document.Member("format").Is(kFormat), "it is not a kvstore manifest");
+  const std::uint64_t version = document.Member("version").AsUnsigned();
   if (version > kVersion) {
     return TooNew(file, absl::StrFormat("has format version %d, but this release reads up to %d",
                                         version, kVersion));
   }
-  const auto checksum = document.at("checksum").get<std::string>();
-  document.erase("checksum");
-  Require(checksum == ChecksumOfContents(document), "its contents do not match its checksum");
+  Json contents = Json::parse(text);
+  contents.erase("checksum");
+  Require(document.Member("checksum").Is(ChecksumOfContents(contents)),
+          "its contents do not match its checksum");
 
-  Manifest manifest = {.folder = document.at("folder").get<std::string>(),
-                       .blob = AsRecord(document.at("blob")),
-                       .parts = AsRecords(document.at("parts"))};
+  Manifest manifest = {.folder = std::string(document.Member("folder").AsText()),
+                       .blob = AsRecord(document.Member("blob")),
+                       .parts = AsRecords(document.Member("parts"))};
   Require(IsFolderName(manifest.folder), "it names a folder that no save makes");
   return manifest;
 }
@@ -102,9 +99,10 @@ absl::StatusOr<std::vector<FileRecord>> DecodeReceipt(const std::string& folder,
                                                       const std::string& receipt) {
   return Decoding(
       [&]() -> absl::StatusOr<std::vector<FileRecord>> {
-        const Json document = Json::parse(receipt);
-        Require(document.at("folder") == folder, "it is for another save");
-        return AsRecords(document.at("parts"));
+        const JsonDocument parsed(receipt);
+        const JsonValue& document = parsed.root();
+        Require(document.Member("folder").Is(folder), "it is for another save");
+        return AsRecords(document.Member("parts"));
       },
       [&](const std::string& cause) {
         return absl::InvalidArgumentError(absl::StrFormat(

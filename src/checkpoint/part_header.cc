@@ -26,48 +26,51 @@ Shape ShapeOf(const StoredBlock& block, std::size_t array, std::uint64_t bytes) 
           static_cast<std::int64_t>(stride / sizeof(std::int32_t))};
 }
 
-Json FromKey(const KeySpec& key) {
-  Json entry = key.table() ? FromTableOptions(*key.table())
-                           : Json{{"shape", key.shape()},
-                                  {"block_elements", key.ToProto().block_elements()}};
-  entry.update({{"kind", key.table() ? kTableKind : kDenseKind},
-                {"name", FromBytes(key.name())},
-                {"dtype", NameOf(key.dtype())},
-                {"blocks", Json::array()}});
-  return entry;
+// `blocks` are the texts of the key's blocks.
+std::string KeyText(const KeySpec& key, const std::vector<std::string>& blocks) {
+  JsonMembers entry =
+      key.table() ? FromTableOptions(*key.table())
+                  : JsonMembers{{"block_elements", absl::StrCat(key.ToProto().block_elements())},
+                                {"shape", ArrayText(key.shape())}};
+  entry.insert(entry.end(), {{"blocks", ArrayText(blocks)},
+                             {"dtype", StringText(NameOf(key.dtype()))},
+                             {"kind", StringText(key.table() ? kTableKind : kDenseKind)},
+                             {"name", BytesText(key.name())}});
+  return ObjectText(std::move(entry));
 }
 
-Json FromBlock(const StoredBlock& block) {
-  Json checksums = Json::array();
+std::string BlockText(const StoredBlock& block) {
+  std::vector<std::string> checksums;
+  checksums.reserve(block.arrays.size());
   for (const std::optional<StoredArray>& array : block.arrays) {
-    checksums.push_back(array ? Json(array->checksums) : Json());
+    checksums.push_back(array ? StringText(array->checksums) : "null");
   }
-  Json entry = {{"index", block.block},
-                {"optimizer", FromBytes(block.rule)},
-                {"step", block.step},
-                {"rounds", block.rounds},
-                {"checksums", std::move(checksums)}};
-  if (block.partition) entry.update(FromPartition(*block.partition));
-  return entry;
+  JsonMembers entry = block.partition ? FromPartition(*block.partition) : JsonMembers();
+  entry.insert(entry.end(), {{"checksums", ArrayText(checksums)},
+                             {"index", absl::StrCat(block.block)},
+                             {"optimizer", BytesText(block.rule)},
+                             {"rounds", absl::StrCat(block.rounds)},
+                             {"step", absl::StrCat(block.step)}});
+  return ObjectText(std::move(entry));
 }
 
-std::uint32_t AsDTypeNumber(const Json& value) {
-  const auto name = value.get<std::string>();
+std::uint32_t AsDTypeNumber(const JsonValue& value) {
+  const auto name = value.AsText();
   for (std::uint32_t number = 0; number <= static_cast<std::uint32_t>(DType::kInt64); ++number) {
     if (NameOf(static_cast<DType>(number)) == name) return number;
   }
   throw Malformed("a key has an unknown type");
 }
 
-std::shared_ptr<const KeySpec> AsKey(const Json& entry) {
+std::shared_ptr<const KeySpec> AsKey(const JsonValue& entry) {
   proto::Key key;
-  key.set_name(AsBytes(entry.at("name")));
-  key.set_dtype(AsDTypeNumber(entry.at("dtype")));
-  if (entry.at("kind") == kTableKind) {
+  key.set_name(entry.Member("name").AsBytes());
+  key.set_dtype(AsDTypeNumber(entry.Member("dtype")));
+  if (entry.Member("kind").Is(kTableKind)) {
     key = TableToProto(key.name(), AsTableOptions(entry, static_cast<DType>(key.dtype())));
   } else {
-    for (const std::int64_t extent : AsShape(entry.at("shape"))) key.add_shape(extent);
-    key.set_block_elements(AsCount(entry.at("block_elements")));
+    for (const std::int64_t extent : entry.Member("shape").AsShape()) key.add_shape(extent);
+    key.set_block_elements(entry.Member("block_elements").AsCount());
   }
   absl::StatusOr<KeySpec> spec = KeySpec::FromProto(key);
   Require(spec.ok(), "a key has an impossible name, size or option");
@@ -76,7 +79,7 @@ std::shared_ptr<const KeySpec> AsKey(const Json& entry) {
 
 // Takes the tensor out of `header`, so that what is left there belongs to no block.
 StoredArray TakeArray(Header& header, const StoredBlock& block, std::size_t array,
-                      std::string checksums) {
+                      std::string_view checksums) {
   const KeySpec& key = *block.key;
   const auto entry = header.tensors.extract(TensorName(key, block.block, array));
   Require(!entry.empty(), "it lacks a tensor that its metadata lists");
@@ -89,16 +92,18 @@ StoredArray TakeArray(Header& header, const StoredBlock& block, std::size_t arra
           "a tensor does not fit its key");
   Require(checksums.size() == (tensor.bytes + kChunkBytes - 1) / kChunkBytes * kChecksumDigits,
           "a tensor has the wrong number of checksums");
-  return {tensor.offset, tensor.bytes, std::move(checksums)};
+  return {tensor.offset, tensor.bytes, std::string(checksums)};
 }
 
-void TakePartition(Header& header, const Json& entry, StoredBlock& block) {
+void TakePartition(Header& header, const JsonValue& entry, StoredBlock& block) {
   block.partition = AsPartition(entry, block.step);
   Require(block.Layout().Fits(*block.key), "an optimizer's state does not fit its table");
-  const Json::array_t& checksums = AsArray(entry.at("checksums"));
+  std::vector<std::string_view> checksums;
+  for (const JsonValue& each : entry.Member("checksums").Elements())
+    checksums.push_back(each.AsText());
   Require(checksums.size() == Partition::kKinds.size(), "a partition lacks rows or candidates");
   for (const Partition::Kind kind : Partition::kKinds) {
-    block.arrays.emplace_back(TakeArray(header, block, kind, checksums[kind].get<std::string>()));
+    block.arrays.emplace_back(TakeArray(header, block, kind, checksums[kind]));
   }
   Require(block.partition->live_rows <=
               block.arrays[Partition::kRows]->bytes / block.Stride(Partition::kRows),
@@ -106,23 +111,23 @@ void TakePartition(Header& header, const Json& entry, StoredBlock& block) {
 }
 
 StoredBlock TakeBlock(Header& header, const std::shared_ptr<const KeySpec>& key,
-                      const Json& entry) {
-  const std::uint64_t index = AsUnsigned(entry.at("index"));
+                      const JsonValue& entry) {
+  const std::uint64_t index = entry.Member("index").AsUnsigned();
   Require(index < key->num_blocks(), "a block lies outside its key");
   StoredBlock block = {.key = key,
                        .block = static_cast<std::uint32_t>(index),
-                       .rule = AsBytes(entry.at("optimizer")),
-                       .step = AsCount(entry.at("step")),
-                       .rounds = AsUnsigned(entry.at("rounds"))};
+                       .rule = entry.Member("optimizer").AsBytes(),
+                       .step = entry.Member("step").AsCount(),
+                       .rounds = entry.Member("rounds").AsUnsigned()};
   if (key->table()) {
     TakePartition(header, entry, block);
     return block;
   }
-  for (const Json& checksums : AsArray(entry.at("checksums"))) {
+  for (const JsonValue& checksums : entry.Member("checksums").Elements()) {
     const std::size_t array = block.arrays.size();
     block.arrays.emplace_back();
     if (checksums.is_null()) continue;
-    block.arrays[array] = TakeArray(header, block, array, checksums.get<std::string>());
+    block.arrays[array] = TakeArray(header, block, array, checksums.AsText());
   }
   Require(block.arrays.size() >= kFirstStateArray && block.arrays[kValueArray],
           "a block has no value");
@@ -133,15 +138,15 @@ StoredBlock TakeBlock(Header& header, const std::shared_ptr<const KeySpec>& key,
 
 absl::StatusOr<std::vector<StoredBlock>> TakeBlocks(const std::string& file, Header header) {
   Require(header.metadata.contains(kMetadataEntry), "it has no kvstore metadata");
-  const Json description = Json::parse(header.metadata[kMetadataEntry]);
+  const JsonDocument description(header.metadata[kMetadataEntry]);
   std::vector<StoredBlock> blocks;
-  for (const Json& entry : AsArray(description.at("keys"))) {
-    const auto kind = entry.at("kind").get<std::string>();
+  for (const JsonValue& entry : description.root().Member("keys").Elements()) {
+    const std::string kind(entry.Member("kind").AsText());
     if (kind != kDenseKind && kind != kTableKind) {
       return TooNew(file, "holds a key of the kind '" + kind + "', which this release cannot read");
     }
     const std::shared_ptr<const KeySpec> key = AsKey(entry);
-    for (const Json& block : AsArray(entry.at("blocks"))) {
+    for (const JsonValue& block : entry.Member("blocks").Elements()) {
       blocks.push_back(TakeBlock(header, key, block));
     }
   }
@@ -192,17 +197,19 @@ std::size_t HeaderBytesBound(const StoredBlock& block) {
 }
 
 absl::StatusOr<std::string> EncodePartHeader(std::span<StoredBlock> blocks) {
-  Json keys = Json::array();
+  std::vector<std::string> keys;
+  std::vector<std::string> blocks_of_key;
   std::vector<Tensor> tensors;
   std::vector<StoredArray*> arrays;
-  const KeySpec* previous = nullptr;
-  for (StoredBlock& block : blocks) {
+  for (std::size_t i = 0; i < blocks.size(); ++i) {
+    StoredBlock& block = blocks[i];
     const KeySpec& key = *block.key;
-    if (previous == nullptr || previous->name() != key.name() || !HaveSameLayout(*previous, key)) {
-      keys.push_back(FromKey(key));
+    blocks_of_key.push_back(BlockText(block));
+    const KeySpec* next = i + 1 < blocks.size() ? blocks[i + 1].key.get() : nullptr;
+    if (next == nullptr || next->name() != key.name() || !HaveSameLayout(*next, key)) {
+      keys.push_back(KeyText(key, blocks_of_key));
+      blocks_of_key.clear();
     }
-    previous = &key;
-    keys.back()["blocks"].push_back(FromBlock(block));
     for (std::size_t array = 0; array < block.arrays.size(); ++array) {
       if (!block.arrays[array]) continue;
       arrays.push_back(&*block.arrays[array]);
@@ -213,7 +220,7 @@ absl::StatusOr<std::string> EncodePartHeader(std::span<StoredBlock> blocks) {
     }
   }
   absl::StatusOr<std::string> header =
-      EncodeHeader(tensors, {{kMetadataEntry, Json{{"keys", std::move(keys)}}.dump()}});
+      EncodeHeader(tensors, {{kMetadataEntry, ObjectText({{"keys", ArrayText(keys)}})}});
   for (std::size_t i = 0; i < arrays.size(); ++i) arrays[i]->offset = tensors[i].offset;
   return header;
 }

@@ -69,6 +69,7 @@ absl::StatusOr<std::vector<Piece>> OpenPart(const std::string& path, const FileR
   KV_RETURN_IF_ERROR(blocks.status());
 
   std::vector<Piece> pieces;
+  pieces.reserve(blocks->size());
   for (StoredBlock& block : *blocks) pieces.push_back({std::move(block), file});
   return pieces;
 }

@@ -133,16 +133,20 @@ absl::StatusOr<FileRecord> WriteFile(const Generation& generation, int writer,
       StagedFile::Create(generation.Staging(), generation.PathOf(record.name));
   KV_RETURN_IF_ERROR(file.status());
   KV_RETURN_IF_ERROR(file->WriteAt(0, BytesOf(*header)));
+  // In the file's order, so that small arrays are written together.
+  std::vector<std::pair<std::uint64_t, Buffer>> arrays;
   for (std::size_t i = 0; i < blocks.size(); ++i) {
     for (std::size_t array = 0; array < stored[i].arrays.size(); ++array) {
       const std::optional<StoredArray>& place = stored[i].arrays[array];
-      if (!place) continue;
-      record.bytes += place->bytes;
-      KV_RETURN_IF_ERROR(
-          ForEachChunk(ArrayOf(*blocks[i], array), progress, [&](std::size_t offset, Bytes chunk) {
-            return file->WriteAt(place->offset + offset, chunk);
-          }));
+      if (place) arrays.emplace_back(place->offset, ArrayOf(*blocks[i], array));
     }
+  }
+  std::ranges::sort(arrays, {}, [](const auto& array) { return array.first; });
+  for (const auto& array : arrays) {
+    record.bytes += array.second.size;
+    KV_RETURN_IF_ERROR(ForEachChunk(array.second, progress, [&](std::size_t offset, Bytes chunk) {
+      return file->WriteAt(array.first + offset, chunk);
+    }));
   }
   KV_RETURN_IF_ERROR(file->Commit());
   return record;

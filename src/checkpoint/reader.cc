@@ -62,7 +62,7 @@ SavedKey Summarize(const std::vector<Piece>& pieces) {
   return key;
 }
 
-// `scratch` has kChunkBytes.
+// `scratch` has room for a chunk of the array.
 absl::Status StreamArray(const Piece& piece, std::size_t array, const Buffer& scratch,
                          const Checkpoint::Sink& sink) {
   const std::uint64_t bytes = piece.arrays[array] ? piece.arrays[array]->bytes : 0;
@@ -100,6 +100,7 @@ struct Checkpoint::State {
     KV_RETURN_IF_ERROR(contents.status());
 
     State state = {path, manifest.folder, *std::move(blob), *std::move(contents)};
+    state.keys.reserve(state.contents.size());
     for (const auto& [name, pieces] : state.contents) {
       state.keys.push_back(checkpoint::Summarize(pieces));
     }
@@ -172,7 +173,8 @@ absl::Status Checkpoint::StreamValue(const std::string& name, const Sink& sink) 
   return Guarded([&]() -> absl::Status {
     const auto pieces = state_->PiecesOf(name, /*is_table=*/false);
     KV_RETURN_IF_ERROR(pieces.status());
-    const Buffer scratch = AllocateBuffer(checkpoint::kChunkBytes);
+    const Buffer scratch =
+        AllocateBuffer(std::min(checkpoint::kChunkBytes, pieces->front().key->nbytes()));
     for (const Piece& piece : *pieces) {
       KV_RETURN_IF_ERROR(checkpoint::StreamArray(piece, checkpoint::kValueArray, scratch, sink));
     }

@@ -1,5 +1,8 @@
 #include "checkpoint/reassemble.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <vector>
 
@@ -49,6 +52,16 @@ std::vector<Overlap> FindOverlaps(std::span<const Piece> pieces, const KeySpec& 
   return overlaps;
 }
 
+// One call maps fresh memory faster than a fault for each page does. It is only a hint.
+void MapPages([[maybe_unused]] const Buffer& buffer) {
+#ifdef MADV_POPULATE_WRITE
+  const std::size_t page = getpagesize();
+  if (buffer.size < 16 * page) return;
+  const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(buffer.data) % page;
+  madvise(buffer.data + skipped, buffer.size - skipped, MADV_POPULATE_WRITE);
+#endif
+}
+
 // Null if no piece has that array. The master needs `value`.
 absl::StatusOr<Buffer> Gather(const std::vector<Overlap>& overlaps, const KeySpec& layout,
                               std::uint32_t block, std::size_t array, const Buffer& value) {
@@ -56,6 +69,7 @@ absl::StatusOr<Buffer> Gather(const std::vector<Overlap>& overlaps, const KeySpe
     return Buffer{};
   }
   Buffer buffer = AllocateBuffer(ArrayBytes(layout, block, array));
+  MapPages(buffer);
   const DType dtype = ArrayDType(layout, array);
   const std::size_t element = SizeOf(dtype);
   for (const Overlap& overlap : overlaps) {

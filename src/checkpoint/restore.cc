@@ -1,9 +1,9 @@
 #include "checkpoint/restore.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "checkpoint/part_header.h"
@@ -55,7 +55,8 @@ absl::Status ReadBlocks(const Checkpoint& checkpoint,
                         std::span<const std::shared_ptr<const KeySpec>> existing,
                         const std::function<bool(KeyId key, std::uint32_t block)>& wanted,
                         const std::function<bool(SavedBlock)>& take, int servers) {
-  std::map<KeyId, std::shared_ptr<const KeySpec>> layouts;
+  absl::flat_hash_map<KeyId, std::shared_ptr<const KeySpec>> layouts;
+  layouts.reserve(std::max(existing.size(), checkpoint.keys().size()));
   for (const auto& key : existing) layouts[key->id()] = key;
   for (const SavedKey& saved : checkpoint.keys()) {
     std::shared_ptr<const KeySpec>& layout = layouts[saved.spec.id()];

@@ -21,8 +21,8 @@ constexpr std::size_t kLargestElement = 8;
 // In the order of DType.
 constexpr std::array<const char*, 6> kTypeNames = {"F32", "F64", "F16", "BF16", "I32", "I64"};
 
-DType AsDType(const Json& value) {
-  const auto* found = std::ranges::find(kTypeNames, value.get<std::string>());
+DType AsDType(const JsonValue& value) {
+  const auto* found = std::ranges::find(kTypeNames, value.AsText());
   Require(found != kTypeNames.end(), "a tensor has an unknown type");
   return static_cast<DType>(found - kTypeNames.begin());
 }
@@ -45,17 +45,22 @@ absl::StatusOr<std::string> EncodeHeader(std::span<Tensor> tensors, const Metada
   std::ranges::stable_sort(in_file_order, std::greater(),
                            [](const Tensor* tensor) { return SizeOf(tensor->dtype); });
 
-  Json document = Json::object();
-  if (!metadata.empty()) document[kMetadataName] = metadata;
+  JsonMembers entries;
+  entries.reserve(tensors.size() + 1);
+  JsonMembers texts;
+  for (const auto& [name, text] : metadata) texts.emplace_back(name, StringText(text));
+  if (!texts.empty()) entries.emplace_back(kMetadataName, ObjectText(std::move(texts)));
   std::uint64_t end = 0;
   for (Tensor* tensor : in_file_order) {
     tensor->offset = std::exchange(end, end + tensor->bytes);
-    document[tensor->name] = {{"dtype", kTypeNames.at(static_cast<std::size_t>(tensor->dtype))},
-                              {"shape", tensor->shape},
-                              {"data_offsets", {tensor->offset, end}}};
+    entries.emplace_back(
+        tensor->name,
+        absl::StrCat(R"({"data_offsets":[)", tensor->offset, ",", end, R"(],"dtype":")",
+                     kTypeNames.at(static_cast<std::size_t>(tensor->dtype)), R"(","shape":)",
+                     ArrayText(tensor->shape), "}"));
   }
 
-  std::string header = std::string(kLengthBytes, '\0') + document.dump();
+  std::string header = std::string(kLengthBytes, '\0') + ObjectText(std::move(entries));
   header.resize((header.size() + kLargestElement - 1) / kLargestElement * kLargestElement, ' ');
   if (header.size() > kMaxHeaderBytes) {
     return absl::InvalidArgumentError(absl::StrFormat(
@@ -76,21 +81,24 @@ std::uint64_t DecodeLength(const std::string& start) {
 }
 
 Header DecodeHeader(const std::string& header, std::uint64_t file_bytes) {
-  const Json document = Json::parse(header.begin() + kLengthBytes, header.end());
+  const JsonDocument document(std::string_view(header).substr(kLengthBytes));
   Header decoded;
   std::vector<std::pair<std::uint64_t, std::uint64_t>> extents;
-  for (const auto& [name, entry] : document.get_ref<const Json::object_t&>()) {
+  for (const JsonValue& entry : document.root().Members()) {
+    const std::string name(entry.name());
     if (name == kMetadataName) {
-      entry.get_to(decoded.metadata);
+      for (const JsonValue& text : entry.Members()) {
+        decoded.metadata[std::string(text.name())] = text.AsText();
+      }
       continue;
     }
-    const Json& offsets = entry.at("data_offsets");
+    const JsonValue& offsets = entry.Member("data_offsets");
     const auto [begin, end] =
-        extents.emplace_back(AsUnsigned(offsets.at(0)), AsUnsigned(offsets.at(1)));
+        extents.emplace_back(offsets.Element(0).AsUnsigned(), offsets.Element(1).AsUnsigned());
     Require(begin <= end, "a tensor ends before it begins");
     decoded.tensors[name] = {.name = name,
-                             .dtype = AsDType(entry.at("dtype")),
-                             .shape = AsShape(entry.at("shape")),
+                             .dtype = AsDType(entry.Member("dtype")),
+                             .shape = entry.Member("shape").AsShape(),
                              .bytes = end - begin,
                              .offset = header.size() + begin};
   }

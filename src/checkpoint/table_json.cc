@@ -8,67 +8,68 @@
 namespace kvstore::checkpoint {
 namespace {
 
-int AsInt(const Json& value) {
-  const std::int64_t count = AsCount(value);
+int AsInt(const JsonValue& value) {
+  const std::int64_t count = value.AsCount();
   Require(std::in_range<int>(count), "a count is too large");
   return static_cast<int>(count);
 }
 
 template <typename Enum>
-Enum AsOneOf(const Json& value, std::initializer_list<Enum> choices) {
+Enum AsOneOf(const JsonValue& value, std::initializer_list<Enum> choices) {
   for (const Enum choice : choices) {
-    if (value == NameOf(choice)) return choice;
+    if (value.Is(NameOf(choice))) return choice;
   }
   throw Malformed("a table has an unknown init or when_full");
 }
 
 }  // namespace
 
-Json FromTableOptions(const TableOptions& options) {
-  return {{"dim", options.dim},
-          {"init", NameOf(options.init)},
-          {"scale", options.scale},
-          {"seed", options.seed},
-          {"admit_after", options.admit_after},
-          {"max_age", options.max_age},
-          {"max_bytes", options.max_bytes},
-          {"when_full", NameOf(options.when_full)},
-          {"partitions", options.partitions}};
+JsonMembers FromTableOptions(const TableOptions& options) {
+  return {{"dim", absl::StrCat(options.dim)},
+          {"init", StringText(NameOf(options.init))},
+          {"scale", Json(options.scale).dump()},
+          {"seed", absl::StrCat(options.seed)},
+          {"admit_after", absl::StrCat(options.admit_after)},
+          {"max_age", absl::StrCat(options.max_age)},
+          {"max_bytes", absl::StrCat(options.max_bytes)},
+          {"when_full", StringText(NameOf(options.when_full))},
+          {"partitions", absl::StrCat(options.partitions)}};
 }
 
-TableOptions AsTableOptions(const Json& entry, DType dtype) {
-  return {.dim = AsCount(entry.at("dim")),
-          .dtype = dtype,
-          .init = AsOneOf(entry.at("init"), {RowInit::kZeros, RowInit::kUniform, RowInit::kNormal}),
-          .scale = entry.at("scale").get<double>(),
-          .seed = AsUnsigned(entry.at("seed")),
-          .admit_after = AsInt(entry.at("admit_after")),
-          .max_age = AsCount(entry.at("max_age")),
-          .max_bytes = AsUnsigned(entry.at("max_bytes")),
-          .when_full = AsOneOf(entry.at("when_full"), {WhenFull::kRefuse, WhenFull::kEvict}),
-          .partitions = AsInt(entry.at("partitions"))};
+TableOptions AsTableOptions(const JsonValue& entry, DType dtype) {
+  return {
+      .dim = entry.Member("dim").AsCount(),
+      .dtype = dtype,
+      .init = AsOneOf(entry.Member("init"), {RowInit::kZeros, RowInit::kUniform, RowInit::kNormal}),
+      .scale = entry.Member("scale").AsNumber(),
+      .seed = entry.Member("seed").AsUnsigned(),
+      .admit_after = AsInt(entry.Member("admit_after")),
+      .max_age = entry.Member("max_age").AsCount(),
+      .max_bytes = entry.Member("max_bytes").AsUnsigned(),
+      .when_full = AsOneOf(entry.Member("when_full"), {WhenFull::kRefuse, WhenFull::kEvict}),
+      .partitions = AsInt(entry.Member("partitions"))};
 }
 
-Json FromPartition(const StoredPartition& partition) {
+JsonMembers FromPartition(const StoredPartition& partition) {
   const Partition::Counters& counters = partition.counters;
-  return {{"state_widths", partition.state_widths},
-          {"live_rows", partition.live_rows},
-          {"clock", counters.clock},
-          {"state_since", counters.state_since},
-          {"refusals", counters.refusals},
-          {"sweep", counters.sweep}};
+  return {{"state_widths", ArrayText(partition.state_widths)},
+          {"live_rows", absl::StrCat(partition.live_rows)},
+          {"clock", absl::StrCat(counters.clock)},
+          {"state_since", absl::StrCat(counters.state_since)},
+          {"refusals", absl::StrCat(counters.refusals)},
+          {"sweep", ArrayText(counters.sweep)}};
 }
 
-StoredPartition AsPartition(const Json& entry, std::int64_t step) {
-  const Json& sweep = entry.at("sweep");
+StoredPartition AsPartition(const JsonValue& entry, std::int64_t step) {
+  const JsonValue& sweep = entry.Member("sweep");
   const Partition::Counters counters = {
-      .clock = static_cast<std::uint64_t>(AsCount(entry.at("clock"))),
+      .clock = static_cast<std::uint64_t>(entry.Member("clock").AsCount()),
       .step = step,
-      .state_since = AsUnsigned(entry.at("state_since")),
-      .refusals = AsUnsigned(entry.at("refusals")),
-      .sweep = {AsUnsigned(sweep.at(0)), AsUnsigned(sweep.at(1))}};
+      .state_since = entry.Member("state_since").AsUnsigned(),
+      .refusals = entry.Member("refusals").AsUnsigned(),
+      .sweep = {sweep.Element(0).AsUnsigned(), sweep.Element(1).AsUnsigned()}};
   Require(counters.state_since <= counters.clock, "a partition's state is ahead of its clock");
-  return {AsShape(entry.at("state_widths")), counters, AsUnsigned(entry.at("live_rows"))};
+  return {entry.Member("state_widths").AsShape(), counters, entry.Member("live_rows").AsUnsigned()};
 }
 
 }  // namespace kvstore::checkpoint

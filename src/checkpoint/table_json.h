@@ -11,12 +11,12 @@
 namespace kvstore::checkpoint {
 
 // All but the type.
-Json FromTableOptions(const TableOptions& options);
+JsonMembers FromTableOptions(const TableOptions& options);
 // Leaves the ranges to CheckTableOptions.
-TableOptions AsTableOptions(const Json& entry, DType dtype);
+TableOptions AsTableOptions(const JsonValue& entry, DType dtype);
 
 // All but the step.
-Json FromPartition(const StoredPartition& partition);
-StoredPartition AsPartition(const Json& entry, std::int64_t step);
+JsonMembers FromPartition(const StoredPartition& partition);
+StoredPartition AsPartition(const JsonValue& entry, std::int64_t step);
 
 }  // namespace kvstore::checkpoint

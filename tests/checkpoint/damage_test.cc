@@ -225,17 +225,17 @@ TEST_F(TableDamage, AHeaderThatContradictsItselfIsRefused) {
       {"dim", "3", "does not fit its key"},
       {"partitions", "4294967298", "too large"},
       {"init", "7", "unknown init"},
-      {"scale", "null", "must be number"},
+      {"scale", "null", "a number is something else"},
       {"seed", "1", "disagree on"},
       {"state_widths", "[3]", "does not fit its table"},
       {"state_widths", "[]", "does not fit its key"},
       {"state_since", "10", "ahead of its clock"},
       {"clock", "3", "ahead of the clock"},
-      {"sweep", "[1]", "out of range"},
+      {"sweep", "[1]", "too short"},
       {"live_rows", "7", "more rows than it has"},
       {"live_rows", "0", "live rows instead of 0"},
       {"checksums", "[]", "lacks rows"},
-      {"checksums", "[null,null]", "must be string"},
+      {"checksums", "[null,null]", "a string is something else"},
   };
   for (const auto& [member, value, cause] : edits) {
     EXPECT_THAT(set(member, value), FailsWith(StatusCode::kDataLoss, cause)) << member;

@@ -32,6 +32,22 @@ TEST_F(Saving, EachSaveReplacesTheLast) {
   EXPECT_THAT(Open().folder(), StartsWith("kvstore-0000000011-"));
 }
 
+// Small arrays are gathered into larger writes, and a large one passes them by.
+TEST_F(Saving, ManySmallKeysAmongLargeOnesKeepTheirValues) {
+  Blocks blocks;
+  for (int i = 0; i < 1500; ++i) {
+    const std::int64_t size = i % 700 == 1 ? 20'000 : i % 200;
+    const auto key = MakeKey(std::to_string(i), DType::kInt32, {size}, 20'000);
+    Append(blocks, CountingBlocks(key, i));
+  }
+  ASSERT_THAT(Save(path_, blocks, "", /*writers=*/1), IsOk());
+  const Checkpoint saved = Open();
+  for (const SavedBlock& block : blocks) {
+    ASSERT_EQ(TextOf(ValueOrThrow(saved.Read(*block.key, block.block)).value),
+              TextOf(block.image.value));
+  }
+}
+
 TEST_F(Saving, WritersRunAtOnceAndMayHaveNoBlocks) {
   const std::string folder = Begin();
   const Blocks blocks = Model(4);

@@ -106,9 +106,10 @@ class JsonDocument::Parser {
     const std::string_view token(rest_.begin(), std::ranges::find_if(rest_, ends));
     rest_.remove_prefix(token.size());
     if (token == "null") return;
-    const char* end = token.data() + token.size();
-    const auto [stop, error] = std::from_chars(token.data(), end, value.number_);
-    if (error == std::errc() && stop == end && (token.size() == 1 || token.front() != '0')) {
+    const auto [stop, error] =
+        std::from_chars(token.data(), token.data() + token.size(), value.number_);
+    if (error == std::errc() && stop == token.data() + token.size() &&
+        (token.size() == 1 || token.front() != '0')) {
       value.kind_ = Kind::kUnsigned;
     } else if (token == "true" || token == "false") {
       value.kind_ = Kind::kBoolean;

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstring>
 #include <vector>
 
 #include "gtest/gtest.h"
@@ -36,6 +35,7 @@ std::vector<float> FloatSweep() {
 // `convert` returns how many leading elements it has done. It may stop only near a NaN or the end.
 template <typename To, typename From, typename Function>
 void ExpectScalarBits(const std::vector<From>& inputs, const Function& convert) {
+  using Bits = std::conditional_t<kIsHalf<To>, std::uint16_t, std::uint32_t>;
   constexpr std::int64_t kMostLanes = 16;
   const std::int64_t count = std::ssize(inputs);
   std::vector<To> outputs(count);
@@ -44,7 +44,7 @@ void ExpectScalarBits(const std::vector<From>& inputs, const Function& convert) 
     const std::int64_t end = std::min(count, i + 1001);
     for (const std::int64_t stop = i + convert(&inputs[i], &outputs[i], end - i); i < stop; ++i) {
       const To expected = Narrow<To>(Widen(inputs[i]));
-      ASSERT_EQ(std::memcmp(&outputs[i], &expected, sizeof(To)), 0) << "input " << i;
+      ASSERT_EQ(std::bit_cast<Bits>(outputs[i]), std::bit_cast<Bits>(expected)) << "input " << i;
     }
     ASSERT_TRUE(end - i < kMostLanes || std::any_of(
                                             &inputs[i], &inputs[i] + kMostLanes,

@@ -1,5 +1,7 @@
 // The benchmark's figures are worth only as much as its workloads and its check.
 
+#include <bit>
+#include <cstdint>
 #include <numeric>
 #include <stdexcept>
 #include <utility>
@@ -42,7 +44,7 @@ TEST(Kvbench, WorkloadsHaveTheirStatedSizes) {
 }
 
 TEST(Kvbench, TheCheckAcceptsCorrectTrainingUpToTheMostRanks) {
-  for (const int ranks : {1, 2, kMaxRanks}) {
+  for (const int ranks : {1, 2, MaxRanks(Precision::kSingle)}) {
     std::vector<int> everyone(ranks);
     std::iota(everyone.begin(), everyone.end(), 0);
     std::vector<float> weights = AfterOneStep(everyone);
@@ -50,6 +52,28 @@ TEST(Kvbench, TheCheckAcceptsCorrectTrainingUpToTheMostRanks) {
       ASSERT_NO_THROW(CheckWeights(kKey, ranks, step, weights));
       Step(everyone, step, weights);
     }
+  }
+}
+
+TEST(Kvbench, HalfPrecisionTrainingIsExactInBFloat16) {
+  constexpr Precision kHalf = Precision::kHalf;
+  const auto truncated = [](float value) {
+    return std::bit_cast<float>(std::bit_cast<std::uint32_t>(value) & 0xffff0000U);
+  };
+  std::vector<float> weights(100'000);
+  std::vector<float> gradient(weights.size());
+  FillInitialWeights(kKey, weights, kHalf);
+  for (int step = 0; step < 4; ++step) {
+    std::vector<float> sum(weights.size());
+    for (int rank = 0; rank < MaxRanks(kHalf); ++rank) {
+      FillGradient(kKey, rank, step, gradient, kHalf);
+      for (std::size_t i = 0; i < sum.size(); ++i) sum[i] = truncated(sum[i] + gradient[i]);
+    }
+    EXPECT_THROW(CheckWeights(kKey, MaxRanks(kHalf), step + 1, weights, kHalf), std::runtime_error);
+    for (std::size_t i = 0; i < sum.size(); ++i) {
+      weights[i] = truncated(weights[i] - kLearningRate * sum[i]);
+    }
+    ASSERT_NO_THROW(CheckWeights(kKey, MaxRanks(kHalf), step + 1, weights, kHalf));
   }
 }
 

@@ -94,7 +94,7 @@ StepCounts StepCounts::For(const Workload& workload) {
 
 double RunStep(const Workload& workload, int step, Trainer& trainer) {
   for (std::size_t key = 0; key < workload.shapes.size(); ++key) {
-    FillGradient(key, trainer.rank(), step, trainer.Gradient(key));
+    FillGradient(key, trainer.rank(), step, trainer.Gradient(key), trainer.precision());
   }
   trainer.PrepareStep();
   const bool fenced = workload.Floats() >= kMinFloatsForBarrier;
@@ -102,15 +102,15 @@ double RunStep(const Workload& workload, int step, Trainer& trainer) {
   const double took = MillisecondsOf([&] { trainer.Step(); });
   if (fenced) trainer.Barrier();  // A check would take the core from a rank that is still timed.
   for (std::size_t key = 0; key < workload.shapes.size(); ++key) {
-    CheckWeights(key, trainer.ranks(), step + 1, trainer.Weights(key));
+    CheckWeights(key, trainer.ranks(), step + 1, trainer.Weights(key), trainer.precision());
   }
   return took;
 }
 
 void RunBenchmark(const Workload& workload, Trainer& trainer) {
-  if (trainer.ranks() > kMaxRanks) {
+  if (const int most = MaxRanks(trainer.precision()); trainer.ranks() > most) {
     throw std::invalid_argument("sums over so many workers are not exact. Use at most " +
-                                std::to_string(kMaxRanks) + ".");
+                                std::to_string(most) + ".");
   }
   const auto [warm_up, steps] = StepCounts::For(workload);
   trainer.Load(workload);

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "values.h"
 #include "workloads.h"
 
 namespace kvbench {
@@ -17,6 +18,7 @@ class Trainer {
 
   virtual int rank() const = 0;
   virtual int ranks() const = 0;
+  virtual Precision precision() const { return Precision::kSingle; }
 
   // Replaces the tensors with the workload's, set by FillInitialWeights.
   virtual void Load(const Workload& workload) = 0;

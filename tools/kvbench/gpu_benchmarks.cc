@@ -89,8 +89,8 @@ void TimeUpdate(const FusedUpdate& update, kvstore::Device gpu, BareCopies& bare
 
 void TimeSteps(const Workload& workload, KVStore& store, kvstore::Device gpu) {
   BareCopies bare(gpu, workload.Floats() * sizeof(float));
-  StoreTrainer on_gpu(store, gpu);
-  StoreTrainer on_cpu(store, kvstore::cpu());
+  StoreTrainer on_gpu(store, {.device = gpu});
+  StoreTrainer on_cpu(store, {});
   on_gpu.Load(workload);
   on_cpu.Load(workload);
   Series from_gpu{"from_gpu_ms"};

@@ -5,6 +5,7 @@
 #include <exception>
 #include <iostream>
 #include <optional>
+#include <stdexcept>
 #include <vector>
 
 #include "benchmark.h"
@@ -15,6 +16,8 @@
 #include "table_benchmarks.h"
 
 DEFINE_bool(store_arrays, false, "Have the store allocate the gradients and the weights");
+DEFINE_bool(list, false, "Make a step one call with the list of all keys, not a call for each");
+DEFINE_string(dtype, "float32", "The tensors' type: float32, float16 or bfloat16");
 DEFINE_int32(gpu, -1, "Time this GPU's updates and transfers instead, on one worker");
 DEFINE_bool(tables, false, "Measure tables instead");
 DEFINE_int64(rows, 1'000'000, "With --tables, the rows of the smaller tables");
@@ -26,7 +29,18 @@ DEFINE_double(idle, 0,
 namespace kvbench {
 namespace {
 
+kvstore::DType ChosenType() {
+  using enum kvstore::DType;
+  for (const kvstore::DType dtype : {kFloat32, kFloat16, kBFloat16}) {
+    if (NameOf(dtype) == FLAGS_dtype) return dtype;
+  }
+  throw std::invalid_argument("unknown --dtype '" + FLAGS_dtype +
+                              "'. Choose from: float32, float16, bfloat16.");
+}
+
 void RunWorker(const std::vector<Workload>& workloads) {
+  const StepOptions options = {
+      .dtype = ChosenType(), .store_arrays = FLAGS_store_arrays, .list = FLAGS_list};
   std::optional<kvstore::Device> gpu;
   if (!gflags::GetCommandLineFlagInfoOrDie("gpu").is_default) gpu = kvstore::gpu(FLAGS_gpu);
   const auto store = kvstore::KVStore::Create("dist_sync");
@@ -43,8 +57,7 @@ void RunWorker(const std::vector<Workload>& workloads) {
   } else if (FLAGS_idle > 0) {
     MeasureIdling(*store, OnlyOne(workloads), FLAGS_idle);
   } else {
-    using enum StoreTrainer::Arrays;
-    StoreTrainer trainer(*store, kvstore::cpu(), FLAGS_store_arrays ? kFromTheStore : kPlain);
+    StoreTrainer trainer(*store, options);
     for (const Workload& workload : workloads) RunBenchmark(workload, trainer);
   }
   store->Close();

@@ -130,7 +130,7 @@ void MeasurePeakMemory(KVStore& store, const Workload& workload) {
 
 void MeasureGrowth(KVStore& store, const Workload& workload) {
   const std::vector<Role> roles = RolesOf(store);
-  StoreTrainer trainer(store, kvstore::cpu());
+  StoreTrainer trainer(store, {});
   trainer.Load(workload);
   const std::int64_t steps = StepCounts::For(workload).timed;
   int step = 0;
@@ -164,7 +164,7 @@ void MeasureIdling(KVStore& store, const Workload& workload, double seconds) {
     }
     return used;
   };
-  StoreTrainer trainer(store, kvstore::cpu());
+  StoreTrainer trainer(store, {});
   trainer.Load(workload);
   RunStep(workload, 0, trainer);
   store.Barrier();

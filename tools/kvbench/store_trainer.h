@@ -7,17 +7,25 @@
 
 namespace kvbench {
 
-// Takes steps through a store, with its tensors on one device.
+// Where a trainer's tensors are, and how it hands them to the store.
+struct StepOptions {
+  kvstore::Device device = kvstore::cpu();
+  kvstore::DType dtype = kvstore::DType::kFloat32;
+  // The tensors in CPU memory come from KVStore::Allocate.
+  bool store_arrays = false;
+  // A step is one call for all keys, and not a call for each.
+  bool list = false;
+};
+
+// Takes steps through a store.
 class StoreTrainer final : public Trainer {
  public:
-  // Who allocates the tensors in CPU memory.
-  enum class Arrays { kPlain, kFromTheStore };
-
-  // `store` outlives the trainer.
-  StoreTrainer(kvstore::KVStore& store, kvstore::Device device, Arrays arrays = Arrays::kPlain);
+  // `store` outlives the trainer. Trainers that differ in `device` or `list` may share it.
+  StoreTrainer(kvstore::KVStore& store, const StepOptions& options);
 
   int rank() const override { return store_.rank(); }
   int ranks() const override { return store_.num_workers(); }
+  Precision precision() const override;
 
   void Load(const Workload& workload) override;
   std::span<float> Gradient(std::size_t key) override;
@@ -29,23 +37,22 @@ class StoreTrainer final : public Trainer {
   std::vector<double> MaxOverRanks(std::vector<double> values) override;
 
  private:
-  // On the CPU, both are one array.
-  struct Mirrored {
-    kvstore::NDArray on_cpu;
-    kvstore::NDArray on_device;
-  };
-  struct Tensor {
-    kvstore::Key key;
-    Mirrored weights;
-    Mirrored gradient;
+  // One array for each key.
+  struct Tensors {
+    std::vector<kvstore::NDArray> transferred;
+    // Float32 in CPU memory, to fill and check. Unless mirrored(), these are the same arrays.
+    std::vector<kvstore::NDArray> plain;
   };
 
-  kvstore::NDArray Allocate(const Shape& shape);
+  bool mirrored() const;
+  void Add(const Shape& shape, Tensors& tensors);
+  void Upload(std::size_t key, Tensors& tensors) const;
 
   kvstore::KVStore& store_;
-  const kvstore::Device device_;
-  const Arrays arrays_;
-  std::vector<Tensor> tensors_;
+  const StepOptions options_;
+  std::vector<kvstore::Key> keys_;
+  Tensors weights_;
+  Tensors gradients_;
 };
 
 }  // namespace kvbench

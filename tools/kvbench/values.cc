@@ -8,14 +8,24 @@
 namespace kvbench {
 namespace {
 
-// Gradients change sign after this many steps, so that weights keep within float32's 24 bits.
-constexpr int kStepsEachWay = 32;
+// These keep the weights within the significant bits of their type.
+struct Limits {
+  // Gradients change sign after this many steps.
+  int steps_each_way;
+  std::uint32_t gradient_mask;
+  std::uint32_t weight_mask;
+};
+
+Limits LimitsOf(Precision precision) {
+  return precision == Precision::kSingle ? Limits{32, 0x3f, 0xffff} : Limits{1, 0x7, 0xff};
+}
 
 // One element's numbers. They do not repeat along a tensor, so a misplaced block shows.
 class Element {
  public:
-  Element(std::size_t key, std::size_t position)
-      : hash_(static_cast<std::uint32_t>(position + key * 1000003) * 2654435761U) {}
+  Element(std::size_t key, std::size_t position, Limits limits)
+      : limits_(limits),
+        hash_(static_cast<std::uint32_t>(position + key * 1000003) * 2654435761U) {}
 
   int Gradient(int rank) const { return Base() + rank * Slope(); }
 
@@ -25,30 +35,39 @@ class Element {
   }
 
  private:
-  int Base() const { return 1 + static_cast<int>(hash_ >> 26); }
+  int Base() const { return 1 + static_cast<int>(hash_ >> 26 & limits_.gradient_mask); }
   int Slope() const { return 1 + static_cast<int>(hash_ >> 25 & 1); }
-  int Initial() const { return static_cast<int>(hash_ >> 9 & 0xffff); }
+  int Initial() const { return static_cast<int>(hash_ >> 9 & limits_.weight_mask); }
 
+  Limits limits_;
   std::uint32_t hash_;
 };
 
 }  // namespace
 
-void FillInitialWeights(std::size_t key, std::span<float> weights) {
-  for (std::size_t i = 0; i < weights.size(); ++i) weights[i] = Element(key, i).Weight(0, 0);
+void FillInitialWeights(std::size_t key, std::span<float> weights, Precision precision) {
+  const Limits limits = LimitsOf(precision);
+  for (std::size_t i = 0; i < weights.size(); ++i)
+    weights[i] = Element(key, i, limits).Weight(0, 0);
 }
 
-void FillGradient(std::size_t key, int rank, int step, std::span<float> gradient) {
-  const float sign = step / kStepsEachWay % 2 == 0 ? 1 : -1;
+void FillGradient(std::size_t key, int rank, int step, std::span<float> gradient,
+                  Precision precision) {
+  const Limits limits = LimitsOf(precision);
+  const float sign = step / limits.steps_each_way % 2 == 0 ? 1 : -1;
   for (std::size_t i = 0; i < gradient.size(); ++i) {
-    gradient[i] = sign * static_cast<float>(Element(key, i).Gradient(rank));
+    gradient[i] = sign * static_cast<float>(Element(key, i, limits).Gradient(rank));
   }
 }
 
-void CheckWeights(std::size_t key, int ranks, int steps, std::span<const float> weights) {
-  const int phase = steps % (2 * kStepsEachWay);
-  const int net_steps = std::min(phase, 2 * kStepsEachWay - phase);
-  const auto expected = [&](std::size_t i) { return Element(key, i).Weight(ranks, net_steps); };
+void CheckWeights(std::size_t key, int ranks, int steps, std::span<const float> weights,
+                  Precision precision) {
+  const Limits limits = LimitsOf(precision);
+  const int phase = steps % (2 * limits.steps_each_way);
+  const int net_steps = std::min(phase, 2 * limits.steps_each_way - phase);
+  const auto expected = [&](std::size_t i) {
+    return Element(key, i, limits).Weight(ranks, net_steps);
+  };
 
   // With no early exit, the loop vectorises.
   std::uint32_t wrong = 0;

@@ -1,13 +1,19 @@
 // The benchmark's figures are worth only as much as its workloads and its check.
 
+#include <unistd.h>
+
 #include <bit>
 #include <cstdint>
+#include <ctime>
+#include <latch>
 #include <numeric>
 #include <stdexcept>
+#include <thread>
 #include <utility>
 #include <vector>
 
 #include "gtest/gtest.h"
+#include "thread_times.h"
 #include "values.h"
 #include "workloads.h"
 
@@ -85,6 +91,39 @@ TEST(Kvbench, TheCheckCatchesWhatAStoreCouldGetWrong) {
   EXPECT_THROW(CheckWeights(kKey + 1, 2, 1, weights), std::runtime_error);
   std::swap(weights[kSize - 1], weights[kSize - 2]);
   EXPECT_THROW(CheckWeights(kKey, 2, 1, weights), std::runtime_error);
+}
+
+// Counts this thread's own CPU time, so that the machine's load does not matter.
+void Work(int milliseconds) {
+  const auto spent = [] {
+    timespec time = {};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return time.tv_sec * 1000 + time.tv_nsec / 1'000'000;
+  };
+  for (const auto end = spent() + milliseconds; spent() < end;) {
+  }
+}
+
+TEST(Kvbench, ThreadsAreChargedOnlyForWorkWithinTheSpans) {
+  ThreadTimes times(getpid());
+  EXPECT_THROW(times.BusiestShare(), std::runtime_error);
+  Work(100);
+  times.Start();
+  std::latch worked(1);
+  std::latch measured(1);
+  const std::jthread other([&] {
+    Work(150);
+    worked.count_down();
+    measured.wait();
+  });
+  worked.wait();
+  times.Stop();
+  measured.count_down();
+  Work(100);
+  times.Start();
+  Work(50);
+  times.Stop();
+  EXPECT_NEAR(times.BusiestShare(), 0.75, 0.15);
 }
 
 }  // namespace

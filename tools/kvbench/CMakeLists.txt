@@ -1,9 +1,9 @@
-add_library(kvbench_common STATIC benchmark.cc values.cc workloads.cc)
+add_library(kvbench_common STATIC benchmark.cc thread_times.cc values.cc workloads.cc)
 target_include_directories(kvbench_common PUBLIC .)
 target_link_libraries(kvbench_common PRIVATE PkgConfig::gflags)
 
 add_executable(kvbench kvbench.cc resource_benchmarks.cc server_memory.cc store_trainer.cc
-                       table_benchmarks.cc)
+                       table_benchmarks.cc thread_benchmarks.cc)
 target_link_libraries(kvbench PRIVATE kvbench_common kvstore::kvstore PkgConfig::gflags
                                       Threads::Threads)
 if(KVSTORE_WITH_CUDA)

@@ -92,14 +92,14 @@ StepCounts StepCounts::For(const Workload& workload) {
   return {std::max(kMinWarmUpSteps, timed / 10), timed};
 }
 
-double RunStep(const Workload& workload, int step, Trainer& trainer) {
+double RunStep(const Workload& workload, int step, Trainer& trainer, const Stopwatch& watch) {
   for (std::size_t key = 0; key < workload.shapes.size(); ++key) {
     FillGradient(key, trainer.rank(), step, trainer.Gradient(key), trainer.precision());
   }
   trainer.PrepareStep();
   const bool fenced = workload.Floats() >= kMinFloatsForBarrier;
   if (fenced) trainer.Barrier();
-  const double took = MillisecondsOf([&] { trainer.Step(); });
+  const double took = watch([&] { trainer.Step(); });
   if (fenced) trainer.Barrier();  // A check would take the core from a rank that is still timed.
   for (std::size_t key = 0; key < workload.shapes.size(); ++key) {
     CheckWeights(key, trainer.ranks(), step + 1, trainer.Weights(key), trainer.precision());

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -48,6 +49,13 @@ double MillisecondsOf(const Function& function) {
       .count();
 }
 
+// Runs the part of a step that counts, and returns its milliseconds.
+using Stopwatch = std::function<double(const std::function<void()>&)>;
+inline const Stopwatch kWallClock = MillisecondsOf<std::function<void()>>;
+
+// Fills, takes and checks the step of that number, from 0, and returns what the stopwatch did.
+using CheckedStep = std::function<double(int step, const Stopwatch&)>;
+
 struct Spread {
   // There is at least one value.
   static Spread Of(std::vector<double> values);
@@ -72,7 +80,8 @@ struct StepCounts {
 };
 
 // Returns milliseconds. Throws if any weight is wrong afterwards. `step` counts from 0.
-double RunStep(const Workload& workload, int step, Trainer& trainer);
+double RunStep(const Workload& workload, int step, Trainer& trainer,
+               const Stopwatch& watch = kWallClock);
 
 // Rank 0 prints the result. Throws if any weight is wrong after any step.
 void RunBenchmark(const Workload& workload, Trainer& trainer);

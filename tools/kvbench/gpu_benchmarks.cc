@@ -2,14 +2,12 @@
 
 #include <gflags/gflags.h>
 
-#include <algorithm>
 #include <cstdio>
 #include <stdexcept>
 #include <string>
 
 #include "bare_copies.h"
 #include "benchmark.h"
-#include "store_trainer.h"
 
 DECLARE_bool(json);
 
@@ -87,40 +85,51 @@ void TimeUpdate(const FusedUpdate& update, kvstore::Device gpu, BareCopies& bare
   Report(update.label, {fused, copy, ratio});
 }
 
-void TimeSteps(const Workload& workload, KVStore& store, kvstore::Device gpu) {
-  BareCopies bare(gpu, workload.Floats() * sizeof(float));
-  StoreTrainer on_gpu(store, {.device = gpu});
-  StoreTrainer on_cpu(store, {});
+void TimeSteps(const Workload& workload, KVStore& store, const StepOptions& options) {
+  BareCopies bare(options.device, workload.Floats() * sizeof(float));
+  StoreTrainer on_gpu(store, options);
+  StoreTrainer on_cpu(store, {.list = options.list});
   on_gpu.Load(workload);
   on_cpu.Load(workload);
   Series from_gpu{"from_gpu_ms"};
   Series from_host{"from_host_ms"};
   Series copies{"pinned_copies_ms"};
-  Series ratio{"ratio"};
+  Series within{"copy_within_gpu_ms"};
+  Series ratio{"over_pinned_copies"};
   const auto [warm_up, timed] = StepCounts::For(workload);
   for (int step = 0; step < warm_up + timed; ++step) {
     const double gpu_step = RunStep(workload, step, on_gpu);
     const double host_step = RunStep(workload, step, on_cpu);
     const double bare_copies = MillisecondsOf([&] { bare.BothWays(workload); });
+    const double bare_within = MillisecondsOf([&] { bare.WithinGpu(1); });
     if (step < warm_up) continue;
     from_gpu.values.push_back(gpu_step);
     from_host.values.push_back(host_step);
     copies.values.push_back(bare_copies);
-    ratio.values.push_back(gpu_step / std::max(host_step, bare_copies));
+    within.values.push_back(bare_within);
+    ratio.values.push_back(gpu_step / bare_copies);
   }
-  Report(workload.name, {from_gpu, from_host, copies, ratio});
+  Report(workload.name, {from_gpu, from_host, copies, within, ratio});
 }
 
 }  // namespace
 
-void RunGpuBenchmarks(const std::vector<Workload>& workloads, KVStore& store, kvstore::Device gpu) {
+void TimeGpuSteps(const std::vector<Workload>& workloads, KVStore& store,
+                  const StepOptions& options) {
+  if (options.store_arrays || options.dtype != kvstore::DType::kFloat32) {
+    throw std::invalid_argument(
+        "--gpu times float32 in GPU memory. Leave out --dtype and --store_arrays.");
+  }
   if (store.num_workers() != 1) {
     throw std::invalid_argument(
         "--gpu times one worker. Run it as: kvlaunch -n 1 -s 2 kvbench --gpu 0");
   }
-  if (!FLAGS_json) std::printf("%s; medians, with the range\n", BareCopies::ModelOf(gpu).c_str());
-  for (const Workload& workload : workloads) TimeSteps(workload, store, gpu);
+  if (!FLAGS_json)
+    std::printf("%s; medians, with the range\n", BareCopies::ModelOf(options.device).c_str());
+  for (const Workload& workload : workloads) TimeSteps(workload, store, options);
+}
 
+void TimeGpuUpdates(kvstore::Device gpu) {
   BareCopies bare(gpu, kUpdateFloats * sizeof(float));
   for (const FusedUpdate& update : std::vector<FusedUpdate>{
            {"sgd", "sgd", {}, 0},

@@ -4,7 +4,6 @@
 
 #include <exception>
 #include <iostream>
-#include <optional>
 #include <stdexcept>
 #include <vector>
 
@@ -14,11 +13,18 @@
 #include "resource_benchmarks.h"
 #include "store_trainer.h"
 #include "table_benchmarks.h"
+#include "thread_benchmarks.h"
 
+DEFINE_string(store, "dist_sync", "The type of the store. Run local and device with no launcher");
 DEFINE_bool(store_arrays, false, "Have the store allocate the gradients and the weights");
 DEFINE_bool(list, false, "Make a step one call with the list of all keys, not a call for each");
 DEFINE_string(dtype, "float32", "The tensors' type: float32, float16 or bfloat16");
 DEFINE_int32(gpu, -1, "Time this GPU's updates and transfers instead, on one worker");
+DEFINE_bool(gpu_updates, true, "With --gpu, time the fused updates too");
+DEFINE_bool(count_gpus, false, "Only report how many GPUs this build can use");
+DEFINE_bool(threads, false,
+            "Measure the busiest thread's share of each role's CPU time instead, for one workload "
+            "or with --tables");
 DEFINE_bool(tables, false, "Measure tables instead");
 DEFINE_int64(rows, 1'000'000, "With --tables, the rows of the smaller tables");
 DEFINE_bool(peak_memory, false, "Measure the servers' peak memory instead, for one workload");
@@ -39,14 +45,20 @@ kvstore::DType ChosenType() {
 }
 
 void RunWorker(const std::vector<Workload>& workloads) {
-  const StepOptions options = {
-      .dtype = ChosenType(), .store_arrays = FLAGS_store_arrays, .list = FLAGS_list};
-  std::optional<kvstore::Device> gpu;
-  if (!gflags::GetCommandLineFlagInfoOrDie("gpu").is_default) gpu = kvstore::gpu(FLAGS_gpu);
-  const auto store = kvstore::KVStore::Create("dist_sync");
-  if (gpu) {
+  const bool on_gpu = !gflags::GetCommandLineFlagInfoOrDie("gpu").is_default;
+  const StepOptions options = {.device = on_gpu ? kvstore::gpu(FLAGS_gpu) : kvstore::cpu(),
+                               .dtype = ChosenType(),
+                               .store_arrays = FLAGS_store_arrays,
+                               .list = FLAGS_list};
+  const auto store = kvstore::KVStore::Create(FLAGS_store);
+  if (FLAGS_threads && FLAGS_tables) {
+    MeasureThreadsInTables(*store, FLAGS_rows);
+  } else if (FLAGS_threads) {
+    MeasureThreadsInSteps(*store, OnlyOne(workloads), options);
+  } else if (on_gpu) {
 #ifdef KVBENCH_WITH_CUDA
-    RunGpuBenchmarks(workloads, *store, *gpu);
+    TimeGpuSteps(workloads, *store, options);
+    if (FLAGS_gpu_updates) TimeGpuUpdates(options.device);
 #endif
   } else if (FLAGS_tables) {
     RunTableBenchmarks(*store, FLAGS_rows);
@@ -70,8 +82,11 @@ int main(int argc, char** argv) {
   try {
     const std::vector<kvbench::Workload> workloads = kvbench::ParseCommandLine(
         argc, argv, "times synchronous SGD. Run it as: kvlaunch -n 2 -s 2 kvbench [flags]");
-    if (kvstore::RunServiceRole()) return 0;
-    kvbench::RunWorker(workloads);
+    if (FLAGS_count_gpus) {
+      kvbench::Report("devices", {{"gpus", {static_cast<double>(kvstore::NumGpus())}}});
+    } else if (!kvstore::RunServiceRole()) {
+      kvbench::RunWorker(workloads);
+    }
   } catch (const std::exception& error) {
     std::cerr << "kvbench: " << error.what() << '\n';
     return 1;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <memory>
 #include <numeric>
 #include <random>
 #include <stdexcept>
@@ -83,9 +84,10 @@ Numbers Range(std::int64_t begin, std::int64_t end) {
 }
 
 // The milliseconds of the slowest worker.
-double TimeTogether(KVStore& store, const std::function<void()>& work) {
+double TimeTogether(KVStore& store, const std::function<void()>& work,
+                    const Stopwatch& watch = kWallClock) {
   store.Barrier();
-  const NDArray took = NDArray::Full({}, MillisecondsOf(work), kvstore::DType::kFloat64);
+  const NDArray took = NDArray::Full({}, watch(work), kvstore::DType::kFloat64);
   store.Allreduce(took, kvstore::ReduceOp::kMax);
   return took.Item();
 }
@@ -108,15 +110,16 @@ class Tables {
   }
 
   // Each worker pulls and then pushes `numbers_of(rank)`.
-  double Step(const std::function<Numbers(int)>& numbers_of) {
+  double Step(const std::function<Numbers(int)>& numbers_of, const Stopwatch& watch = kWallClock) {
     SetBatch(numbers_of(store_.rank()));
     const std::vector<NDArray> ids = All(&Batch::ids);
     const std::vector<NDArray> rows = All(&Batch::rows);
     const std::vector<NDArray> gradients = All(&Batch::gradients);
-    const double took = TimeTogether(store_, [&] {
+    const auto pull_and_push = [&] {
       store_.PullRows(keys_, ids, rows).Wait();
       store_.PushRows(keys_, ids, gradients).Wait();
-    });
+    };
+    const double took = TimeTogether(store_, pull_and_push, watch);
     for (const Batch& batch : batches_) batch.CheckRows(pushes_);
     for (int rank = 0; rank < store_.num_workers(); ++rank) {
       for (const std::int64_t number : numbers_of(rank)) ++pushes_[number];
@@ -124,8 +127,8 @@ class Tables {
     return took;
   }
 
-  double RandomStep(std::int64_t count, int step) {
-    return Step([&](int rank) { return Draw(count, std::ssize(pushes_), step, rank); });
+  double RandomStep(std::int64_t count, int step, const Stopwatch& watch = kWallClock) {
+    return Step([&](int rank) { return Draw(count, std::ssize(pushes_), step, rank); }, watch);
   }
 
  private:
@@ -268,11 +271,22 @@ void MeasureMemory(KVStore& store, std::int64_t rows, std::int64_t width) {
          {{"servers_bytes_per_row", {static_cast<double>(growth) / static_cast<double>(rows)}}});
 }
 
-}  // namespace
-
-void RunTableBenchmarks(KVStore& store, std::int64_t rows) {
+void PrepareForTables(KVStore& store, std::int64_t rows) {
   if (rows < 1000) throw std::invalid_argument("--rows is too low. Give 1000 or more.");
   store.SetOptimizer("sgd", {{"lr", 1}});
+}
+
+}  // namespace
+
+CheckedStep MakeTableStep(KVStore& store, std::int64_t rows) {
+  PrepareForTables(store, rows);
+  return
+      [rows, table = std::make_shared<Tables>(store, "one", 1, rows)](
+          int step, const Stopwatch& watch) { return table->RandomStep(rows / 10, step, watch); };
+}
+
+void RunTableBenchmarks(KVStore& store, std::int64_t rows) {
+  PrepareForTables(store, rows);
   // First, while the servers have no spare memory that would hide growth.
   for (const std::int64_t width : {1, 64}) MeasureMemory(store, 10 * rows, width);
   Tables table(store, "one", 1, rows);

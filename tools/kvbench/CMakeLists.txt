@@ -55,3 +55,5 @@ if(Gloo_FOUND)
   target_link_libraries(kvbench_gloo PRIVATE kvbench_peer gloo PkgConfig::gflags Threads::Threads)
   add_dependencies(benchmarks kvbench_gloo)
 endif()
+
+add_subdirectory(interfaces)

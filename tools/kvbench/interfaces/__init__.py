@@ -1,0 +1,1 @@
+"""One rank of the benchmark that times each feature through each interface."""

@@ -39,13 +39,14 @@ def test_each_target_is_judged_against_its_own_peer() -> None:
         (steps.PS_LITE, 2): Runs([70]),
     }
     each = peers | {(steps.ONE_COPY, 2): Runs([7]), (steps.STORE_ARRAYS, 2): Runs([6])}
+    each |= {(steps.TWO_COPIES, 2): Runs([14])}
     rows = steps.targets_table({("resnet50", SHM): each, ("scalar", TCP): each}).rows
-    assert [(row["Workload"], row["Over the peer"], row["Target"]) for row in rows] == [
-        ("resnet50", Runs([0.7]), Verdict(0.8, True)),
-        ("resnet50, store's arrays", Runs([0.6]), Verdict(0.55, False)),
-        ("scalar", Runs([0.35]), Verdict(1.0, True)),
+    assert [(row["Ours"], row["Over the peer"], row["Target"]) for row in rows] == [
+        (steps.TWO_COPIES, Runs([1.4]), Verdict(0.75, False)),
+        (steps.STORE_ARRAYS, Runs([0.6]), Verdict(0.55, False)),
+        (steps.ONE_COPY, Runs([0.35]), Verdict(1.0, True)),
     ]
-    assert rows[0]["Over ps-lite"] == Runs([0.1])
+    assert rows[0]["Over ps-lite"] == Runs([0.2])
 
 
 def test_a_target_whose_peer_did_not_run_is_not_judged() -> None:

@@ -14,23 +14,33 @@ from pathlib import Path
 
 from harness import hardware
 from harness.parts import (
+    arrays,
+    cores,
     epoch,
     failover,
     floor,
+    gpu,
     growth,
     idle,
+    interfaces,
     link,
     memory,
     options,
     scaling,
     steps,
     tables,
+    threads,
 )
 from harness.settings import PEERS, TRANSPORTS, WORKLOADS, BenchError, Settings
 
 PARTS = {
     "floor": floor,
     "steps": steps,
+    "arrays": arrays,
+    "threads": threads,
+    "cores": cores,
+    "gpu": gpu,
+    "interfaces": interfaces,
     "memory": memory,
     "growth": growth,
     "idle": idle,
@@ -55,7 +65,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="scripts/bench",
         description=__doc__,
-        epilog="parts:\n" + "\n".join(f"  {name:10}{x.__doc__}" for name, x in PARTS.items()),
+        epilog="parts:\n" + "\n".join(f"  {name:12}{x.__doc__}" for name, x in PARTS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
 
@@ -68,8 +78,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--failover", action="append_const", dest="part", const="failover", help="--part failover"
     )
-    add_list("--peer", [*PEERS, "none"], f"for steps, or none ({' '.join(PEERS)})")
+    add_list(
+        "--peer", [*PEERS, "none"], f"for steps, cores and interfaces, or none ({' '.join(PEERS)})"
+    )
     add_list("--workload", [*WORKLOADS], f"for steps ({' '.join(WORKLOADS)})")
+    add_list(
+        "--interface",
+        [*interfaces.INTERFACES],
+        f"for interfaces ({' '.join(interfaces.INTERFACES)})",
+    )
     add_list("--transport", [*TRANSPORTS], f"({' '.join(TRANSPORTS)})")
     parser.add_argument(
         "--runs", type=positive, default=Settings.runs, help="of each comparison (%(default)s)"
@@ -123,6 +140,7 @@ def main() -> None:
         workloads=tuple(dict.fromkeys(arguments.workload or WORKLOADS)),
         transports=tuple(TRANSPORTS[x] for x in dict.fromkeys(arguments.transport or TRANSPORTS)),
         peers=tuple(arguments.peer or PEERS),
+        interfaces=tuple(dict.fromkeys(arguments.interface or ())),
         megabytes=arguments.megabytes,
     )
     chosen = arguments.part or DEFAULT_PARTS

@@ -19,7 +19,8 @@ def python_with(settings: Settings, peer: str) -> str:
         return python
     print(f"installing {wanted.name} into {folder}", file=sys.stderr)
     install = [python, "-m", "pip", "install", "--quiet", "--only-binary=:all:", "-r", str(wanted)]
-    for command in ([sys.executable, "-m", "venv", str(folder)], install):
+    create = [sys.executable, "-m", "venv", str(folder.resolve())]
+    for command in [install] if (folder / "bin" / "pip").exists() else [create, install]:
         if subprocess.run(command, stdout=sys.stderr, check=False).returncode != 0:
             raise BenchError(
                 f"{wanted} did not install, and says what it needs. "

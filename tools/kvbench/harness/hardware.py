@@ -18,10 +18,14 @@ def _last_cache() -> str:
     return sizes[-1].read_text().strip() if sizes else "unknown"
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
 def describe() -> Table:
     row: dict[str, Cell] = {
         "Processor": _processor(),
-        "Cores": len(os.sched_getaffinity(0)),
+        "Cores": cores(),
         "Last cache": _last_cache(),
         "Memory, GiB": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30,
         "System": platform.freedesktop_os_release()["PRETTY_NAME"],

@@ -51,3 +51,14 @@ class Table:
     def data(self) -> dict[str, object]:
         rows = [{heading: _data(cell) for heading, cell in row.items()} for row in self.rows]
         return {"title": self.title, "rows": rows}
+
+
+def not_run(title: str, reason: str) -> Table:
+    return Table(title, [{"Not run": reason}])
+
+
+def judged(ratio: Runs, limit: float | None) -> dict[str, Cell]:
+    """The cells for a ratio, and for its target if it has one."""
+    if limit is None:
+        return {"Ratio": ratio}
+    return {"Ratio": ratio, "Target": Verdict.at_most(limit, ratio)}

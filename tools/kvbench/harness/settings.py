@@ -32,6 +32,8 @@ class Settings:
     workloads: tuple[str, ...] = WORKLOADS
     transports: tuple[Transport, ...] = (SHM, TCP)
     peers: tuple[str, ...] = PEERS
+    # Empty for all.
+    interfaces: tuple[str, ...] = ()
     megabytes: int = 2000
 
     def built(self, path: str) -> str:

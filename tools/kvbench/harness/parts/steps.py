@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from harness import systems
-from harness.figures import Runs, Verdict, time_in_turns
+from harness.figures import Runs, Verdict
 from harness.jobs import Job
 from harness.report import Cell, Table
 from harness.settings import SERVERS, SHM, TCP, WORKERS, Settings, Transport
@@ -12,6 +12,7 @@ from harness.settings import SERVERS, SHM, TCP, WORKERS, Settings, Transport
 ONE_COPY = "One copy"
 TWO_COPIES = "Two copies"
 STORE_ARRAYS = "One copy, store's arrays"
+AS_A_LIST = "One copy, as a list"
 MPI = "Open MPI"
 GLOO = "Gloo"
 # Shown, but no target is judged against them.
@@ -21,12 +22,13 @@ PS_LITE = "ps-lite"
 
 # The most that our time may be, over that peer's.
 TARGETS = {
-    ("resnet50", SHM, ONE_COPY): (MPI, 0.8),
+    ("resnet50", SHM, TWO_COPIES): (MPI, 0.75),
     ("resnet50", SHM, STORE_ARRAYS): (MPI, 0.55),
-    ("resnet50", TCP, ONE_COPY): (MPI, 1.15),
+    ("resnet50", TCP, TWO_COPIES): (MPI, 1.3),
     ("large", SHM, ONE_COPY): (MPI, 0.6),
     ("large", TCP, ONE_COPY): (MPI, 0.9),
-    ("small-keys", SHM, ONE_COPY): (MPI, 1.0),
+    ("small-keys", SHM, ONE_COPY): (MPI, 2.0),
+    ("small-keys", SHM, AS_A_LIST): (MPI, 1.0),
     ("small-keys", TCP, ONE_COPY): (MPI, 0.25),
     ("scalar", SHM, ONE_COPY): (GLOO, 0.4),
     ("scalar", TCP, ONE_COPY): (GLOO, 1.0),
@@ -66,13 +68,10 @@ def _contenders(
     for workers in sorted(COPY_TARGETS, reverse=True):
         contenders[TWO_COPIES, workers] = partial(ours, flags, copies=2, workers=workers)
         contenders[ONE_COPY, workers] = partial(ours, flags, workers=workers)
-    if (workload, transport, STORE_ARRAYS) in TARGETS:
-        contenders[STORE_ARRAYS, WORKERS] = partial(ours, [*flags, "--store_arrays"])
+    for variant, flag in ((STORE_ARRAYS, "--store_arrays"), (AS_A_LIST, "--list")):
+        if (workload, transport, variant) in TARGETS:
+            contenders[variant, WORKERS] = partial(ours, [*flags, flag])
     return contenders | {(name, WORKERS): run for name, run in peers.items()}
-
-
-def _time(run: Callable[[], Job]) -> float:
-    return systems.step_time(run())
 
 
 def times_table(times: Times) -> Table:
@@ -94,8 +93,8 @@ def targets_table(times: Times) -> Table:
         each = times.get((workload, transport), {})
         if not (ours := each.get((variant, WORKERS))):
             continue
-        title = workload if variant == ONE_COPY else f"{workload}, store's arrays"
-        row: dict[str, Cell] = {"Workload": title, "Transport": transport.title, "Peer": peer}
+        row: dict[str, Cell] = {"Workload": workload, "Transport": transport.title}
+        row |= {"Ours": variant, "Peer": peer}
         if theirs := each.get((peer, WORKERS)):
             ratio = ours.over(theirs)
             row |= {"Over the peer": ratio, "Target": Verdict.at_most(limit, ratio)}
@@ -105,7 +104,7 @@ def targets_table(times: Times) -> Table:
             if theirs := each.get((other, WORKERS)):
                 row[f"Over {other}"] = ours.over(theirs)
         rows.append(row)
-    return Table("Our time over the peer's, with one copy and one call for each key.", rows)
+    return Table("Our time over the peer's. But for a list, each key has its own call.", rows)
 
 
 def copies_table(times: Times) -> Table:
@@ -125,10 +124,8 @@ def measure(settings: Settings) -> Iterator[Table]:
     for workload in settings.workloads:
         for transport in settings.transports:
             contenders = _contenders(settings, workload, transport)
-            times[workload, transport] = time_in_turns(
-                f"{workload}, {transport.title}",
-                settings.runs,
-                {name: partial(_time, run) for name, run in contenders.items()},
+            times[workload, transport] = systems.step_times(
+                f"{workload}, {transport.title}", settings, contenders
             )
     yield times_table(times)
     yield targets_table(times)

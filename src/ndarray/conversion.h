@@ -52,6 +52,9 @@ KV_HOST_DEVICE To Saturate(From value) {
 
 template <typename To, typename From>
 struct Conversion {
+  // A list of half keys rounds each one's master copy.
+  static constexpr bool kJoinsLaunches = kIsHalf<To> && std::is_same_v<From, float>;
+
   To* target;
   const From* source;
 

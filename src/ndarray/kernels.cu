@@ -57,5 +57,7 @@ KV_FOR_ALL_TYPES(KV_STORAGE_KERNELS);
 
 KV_CUDA_KERNEL(kernels::Fold<kernels::Term::kElement, int32_t, int32_t>);
 KV_CUDA_KERNEL(kernels::Fold<kernels::Term::kElement, int64_t, int64_t>);
+KV_CUDA_KERNEL(EachLoop<Conversion<Float16, float>>);
+KV_CUDA_KERNEL(EachLoop<Conversion<BFloat16, float>>);
 
 }  // namespace kvstore

@@ -4,11 +4,13 @@ target_link_libraries(test_device PUBLIC kv_device)
 
 # The same cases run on the test device and, with --cuda, on a real GPU.
 kvstore_test(gpu_test
-  SOURCES array_test.cc dlpack_test.cc gate.cc main.cc order_test.cc pipeline_test.cc store_test.cc
+  SOURCES array_test.cc copy_watch.cc data_path_test.cc dlpack_test.cc gate.cc main.cc order_test.cc
+          pinning_test.cc pipeline_test.cc store_test.cc
           ${PROJECT_SOURCE_DIR}/examples/lamb/lamb.cc
   DEPS test_cluster test_device kv_service kv_worker)
 target_include_directories(gpu_test PRIVATE ${PROJECT_SOURCE_DIR}/examples/lamb)
 add_dependencies(gpu_test c_plugin)
+target_link_options(gpu_test PRIVATE LINKER:--wrap=memcpy,--wrap=memmove)
 set(unpinned --no-pinning --gtest_filter=*Pinning*:*EveryPair*:*Lists*)
 add_test(NAME gpu_test_unpinned COMMAND gpu_test ${unpinned})
 

@@ -28,6 +28,21 @@ TEST(BatchWriter, SmallPayloadsShareAMessageAndLargeOnesAreNotCopied) {
   EXPECT_EQ(std::memcmp(small.PayloadData(2), Floats({2, 3}).data, 8), 0);
 }
 
+TEST(BatchWriter, PayloadsThatLieAsABodyAreSentInPlace) {
+  BufferPool pool;
+  std::vector<Outgoing> out;
+  BatchWriter writer(3, pool, out);
+  const Buffer memory = Floats({1, 0, 2, 3, 9, 9, 4});
+  for (const auto& [offset, size] : {std::pair(0, 4), {8, 8}, {24, 4}})
+    writer.AddInPlace({.op = Op::kPush}, SliceOf(memory, offset, size), {});
+  writer.Add({.op = Op::kPush}, Floats({5}));
+  writer.Flush();
+  ASSERT_EQ(out.size(), 3);
+  EXPECT_EQ(ParseBatch(out[0].message).value().PayloadData(1), memory.data + 8);
+  EXPECT_EQ(ParseBatch(out[1].message).value().PayloadData(0), memory.data + 24);
+  EXPECT_EQ(std::memcmp(out[2].message.body.data, Floats({5}).data, 4), 0);
+}
+
 TEST(Batch, EveryTruncationAndExtensionIsRefused) {
   const Message whole = Pack({.key = 1, .op = Op::kPush}, Floats({1, 2}), SettingsOf("sgd"));
   ASSERT_TRUE(ParseBatch(whole).ok());

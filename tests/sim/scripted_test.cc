@@ -220,5 +220,23 @@ TEST(Scripted, WorkersThatDoNotHearTheSchedulerGetTheNewMapFromAServer) {
   });
 }
 
+TEST(Scripted, OnlyAMapsVersionCrossesTheOtherConnectionsWhileTheSchedulerIsHeard) {
+  const auto calm = [](Plan& plan) {
+    SurvivableWithoutRestarts(plan);
+    plan.weather = {};
+    plan.config.server_threads = 3;
+  };
+  Play(calm, [](const Stage& stage) {
+    stage.model.healed_at = stage.world.now() + 2s;
+    OnceAll(stage, &Model::set_up, [&stage] {
+      CrashOne(stage, Role::kServer);
+      const auto fetches_map = [](const Process& from, const proto::Control& message) {
+        return from.id().role != Role::kScheduler && message.has_send_map();
+      };
+      stage.observer.AfterNext(fetches_map, [&stage] { stage.world.Violate("a map was fetched"); });
+    });
+  });
+}
+
 }  // namespace
 }  // namespace kvstore::sim

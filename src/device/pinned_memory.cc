@@ -22,6 +22,9 @@ namespace {
 
 // Pinning takes 0.12 s a GB, so this is about a millisecond's work.
 constexpr std::size_t kPinnedAtOnce = std::size_t{8} << 20;
+// Whole arrays of rows and unsplit keys must leave room for every other key's blocks.
+constexpr std::size_t kLargeBuffer = std::size_t{1} << 20;
+constexpr std::size_t kKeptForBlocks = kMostStagingBytes / 4;
 
 // Unpinning waits for every running kernel, so neither a transfer nor a failover may do it.
 class Unpinner {
@@ -124,8 +127,15 @@ class StagingSlabs final : public MemorySource {
     const std::lock_guard lock(mutex_);
     if (size > rest_.size()) {
       const std::size_t bytes = std::max(size, kPinnedAtOnce);
-      std::byte* slab = total_ + bytes <= kMostStagingBytes ? arena_->Allocate(bytes) : nullptr;
-      if (slab == nullptr) return nullptr;
+      const std::size_t limit = kMostStagingBytes - (size > kLargeBuffer ? kKeptForBlocks : 0);
+      std::byte* slab = total_ + bytes <= limit ? arena_->Allocate(bytes) : nullptr;
+      if (slab == nullptr) {
+        LOG_IF(WARNING, !std::exchange(warned_, true))
+            << "there is no more pinned memory for a buffer of " << size
+            << " bytes, so some copies to and from GPUs will be slower. Move fewer rows or smaller "
+               "unsplit keys at a time.";
+        return nullptr;
+      }
       total_ += bytes;
       slabs_.push_back(HostRegion::Declare({slab, bytes, /*writable=*/true}, arena_));
       if (bytes == size) return slab;
@@ -143,6 +153,7 @@ class StagingSlabs final : public MemorySource {
   std::vector<std::shared_ptr<HostRegion>> slabs_;
   std::span<std::byte> rest_;
   std::size_t total_ = 0;
+  bool warned_ = false;
 };
 
 BufferPool PoolIn(std::shared_ptr<SharedArena> arena) {

@@ -53,14 +53,15 @@ Target KeyDirectory::FindOrAdd(StoredKey& key, std::uint32_t index) {
 }
 
 void KeyDirectory::OnFind(SessionId session, int rank, const proto::Control& request, Instant now) {
-  absl::StatusOr<KeySpec> spec = KeySpec::FromProto(request.find_key().key());
-  if (!spec.ok())
-    return context_.sessions.Send(session, ReplyTo(request.request_id(), spec.status()));
-  Waiter waiter{session,          rank,         request.request_id(), request.find_key().epoch(),
-                *std::move(spec), Patience(now)};
+  Waiter waiter{session, rank, request.request_id(), request.find_keys().epoch(), Patience(now)};
+  for (const proto::Key& key : request.find_keys().keys()) {
+    absl::StatusOr<KeySpec> spec = KeySpec::FromProto(key);
+    if (!spec.ok()) return context_.sessions.Send(session, ReplyTo(waiter.request, spec.status()));
+    waiter.keys.push_back(*std::move(spec));
+  }
   if (TryAnswer(waiter)) return;
   const auto earlier = std::ranges::find_if(waiters_, [&](const Waiter& each) {
-    return each.rank == rank && each.spec.id() == waiter.spec.id() && IsCutOff(each);
+    return each.rank == rank && each.awaited().id() == waiter.awaited().id() && IsCutOff(each);
   });
   if (earlier != waiters_.end()) {
     waiter.patience = earlier->patience;
@@ -80,15 +81,19 @@ void KeyDirectory::OnList(SessionId session, const proto::Control& request) {
 }
 
 void KeyDirectory::AnswerWaiters() {
-  waiters_.remove_if([this](const Waiter& waiter) { return TryAnswer(waiter); });
+  waiters_.remove_if([this](Waiter& waiter) { return TryAnswer(waiter); });
 }
 
-bool KeyDirectory::TryAnswer(const Waiter& waiter) {
+bool KeyDirectory::TryAnswer(Waiter& waiter) {
+  for (; waiter.rank > 0 && waiter.next < waiter.keys.size(); ++waiter.next) {
+    const KeySpec& key = waiter.awaited();
+    if (Find(key.id()) == nullptr && !context_.attendance.Absent(0, key, waiter.epoch))
+      return false;
+  }
   proto::Control reply = ReplyTo(waiter.request);
-  if (const StoredKey* key = Find(waiter.spec.id())) {
-    *reply.mutable_keys()->add_keys() = key->spec->ToProto();
-  } else if (waiter.rank > 0 && !context_.attendance.Absent(0, waiter.spec, waiter.epoch)) {
-    return false;
+  for (const KeySpec& sought : waiter.keys) {
+    if (const StoredKey* key = Find(sought.id()))
+      *reply.mutable_keys()->add_keys() = key->spec->ToProto();
   }
   context_.sessions.Send(waiter.session, reply);
   return true;
@@ -109,7 +114,7 @@ void KeyDirectory::CheckStalls(Instant now) {
   for (Waiter& waiter : waiters_) {
     if (IsCutOff(waiter)) continue;
     context_.CheckStall(waiter.patience, now, [&](const std::string& waited) {
-      return DescribeStalledInit(waiter.spec, waiter.rank, waited);
+      return DescribeStalledInit(waiter.awaited(), waiter.rank, waited);
     });
   }
 }

@@ -59,13 +59,17 @@ class KeyDirectory {
     int rank;
     std::uint64_t request;
     std::uint32_t epoch;
-    KeySpec spec;
     Patience patience;
+    std::vector<KeySpec> keys;
+    // The first that it must still wait for.
+    std::size_t next = 0;
+
+    const KeySpec& awaited() const { return keys[next]; }
   };
 
   void ReplaceScratch(KeySpec spec);
   // Returns false if the waiter must wait on.
-  bool TryAnswer(const Waiter& waiter);
+  bool TryAnswer(Waiter& waiter);
   // Such a waiter is kept for its clock, which goes on when the worker asks again.
   bool IsCutOff(const Waiter& waiter) const {
     return context_.sessions.Find(waiter.session) == nullptr;

@@ -87,10 +87,11 @@ absl::Status Server::Join(const Registry& registry) {
   KV_RETURN_IF_ERROR(vans.status());
   listen_in_lanes(map.num_lanes());
   checkpoints_.emplace(*node_);
+  const Registry shared = UpdaterCatalog::WithOneCheckAtATime(registry);
   for (int lane = 0; lane < map.num_lanes(); ++lane) {
     lanes_.emplace_back(*node_, lane,
-                        Lane::Vans{std::move((*vans)[lane]), std::move(memories[lane].shm)},
-                        registry, memories[lane].pool, *checkpoints_);
+                        Lane::Vans{std::move((*vans)[lane]), std::move(memories[lane].shm)}, shared,
+                        memories[lane].pool, *checkpoints_);
   }
   return absl::OkStatus();
 }

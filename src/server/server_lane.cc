@@ -238,7 +238,7 @@ void ServerLane::OnJobEnded(const absl::Status& outcome) {
   proto::Control done;
   done.mutable_job_done();
   for (const auto& [session, caller] : callers_) {
-    if (caller.role == Role::kReader) loop_.Send(caller.peer, done);
+    if (caller.role == Role::kReader) loop_.SendAhead(caller.peer, Encode(done));
   }
 }
 

@@ -175,7 +175,7 @@ absl::Status ShardStore::OnWorkerControl(SessionId from, int rank, const proto::
     case proto::Control::kCheckSettings:
       OnCheckSettings(from, message);
       break;
-    case proto::Control::kFindKey:
+    case proto::Control::kFindKeys:
       directory_.OnFind(from, rank, message, now);
       break;
     case proto::Control::kSitOut:

@@ -1,5 +1,7 @@
 #include "updater/catalog.h"
 
+#include <mutex>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -44,6 +46,18 @@ std::vector<std::string> UpdaterCatalog::UserUpdaterNames() const {
   names.reserve(updaters_.size());
   for (const auto& entry : updaters_) names.push_back(entry.first);
   return names;
+}
+
+Registry UpdaterCatalog::WithOneCheckAtATime(Registry registry) {
+  const auto mutex = std::make_shared<std::mutex>();
+  for (auto& [name, updater] : registry.updaters_) {
+    if (!updater.check) continue;
+    updater.check = [mutex, check = std::move(updater.check)](const Options& options) {
+      const std::lock_guard lock(*mutex);
+      check(options);
+    };
+  }
+  return registry;
 }
 
 }  // namespace kvstore

@@ -30,6 +30,9 @@ class UpdaterCatalog {
 
   std::vector<std::string> UserUpdaterNames() const;
 
+  // For several threads' catalogs: users' `check` functions need not be thread-safe.
+  static Registry WithOneCheckAtATime(Registry registry);
+
  private:
   std::map<std::string, std::shared_ptr<const Updater>> updaters_;
   // For the summed gradients that users' updaters are given.

@@ -59,6 +59,11 @@ absl::StatusOr<proto::CheckpointResult> CheckpointLeader::Load(bool& begun) {
 }
 
 absl::StatusOr<std::optional<proto::CheckpointResult>> CheckpointLeader::TryLoad(bool& begun) {
+  // A server that has only just joined must hear of this worker's keys first, in every lane, or it
+  // would take the checkpoint's layout for theirs.
+  proto::Control no_keys;
+  no_keys.mutable_find_keys();
+  KV_RETURN_IF_ERROR(engine_.AskInEveryLane(no_keys).status());
   const auto verified = Order(Task::VERIFY, Whom::kAllServers);
   KV_RETURN_IF_ERROR(verified.status());
   if (!CoversEachShardOnce(*verified)) return std::nullopt;

@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_format.h"
 #include "base/interruption.h"
 #include "base/status.h"
@@ -82,7 +83,6 @@ class DistBackend final : public Backend {
   bool survives_workers() const { return first_map().on_worker_death() != WorkerPolicy::kFail; }
 
   absl::StatusOr<KeySpecs> FindKeys(std::span<const NewKey> keys);
-  absl::StatusOr<KeySpec> AsFound(const KeySpec& key, const Questions::Replies& all) const;
   // Returns how many of this rank's pushes each call's key has taken.
   absl::StatusOr<std::vector<std::uint64_t>> RunAll(std::vector<Call> calls);
   absl::Status Make(const Collectives::Call& call);
@@ -186,36 +186,41 @@ absl::StatusOr<std::vector<std::uint64_t>> DistBackend::RunAll(std::vector<Call>
 }
 
 absl::StatusOr<KeySpecs> DistBackend::FindKeys(std::span<const NewKey> keys) {
-  std::vector<Engine::Question> questions(keys.size());
-  for (std::size_t i = 0; i < keys.size(); ++i) {
-    proto::FindKey& find = *questions[i].request.mutable_find_key();
-    *find.mutable_key() = keys[i].spec.ToProto();
+  std::vector<Engine::Question> questions;
+  for (const NewKey& key : keys) {
+    const int lane = first_map().LaneOf(key.spec.id(), 0);
+    auto question = std::ranges::find(questions, lane, &Engine::Question::lane);
+    if (question == questions.end()) question = questions.insert(question, {.lane = lane});
+    proto::FindKeys& find = *question->request.mutable_find_keys();
+    *find.add_keys() = key.spec.ToProto();
     find.set_epoch(collectives_->epoch());
-    questions[i].lane = first_map().LaneOf(keys[i].spec.id(), 0);
   }
   const auto answers = engine().AskEach(std::move(questions));
   KV_RETURN_IF_ERROR(answers.status());
+  // A server that has only just joined may not have heard of a key, so one that has is enough.
+  absl::flat_hash_map<KeyId, const proto::Key*> known;
+  for (const Questions::Replies& lane : *answers) {
+    for (const proto::Control& reply : lane.replies) {
+      for (const proto::Key& key : reply.keys().keys()) known.emplace(KeyIdOf(key.name()), &key);
+    }
+  }
   KeySpecs stored;
-  for (std::size_t i = 0; i < keys.size(); ++i) {
-    absl::StatusOr<KeySpec> found = AsFound(keys[i].spec, (*answers)[i]);
+  for (const NewKey& key : keys) {
+    const auto entry = known.find(key.spec.id());
+    if (entry == known.end() && rank() != 0) {
+      return absl::NotFoundError(absl::StrFormat(
+          "%s gets its first value from worker 0, which has closed, died or entered Join or a "
+          "collective call without calling Init for it. Call Init with the same keys on every "
+          "worker.",
+          key.spec.Label()));
+    }
+    absl::StatusOr<KeySpec> found =
+        entry != known.end() ? KeySpec::FromProto(*entry->second) : key.spec;
     KV_RETURN_IF_ERROR(found.status());
-    KV_RETURN_IF_ERROR(found->CheckSameKey(keys[i].spec));
+    KV_RETURN_IF_ERROR(found->CheckSameKey(key.spec));
     stored.push_back(std::make_shared<const KeySpec>(*std::move(found)));
   }
   return stored;
-}
-
-// A server that has only just joined may not have heard of the key, so one that has is enough.
-absl::StatusOr<KeySpec> DistBackend::AsFound(const KeySpec& key,
-                                             const Questions::Replies& all) const {
-  for (const proto::Control& reply : all.replies) {
-    if (!reply.keys().keys().empty()) return KeySpec::FromProto(reply.keys().keys(0));
-  }
-  if (rank() == 0) return key;
-  return absl::NotFoundError(absl::StrFormat(
-      "%s gets its first value from worker 0, which has closed, died or entered Join or a "
-      "collective call without calling Init for it. Call Init with the same keys on every worker.",
-      key.Label()));
 }
 
 absl::StatusOr<ResumePoint> DistBackend::Resume(const KeySpecs& keys) {

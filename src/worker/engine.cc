@@ -88,8 +88,8 @@ void Engine::OnFinished(std::span<const std::shared_ptr<Transfer>> transfers) {
   }
 }
 
-// A list is one transfer, but for the keys whose arrays are in use. Each of those has its own, so
-// that it holds up no other key: another worker may be waiting for that one.
+// No key of a list may hold up another, since another worker may be waiting for that one. So a key
+// whose arrays are in use has a transfer of its own, and each key's arrays are free when it ends.
 absl::StatusOr<std::shared_ptr<Completion>> Engine::Start(std::span<Call> calls) {
   std::unique_lock lock(mutex_);
   absl::InlinedVector<Ledger::Account*, 1> accounts;
@@ -108,26 +108,41 @@ absl::StatusOr<std::shared_ptr<Completion>> Engine::Start(std::span<Call> calls)
                       const absl::Status& status) { reached->Finish(status); });
   }
   absl::InlinedVector<std::shared_ptr<Completion>, 1> started;
-  for (std::size_t next = 0; next < calls.size();) {
-    const auto transfer = std::make_shared<Transfer>(calls[next]);
-    if (next == 0) transfer->parts.reserve(calls.size());
-    Ledger::Completions after;
-    for (; next < calls.size() && after.empty(); ++next) {
-      ClaimArrays(calls[next], accounts[next], transfer->done, after);
-      if (!after.empty() && !transfer->parts.empty()) {
-        // The next transfer claims them again, in place of this one.
-        after.clear();
-        break;
-      }
-      accounts[next]->Add(transfer->done);
-      transfer->Add(calls[next], *node_.admission.map);
-    }
-    CheckNotHeldUp(*transfer, after);
+  std::shared_ptr<Transfer> open;
+  const auto close = [&](Ledger::Completions after) {
+    CheckNotHeldUp(*open, after);
     after.insert(after.end(), kernels.begin(), kernels.end());
-    ledger_.Add(started.emplace_back(transfer->done));
-    Enqueue(transfer, after);
+    ledger_.Add(started.emplace_back(open->done));
+    Enqueue(std::exchange(open, nullptr), after);
+  };
+  // CheckNotHeldUp looks for the claims of held calls in the ledger.
+  const auto claims = calls.size() > 1 && !holding_
+                          ? std::make_shared<std::vector<Completion>>(calls.size())
+                          : nullptr;
+  for (std::size_t i = 0; i < calls.size(); ++i) {
+    if (!claims) open = std::make_shared<Transfer>(calls[i]);
+    std::shared_ptr<Completion> claim =
+        claims ? std::shared_ptr<Completion>(claims, &(*claims)[i]) : open->done;
+    Ledger::Completions after;
+    ClaimArrays(calls[i], accounts[i], claim, after);
+    accounts[i]->Add(std::move(claim));
+    if (claims && open && !after.empty()) close({});
+    if (!open) open = std::make_shared<Transfer>(calls[i]);
+    if (i == 0) open->parts.reserve(calls.size());
+    open->Add(calls[i], *node_.admission.map, claims ? &(*claims)[i] : nullptr);
+    if (!claims || !after.empty() || i + 1 == calls.size()) close(std::move(after));
   }
-  return Completion::All(started);
+  std::shared_ptr<Completion> whole = Completion::All(started);
+  // This keeps the claims for the lanes. Only a failure leaves any open, once the lanes have
+  // stopped.
+  if (claims) {
+    whole->OnDone([claims](const absl::Status& outcome) {
+      for (Completion& claim : *claims) {
+        if (!claim.done()) claim.Finish(outcome);
+      }
+    });
+  }
+  return whole;
 }
 
 void Engine::CheckNotHeldUp(const Transfer& transfer, const Ledger::Completions& after) {

@@ -30,8 +30,8 @@ namespace {
 
 // Far more than hyperparameters need; they travel with every push.
 constexpr std::size_t kMaxSettingsBytes = std::size_t{64} << 10;
-// Enough to hide round trips. Servers search the list of waiting requests for each new key.
-constexpr std::size_t kKeysMadeAtOnce = 256;
+// Servers are asked for them in one message.
+constexpr std::size_t kKeysMadeAtOnce = kKeysInAMessage;
 
 void CheckOnePerKey(std::span<const Key> keys, std::span<const NDArray> arrays) {
   if (arrays.size() == keys.size()) return;

@@ -246,10 +246,14 @@ void Pipeline::FetchAhead(Link& link) {
     if (!SendsFromGpu(queued.transfer().op, *queued.part)) return;
     const KeySpec& spec = *next.key->spec;
     spans_.End(spec, next.block, Phase::kQueue);
+    const std::size_t size = spec.ByteCount(next.block);
+    // What a codec reads must share no page with what a van lends, and may withdraw.
+    const bool is_encoded = queued.part->compression.codec != Codec::kNone;
     link.fetching.push_back(
-        {next, copier_.Fetch(queued.part->memory.sources.front() + spec.ByteOffset(next.block),
-                             RoomToFetch(*link.connection, spec.ByteCount(next.block)))});
-    link.bytes_fetching += spec.ByteCount(next.block);
+        {next,
+         copier_.Fetch(queued.part->memory.sources.front() + spec.ByteOffset(next.block),
+                       is_encoded ? copier_.Take(size) : RoomToFetch(*link.connection, size))});
+    link.bytes_fetching += size;
     link.ready.pop();
   }
 }
@@ -426,6 +430,7 @@ void Pipeline::FinishBlock(KeyState& key, std::uint32_t block) {
 // Every block takes the transfers in order, so the one that has ended is the oldest.
 void Pipeline::Retire(KeyState& key) {
   const KeyId id = key.spec->id();
+  key.queue.front().part->EndLane();
   if (const auto open = key.queue.front().open; --open->parts_left == 0) {
     effects_.finished.push_back(std::move(open->transfer));
     transfers_.erase(open);

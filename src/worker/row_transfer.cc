@@ -1,6 +1,7 @@
 #include "worker/row_transfer.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <utility>
 
@@ -13,8 +14,14 @@ namespace {
 // Some twenty microseconds of sorting.
 constexpr std::size_t kFewestIdsInAChunk = 8192;
 
+// The number of ids differs at every step, and the pool keeps pinned buffers of each size.
+Buffer Staging(std::size_t bytes, Copier& copier) {
+  return SliceOf(copier.Take(std::bit_ceil(bytes)), 0, bytes);
+}
+
 Buffer OnCpu(Address array, std::size_t bytes, Copier& copier) {
-  return array.device.is_gpu() ? copier.Fetch(array, bytes).bytes : Buffer{array.data, bytes};
+  if (!array.device.is_gpu()) return {array.data, bytes};
+  return copier.Fetch(array, Staging(bytes, copier)).bytes;
 }
 
 }  // namespace
@@ -31,7 +38,7 @@ Copier::Ticket RowTransfer::Fetch(Copier& copier, BufferPool& pool) {
     ids_ = OnCpu(memory_.ids, memory_.num_ids * SizeOf(memory_.id_type), copier);
     for (const Address& source : memory_.sources) gradients_ = OnCpu(source, bytes, copier);
     for (const Address& target : memory_.targets)
-      output_ = target.device.is_gpu() ? copier.Take(bytes) : Buffer{target.data, bytes};
+      output_ = target.device.is_gpu() ? Staging(bytes, copier) : Buffer{target.data, bytes};
     copier.Submit();
     routes_ = pool.Take(memory_.num_ids * sizeof(Route));
     block_of_id_ = pool.Take(memory_.num_ids * sizeof(std::uint32_t));

@@ -15,11 +15,18 @@ LaneSet LanesOf(const KeySpec& key, const JobMap& map) {
 
 }  // namespace
 
-void Transfer::Add(Call& call, const JobMap& map) {
+void Transfer::Part::EndLane() const {
+  if (claim == nullptr) return;
+  if (std::has_single_bit(lanes) || ++std::atomic_ref(lanes_ended) == std::popcount(lanes))
+    claim->Finish(absl::OkStatus());
+}
+
+void Transfer::Add(Call& call, const JobMap& map, Completion* claim) {
   Part& part = parts.emplace_back(std::move(call.key), CallMemory::Of(call),
                                   std::move(call.settings), call.compression);
   part.lanes = LanesOf(*part.key, map);
   part.reading = call.reading;
+  part.claim = claim;
   if (NamesRows(op))
     part.rows = std::make_unique<RowTransfer>(*part.key, part.memory, std::popcount(part.lanes));
   lanes |= part.lanes;

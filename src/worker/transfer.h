@@ -30,6 +30,12 @@ struct Transfer {
     std::shared_ptr<Reading> reading;
     // If the op names rows.
     std::unique_ptr<RowTransfer> rows;
+    // In a list, what later uses of its arrays wait for. It lasts until `done` has finished.
+    Completion* claim = nullptr;
+    mutable int lanes_ended = 0;
+
+    // For each of `lanes`, when all its blocks have been answered. The last finishes the claim.
+    void EndLane() const;
   };
 
   // With no parts yet. All have the op, the priority and the bounds of `first`.
@@ -40,7 +46,7 @@ struct Transfer {
         max_staleness(first.max_staleness) {}
 
   // Takes the call's key and settings.
-  void Add(Call& call, const JobMap& map);
+  void Add(Call& call, const JobMap& map, Completion* claim = nullptr);
   // For each of `lanes`, when all its blocks have been answered. The last lets go of the arrays,
   // and is told to finish `done`.
   bool EndLane();

@@ -71,5 +71,57 @@ TEST(ListInAJob, AKeyWhoseArrayIsInUseHoldsUpNoOther) {
   });
 }
 
+TEST(ListInAJob, AKeysArraysAreFreeWhenThatKeyEnds) {
+  Cluster({.variables = {{"KVSTORE_SERVER_THREADS", 3}}}).Run([](KVStore& kv) {
+    const auto ones = [] { return NDArray::Full({kManyBlocks}, 1); };
+    kv.Init({"early", "late", "between"}, {ones(), ones(), ones()});
+    if (kv.rank() == 1) {
+      for (const char* key : {"early", "between", "late"}) kv.Push(key, ones()).Wait();
+      return;
+    }
+    const std::vector arrays = {ones(), ones()};
+    kv.PushPull({"early", "late"}, arrays, arrays);
+    EXPECT_TRUE(SameBits(arrays[0], ones() * 2));
+    kv.Push("between", arrays[0]).Wait();
+    EXPECT_TRUE(SameBits(arrays[1], ones() * 2));
+  });
+}
+
+TEST(ListInAJob, ATableWhoseOutputIsInUseWaitsForNoOther) {
+  Cluster().Run([](KVStore& kv) {
+    const NDArray ids = AllIds(2);
+    const NDArray ones = NDArray::Full({2, 4}, 1);
+    kv.Init("dense", ones);
+    for (const char* table : {"slow", "quick"}) kv.InitTable(table, {.dim = 4});
+    if (kv.rank() == 1) {
+      kv.Push("dense", ones).Wait();
+      for (const char* table : {"quick", "slow"}) kv.PushRows(table, ids, ones).Wait();
+      return;
+    }
+    const std::vector outs = {NDArray::Zeros({2, 4}), NDArray::Zeros({2, 4})};
+    kv.PushRows("slow", ids, ones);
+    kv.PushPull("dense", ones, outs[1]);
+    kv.PullRows({"slow", "quick"}, {ids, ids}, outs);
+    kv.PushRows("quick", ids, ones).Wait();
+    EXPECT_TRUE(SameBits(outs[0], ones * 2));
+  });
+}
+
+TEST(ListInAJob, AFailureReachesEveryArrayOfAList) {
+  const Cluster job;
+  job.Try([](KVStore& kv) {
+    const std::vector arrays = {NDArray::Zeros({4}), NDArray::Zeros({4})};
+    kv.Init({"a", "b"}, arrays);
+    kv.Barrier();
+    if (kv.rank() == 1) {
+      kv.Push("a", arrays[0]).Wait();
+      return kv.Abort("on purpose");
+    }
+    kv.PushPull({"b", "a"}, arrays, arrays);
+    EXPECT_THAT([&] { arrays[0].Wait(); },
+                testing::ThrowsMessage<Error>(testing::HasSubstr("on purpose")));
+  });
+}
+
 }  // namespace
 }  // namespace kvstore

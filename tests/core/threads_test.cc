@@ -135,6 +135,22 @@ TEST(Threads, CallbacksRunOneAtATimeAndInEachKeysOrder) {
   EXPECT_THAT(last_step, testing::Each(kSteps - 1));
 }
 
+TEST(Threads, AnUpdatersCheckRunsOnOneAtATime) {
+  std::atomic<int> running = 0;
+  std::atomic<int> most = 0;
+  Registry registry;
+  registry.AddUpdater("checked", {.update = [](UpdateArgs&) {},
+                                  .check =
+                                      [&](const Options&) {
+                                        most = std::max(++running, most.load());
+                                        std::this_thread::sleep_for(std::chrono::milliseconds(20));
+                                        --running;
+                                      }});
+  Cluster({.workers = 1, .servers = 1, .variables = Threads(4, 4), .registry = registry})
+      .Run([](KVStore& kv) { kv.SetOptimizer("checked"); });
+  EXPECT_EQ(most, 1);
+}
+
 TEST(Threads, AnUpdatersFailureInOneLaneFailsEveryTransfer) {
   Registry registry;
   registry.AddUpdater("picky", {.update = [](UpdateArgs& args) {

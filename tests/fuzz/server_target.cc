@@ -221,7 +221,7 @@ std::string Training(const KeySpec& key, const std::shared_ptr<const Note>& sett
 
   tell(kWorker0, [&](auto& c) { c.mutable_check_settings()->ParseFromString(settings->encoded); });
   tell(kEveryone, [&](auto& c) { *c.mutable_introduce()->add_keys() = key.ToProto(); });
-  tell(kWorker1, [&](auto& c) { *c.mutable_find_key()->mutable_key() = key.ToProto(); });
+  tell(kWorker1, [&](auto& c) { *c.mutable_find_keys()->add_keys() = key.ToProto(); });
   request(kWorker0, Op::kInit, 0, std::string(key.ByteCount(0), '\0'));
   step(0);
   move({0, 1, 2});

@@ -265,7 +265,7 @@ TEST_F(StallTest, ALateWorkersReplacementHasItsOwnTime) {
 
 TEST_F(StallTest, AskingAgainForAKeyIsNoProgress) {
   proto::Control find;
-  *find.mutable_find_key()->mutable_key() = SpecOf("late", 1).ToProto();
+  *find.mutable_find_keys()->add_keys() = SpecOf("late", 1).ToProto();
   EXPECT_EQ(SecondsToFail(Encode(find)), 600);
 }
 

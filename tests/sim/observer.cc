@@ -44,7 +44,7 @@ std::string Describe(const proto::Control& message) {
       {Control::kAttach, "attach"},
       {Control::kIntroduce, "introduce"},
       {Control::kCheckSettings, "check settings"},
-      {Control::kFindKey, "find key"},
+      {Control::kFindKeys, "find keys"},
       {Control::kListKeys, "list keys"},
       {Control::kRelease, "release"},
       {Control::kHaveMap, "have map"},

@@ -3,6 +3,7 @@ find_package(absl REQUIRED)
 find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(Protobuf REQUIRED)
+find_package(simdjson REQUIRED)
 find_package(ZLIB REQUIRED)
 
 # glog's own CMake package asks for libunwind's headers, which conflict with LLVM's on Ubuntu.

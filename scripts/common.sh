@@ -7,7 +7,7 @@ cores=$(nproc)
 
 library_packages=(
   g++ cmake ninja-build pkg-config ccache python3 libzmq3-dev libprotobuf-dev protobuf-compiler
-  libabsl-dev libgoogle-glog-dev libgflags-dev libopenblas-dev zlib1g-dev
+  libabsl-dev libgoogle-glog-dev libgflags-dev libopenblas-dev zlib1g-dev libsimdjson-dev
   nlohmann-json3-dev libxxhash-dev libdlpack-dev libsodium-dev libmicrohttpd-dev prometheus-cpp-dev
 )
 development_packages=(libgtest-dev libgmock-dev python3-dev python3-venv iproute2 nftables procps)

@@ -4,4 +4,5 @@ kvstore_module(checkpoint
           repartition.cc restore.cc row_sorter.cc safetensors.cc table_export.cc table_folder.cc
           table_json.cc writer.cc
   DEPS kv_table)
-target_link_libraries(kv_checkpoint PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash)
+target_link_libraries(kv_checkpoint PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash
+                                            simdjson::simdjson)

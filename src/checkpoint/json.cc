@@ -1,19 +1,22 @@
 #include "checkpoint/json.h"
 
 #include <algorithm>
-#include <bit>
-#include <charconv>
+#include <new>
+#include <optional>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 
 namespace kvstore::checkpoint {
 namespace {
 
-[[noreturn]] void ThrowSyntaxError(std::string_view text) {
-  // This throws with the line and the column, unless the library has stopped at a NUL.
-  [[maybe_unused]] const Json parsed = Json::parse(text);
-  throw Malformed("a NUL byte follows its JSON");
+constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+// Json::dump recurses, and a manifest's checksum needs it.
+constexpr std::size_t kMaxDepth = 16;
+
+template <typename T>
+T ValueOrMalformed(simdjson::simdjson_result<T> result, const char* otherwise) {
+  Require(result.error() == simdjson::SUCCESS, otherwise);
+  return result.value_unsafe();
 }
 
 void AppendString(std::string_view text, std::string& out) {
@@ -32,187 +35,73 @@ void AppendString(std::string_view text, std::string& out) {
 
 }  // namespace
 
-// Reads what a header is made of: structure, ASCII strings and unsigned numbers. It leaves every
-// other token, and the wording of syntax errors, to the library, whose lexer is several times
-// slower.
-class JsonDocument::Parser {
- public:
-  Parser(JsonDocument& document, std::string_view text)
-      : values_(document.values_), free_(document.strings_.data()), text_(text), rest_(text) {}
-
-  void ReadDocument() {
-    if (rest_.starts_with(kByteOrderMark)) rest_.remove_prefix(kByteOrderMark.size());
-    ReadValue({}, 0);
-    SkipSpace();
-    Expect(rest_.empty());
+JsonDocument::JsonDocument(std::string_view text) {
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  simdjson::dom::parser parser;
+  simdjson::error_code error = parser.allocate(text.size(), kMaxDepth);
+  if (error == simdjson::SUCCESS) {
+    error = parser.parse_into_document(document_, text.data(), text.size()).error();
   }
-
- private:
-  using Kind = JsonValue::Kind;
-  static constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-  // This parser recurses, and so does Json::dump.
-  static constexpr int kMaxDepth = 16;
-
-  void ReadValue(std::string_view name, int depth) {
-    Require(depth <= kMaxDepth, "it is nested too deeply");
-    const std::size_t index = values_.size();
-    JsonValue& value = values_.emplace_back();
-    value.name_ = name;
-    if (Take('"')) {
-      value.kind_ = Kind::kString;
-      value.text_ = ReadString();
-      return;
-    }
-    const bool is_object = Take('{');
-    if (!is_object && !Take('[')) return ReadScalar(value);
-    value.kind_ = is_object ? Kind::kObject : Kind::kArray;
-    for (bool is_first = true; !Take(is_object ? '}' : ']'); is_first = false) {
-      Expect(is_first || Take(','));
-      ReadValue(is_object ? ReadName() : std::string_view(), depth + 1);
-    }
-    values_[index].extent_ = static_cast<std::uint32_t>(values_.size() - index);
-  }
-
-  std::string_view ReadName() {
-    Expect(Take('"'));
-    const std::string_view name = ReadString();
-    Expect(Take(':'));
-    return name;
-  }
-
-  // The opening quote has been taken.
-  std::string_view ReadString() {
-    const std::string_view rest = rest_;
-    char* out = free_;
-    bool is_plain = true;
-    std::size_t i = 0;
-    for (; i < rest.size() && rest[i] != '"'; ++i) {
-      if (rest[i] == '\\' && i + 1 < rest.size()) {
-        ++i;
-        is_plain &= rest[i] == '"' || rest[i] == '\\';
-      }
-      is_plain &= absl::ascii_isprint(rest[i]);
-      *out++ = rest[i];
-    }
-    Expect(i < rest.size());
-    if (!is_plain)
-      out = std::ranges::copy(ParseToken({rest.data() - 1, i + 2}).get<std::string>(), free_).out;
-    rest_.remove_prefix(i + 1);
-    return {std::exchange(free_, out), out};
-  }
-
-  void ReadScalar(JsonValue& value) {
-    const auto ends = [](char c) { return c == ',' || c == ']' || c == '}' || IsSpace(c); };
-    const std::string_view token(rest_.begin(), std::ranges::find_if(rest_, ends));
-    rest_.remove_prefix(token.size());
-    if (token == "null") return;
-    const auto [stop, error] =
-        std::from_chars(token.data(), token.data() + token.size(), value.number_);
-    if (error == std::errc() && stop == token.data() + token.size() &&
-        (token.size() == 1 || token.front() != '0')) {
-      value.kind_ = Kind::kUnsigned;
-    } else if (token == "true" || token == "false") {
-      value.kind_ = Kind::kBoolean;
-    } else {
-      // The library would skip a byte order mark, and stop at a NUL.
-      Expect(std::ranges::all_of(token, absl::ascii_isprint));
-      value.kind_ = Kind::kOtherNumber;
-      value.number_ = std::bit_cast<std::uint64_t>(ParseToken(token).get<double>());
-    }
-  }
-
-  Json ParseToken(std::string_view token) const {
-    Json value = Json::parse(token, nullptr, /*allow_exceptions=*/false);
-    Expect(!value.is_discarded());
-    return value;
-  }
-
-  static bool IsSpace(char c) { return c == ' ' || c == '\n' || c == '\r' || c == '\t'; }
-
-  void SkipSpace() {
-    while (!rest_.empty() && IsSpace(rest_.front())) rest_.remove_prefix(1);
-  }
-
-  bool Take(char c) {
-    SkipSpace();
-    if (!rest_.starts_with(c)) return false;
-    rest_.remove_prefix(1);
-    return true;
-  }
-
-  void Expect(bool is_json) const {
-    if (!is_json) ThrowSyntaxError(text_);
-  }
-
-  std::vector<JsonValue>& values_;
-  char* free_;
-  std::string_view text_;
-  std::string_view rest_;
-};
-
-// No string is longer than its JSON.
-JsonDocument::JsonDocument(std::string_view text) : strings_(text.size(), '\0') {
-  // This is a guess, which is enough for a part's header.
-  values_.reserve(text.size() / 10);
-  Parser(*this, text).ReadDocument();
+  if (error == simdjson::SUCCESS) return;
+  if (error == simdjson::MEMALLOC) throw std::bad_alloc();
+  Require(error != simdjson::DEPTH_ERROR, "it is nested too deeply");
+  // simdjson does not say where a syntax error is. This throws with the line and the column.
+  [[maybe_unused]] const Json parsed = Json::parse(text);
+  throw Malformed(absl::StrCat("it is not JSON (", simdjson::error_message(error), ")"));
 }
 
-JsonValue::Children JsonValue::Elements() const {
-  Require(kind_ == Kind::kArray, "a list is something else");
-  return {this + 1, this + extent_};
+simdjson::dom::array Elements(JsonValue list) {
+  return ValueOrMalformed(list.get_array(), "a list is something else");
 }
 
-JsonValue::Children JsonValue::Members() const {
-  Require(kind_ == Kind::kObject, "an object is something else");
-  return {this + 1, this + extent_};
+simdjson::dom::object Members(JsonValue object) {
+  return ValueOrMalformed(object.get_object(), "an object is something else");
 }
 
-const JsonValue& JsonValue::Element(std::size_t index) const {
-  for (const JsonValue& element : Elements()) {
-    if (index-- == 0) return element;
+JsonValue Element(JsonValue list, std::size_t index) {
+  return ValueOrMalformed(Elements(list).at(index), "a list is too short");
+}
+
+JsonValue Member(JsonValue object, std::string_view name) {
+  std::optional<JsonValue> found;
+  for (const auto [key, value] : Members(object)) {
+    if (key == name) found = value;
   }
-  throw Malformed("a list is too short");
-}
-
-const JsonValue& JsonValue::Member(std::string_view name) const {
-  const JsonValue* found = nullptr;
-  for (const JsonValue& member : Members()) {
-    if (member.name_ == name) found = &member;
-  }
-  if (found == nullptr) throw Malformed("the member '" + std::string(name) + "' is missing");
+  if (!found) throw Malformed("the member '" + std::string(name) + "' is missing");
   return *found;
 }
 
-std::string_view JsonValue::AsText() const {
-  Require(kind_ == Kind::kString, "a string is something else");
-  return text_;
+bool IsText(JsonValue value, std::string_view text) {
+  return value.is_string() && AsText(value) == text;
 }
 
-std::string JsonValue::AsBytes() const {
+std::string_view AsText(JsonValue value) {
+  return ValueOrMalformed(value.get_string(), "a string is something else");
+}
+
+std::string AsBytes(JsonValue value) {
   std::string bytes;
-  Require(absl::CUnescape(std::string(AsText()), &bytes), "a name has a bad escape");
+  Require(absl::CUnescape(std::string(AsText(value)), &bytes), "a name has a bad escape");
   return bytes;
 }
 
-double JsonValue::AsNumber() const {
-  if (kind_ == Kind::kUnsigned) return static_cast<double>(number_);
-  Require(kind_ == Kind::kOtherNumber, "a number is something else");
-  return std::bit_cast<double>(number_);
+double AsNumber(JsonValue value) {
+  return ValueOrMalformed(value.get_double(), "a number is something else");
 }
 
-std::uint64_t JsonValue::AsUnsigned() const {
-  Require(kind_ == Kind::kUnsigned, "a count is not a whole number of 0 or more");
-  return number_;
+std::uint64_t AsUnsigned(JsonValue value) {
+  return ValueOrMalformed(value.get_uint64(), "a count is not a whole number of 0 or more");
 }
 
-std::int64_t JsonValue::AsCount() const {
-  Require(std::in_range<std::int64_t>(AsUnsigned()), "a count is too large");
-  return static_cast<std::int64_t>(number_);
+std::int64_t AsCount(JsonValue value) {
+  const std::uint64_t count = AsUnsigned(value);
+  Require(std::in_range<std::int64_t>(count), "a count is too large");
+  return static_cast<std::int64_t>(count);
 }
 
-Shape JsonValue::AsShape() const {
+Shape AsShape(JsonValue value) {
   Shape shape;
-  for (const JsonValue& extent : Elements()) shape.push_back(extent.AsCount());
+  for (const JsonValue extent : Elements(value)) shape.push_back(AsCount(extent));
   return shape;
 }
 

@@ -11,9 +11,10 @@
 #include "absl/strings/str_join.h"
 #include "kvstore/ndarray.h"
 #include "nlohmann/json.hpp"
+#include "simdjson.h"
 
-// Reading and writing JSON without the library's trees. A part's header has some twenty values for
-// each key, and allocating each of them would be most of the cost of a save or a load.
+// A part's header has some twenty values for each key, and nlohmann's trees would be most of the
+// cost of a save or a load. So simdjson reads JSON, and headers are written as text.
 //
 // Reading is strict. It throws Malformed, or Json::exception if the text is not JSON.
 
@@ -31,52 +32,7 @@ inline void Require(bool condition, const char* otherwise) {
 }
 
 // A value in a JsonDocument, which it must not outlive.
-class JsonValue {
- public:
-  // The elements of an array, or the members of an object. It is its own iterator.
-  struct Children {
-    const JsonValue* next;
-    const JsonValue* last;
-
-    Children begin() const { return *this; }
-    const JsonValue* end() const { return last; }
-    const JsonValue& operator*() const { return *next; }
-    void operator++() { next += next->extent_; }
-    bool operator==(const JsonValue* other) const { return next == other; }
-  };
-
-  // Empty unless this is a member of an object.
-  std::string_view name() const { return name_; }
-  bool is_null() const { return kind_ == Kind::kNull; }
-  bool Is(std::string_view text) const { return kind_ == Kind::kString && text_ == text; }
-
-  Children Elements() const;
-  Children Members() const;
-  const JsonValue& Element(std::size_t index) const;
-  // Of several members with one name, the last counts.
-  const JsonValue& Member(std::string_view name) const;
-
-  std::string_view AsText() const;
-  // Undoes BytesText.
-  std::string AsBytes() const;
-  double AsNumber() const;
-  // These three refuse negative numbers and fractions.
-  std::uint64_t AsUnsigned() const;
-  std::int64_t AsCount() const;
-  Shape AsShape() const;
-
- private:
-  friend class JsonDocument;
-  enum class Kind { kNull, kBoolean, kUnsigned, kOtherNumber, kString, kArray, kObject };
-
-  Kind kind_ = Kind::kNull;
-  // A value's descendants follow it in memory. This counts them, and the value itself.
-  std::uint32_t extent_ = 1;
-  std::string_view name_;
-  std::string_view text_;
-  // An unsigned number, or the bits of any other as a double.
-  std::uint64_t number_ = 0;
-};
+using JsonValue = simdjson::dom::element;
 
 // Parsed JSON. It does not refer to `text` once it is made.
 class JsonDocument {
@@ -85,14 +41,27 @@ class JsonDocument {
   JsonDocument(const JsonDocument&) = delete;
   JsonDocument& operator=(const JsonDocument&) = delete;
 
-  const JsonValue& root() const { return values_.front(); }
+  JsonValue root() const { return document_.root(); }
 
  private:
-  class Parser;
-
-  std::vector<JsonValue> values_;
-  std::string strings_;
+  simdjson::dom::document document_;
 };
+
+simdjson::dom::array Elements(JsonValue list);
+simdjson::dom::object Members(JsonValue object);
+JsonValue Element(JsonValue list, std::size_t index);
+// Of several members with one name, the last counts, as it does in a manifest's checksum.
+JsonValue Member(JsonValue object, std::string_view name);
+
+bool IsText(JsonValue value, std::string_view text);
+std::string_view AsText(JsonValue value);
+// Undoes BytesText.
+std::string AsBytes(JsonValue value);
+double AsNumber(JsonValue value);
+// These three refuse negative numbers and fractions.
+std::uint64_t AsUnsigned(JsonValue value);
+std::int64_t AsCount(JsonValue value);
+Shape AsShape(JsonValue value);
 
 // The following write what Json::dump would: no white space, and members in the order of their
 // names.

@@ -26,17 +26,17 @@ Json FromRecords(const std::vector<FileRecord>& records) {
   return list;
 }
 
-FileRecord AsRecord(const JsonValue& value) {
-  FileRecord record = {.name = std::string(value.Member("name").AsText()),
-                       .bytes = value.Member("bytes").AsUnsigned(),
-                       .checksum = std::string(value.Member("checksum").AsText())};
+FileRecord AsRecord(JsonValue value) {
+  FileRecord record = {.name = std::string(AsText(Member(value, "name"))),
+                       .bytes = AsUnsigned(Member(value, "bytes")),
+                       .checksum = std::string(AsText(Member(value, "checksum")))};
   Require(IsDataFileName(record.name), "it names a file that no save writes");
   return record;
 }
 
-std::vector<FileRecord> AsRecords(const JsonValue& value) {
+std::vector<FileRecord> AsRecords(JsonValue value) {
   std::vector<FileRecord> records;
-  for (const JsonValue& record : value.Elements()) records.push_back(AsRecord(record));
+  for (const JsonValue record : Elements(value)) records.push_back(AsRecord(record));
   return records;
 }
 
@@ -50,21 +50,21 @@ absl::StatusOr<Manifest> DecodeManifest(const std::string& file, const std::stri
   // An editor that saves UTF-16 puts them there.
   Require(text.find('\0') == std::string::npos, "it holds NUL bytes, so it is not JSON in UTF-8");
   const JsonDocument parsed(text);
-  const JsonValue& document = parsed.root();
-  Require(document.Member("format").Is(kFormat), "it is not a kvstore manifest");
-  const std::uint64_t version = document.Member("version").AsUnsigned();
+  const JsonValue document = parsed.root();
+  Require(IsText(Member(document, "format"), kFormat), "it is not a kvstore manifest");
+  const std::uint64_t version = AsUnsigned(Member(document, "version"));
   if (version > kVersion) {
     return TooNew(file, absl::StrFormat("has format version %d, but this release reads up to %d",
                                         version, kVersion));
   }
   Json contents = Json::parse(text);
   contents.erase("checksum");
-  Require(document.Member("checksum").Is(ChecksumOfContents(contents)),
+  Require(IsText(Member(document, "checksum"), ChecksumOfContents(contents)),
           "its contents do not match its checksum");
 
-  Manifest manifest = {.folder = std::string(document.Member("folder").AsText()),
-                       .blob = AsRecord(document.Member("blob")),
-                       .parts = AsRecords(document.Member("parts"))};
+  Manifest manifest = {.folder = std::string(AsText(Member(document, "folder"))),
+                       .blob = AsRecord(Member(document, "blob")),
+                       .parts = AsRecords(Member(document, "parts"))};
   Require(IsFolderName(manifest.folder), "it names a folder that no save makes");
   return manifest;
 }
@@ -100,9 +100,9 @@ absl::StatusOr<std::vector<FileRecord>> DecodeReceipt(const std::string& folder,
   return Decoding(
       [&]() -> absl::StatusOr<std::vector<FileRecord>> {
         const JsonDocument parsed(receipt);
-        const JsonValue& document = parsed.root();
-        Require(document.Member("folder").Is(folder), "it is for another save");
-        return AsRecords(document.Member("parts"));
+        const JsonValue document = parsed.root();
+        Require(IsText(Member(document, "folder"), folder), "it is for another save");
+        return AsRecords(Member(document, "parts"));
       },
       [&](const std::string& cause) {
         return absl::InvalidArgumentError(absl::StrFormat(

@@ -54,23 +54,23 @@ std::string BlockText(const StoredBlock& block) {
   return ObjectText(std::move(entry));
 }
 
-std::uint32_t AsDTypeNumber(const JsonValue& value) {
-  const auto name = value.AsText();
+std::uint32_t AsDTypeNumber(JsonValue value) {
+  const auto name = AsText(value);
   for (std::uint32_t number = 0; number <= static_cast<std::uint32_t>(DType::kInt64); ++number) {
     if (NameOf(static_cast<DType>(number)) == name) return number;
   }
   throw Malformed("a key has an unknown type");
 }
 
-std::shared_ptr<const KeySpec> AsKey(const JsonValue& entry) {
+std::shared_ptr<const KeySpec> AsKey(JsonValue entry) {
   proto::Key key;
-  key.set_name(entry.Member("name").AsBytes());
-  key.set_dtype(AsDTypeNumber(entry.Member("dtype")));
-  if (entry.Member("kind").Is(kTableKind)) {
+  key.set_name(AsBytes(Member(entry, "name")));
+  key.set_dtype(AsDTypeNumber(Member(entry, "dtype")));
+  if (IsText(Member(entry, "kind"), kTableKind)) {
     key = TableToProto(key.name(), AsTableOptions(entry, static_cast<DType>(key.dtype())));
   } else {
-    for (const std::int64_t extent : entry.Member("shape").AsShape()) key.add_shape(extent);
-    key.set_block_elements(entry.Member("block_elements").AsCount());
+    for (const std::int64_t extent : AsShape(Member(entry, "shape"))) key.add_shape(extent);
+    key.set_block_elements(AsCount(Member(entry, "block_elements")));
   }
   absl::StatusOr<KeySpec> spec = KeySpec::FromProto(key);
   Require(spec.ok(), "a key has an impossible name, size or option");
@@ -95,12 +95,12 @@ StoredArray TakeArray(Header& header, const StoredBlock& block, std::size_t arra
   return {tensor.offset, tensor.bytes, std::string(checksums)};
 }
 
-void TakePartition(Header& header, const JsonValue& entry, StoredBlock& block) {
+void TakePartition(Header& header, JsonValue entry, StoredBlock& block) {
   block.partition = AsPartition(entry, block.step);
   Require(block.Layout().Fits(*block.key), "an optimizer's state does not fit its table");
   std::vector<std::string_view> checksums;
-  for (const JsonValue& each : entry.Member("checksums").Elements())
-    checksums.push_back(each.AsText());
+  for (const JsonValue each : Elements(Member(entry, "checksums")))
+    checksums.push_back(AsText(each));
   Require(checksums.size() == Partition::kKinds.size(), "a partition lacks rows or candidates");
   for (const Partition::Kind kind : Partition::kKinds) {
     block.arrays.emplace_back(TakeArray(header, block, kind, checksums[kind]));
@@ -110,24 +110,23 @@ void TakePartition(Header& header, const JsonValue& entry, StoredBlock& block) {
           "a partition counts more rows than it has");
 }
 
-StoredBlock TakeBlock(Header& header, const std::shared_ptr<const KeySpec>& key,
-                      const JsonValue& entry) {
-  const std::uint64_t index = entry.Member("index").AsUnsigned();
+StoredBlock TakeBlock(Header& header, const std::shared_ptr<const KeySpec>& key, JsonValue entry) {
+  const std::uint64_t index = AsUnsigned(Member(entry, "index"));
   Require(index < key->num_blocks(), "a block lies outside its key");
   StoredBlock block = {.key = key,
                        .block = static_cast<std::uint32_t>(index),
-                       .rule = entry.Member("optimizer").AsBytes(),
-                       .step = entry.Member("step").AsCount(),
-                       .rounds = entry.Member("rounds").AsUnsigned()};
+                       .rule = AsBytes(Member(entry, "optimizer")),
+                       .step = AsCount(Member(entry, "step")),
+                       .rounds = AsUnsigned(Member(entry, "rounds"))};
   if (key->table()) {
     TakePartition(header, entry, block);
     return block;
   }
-  for (const JsonValue& checksums : entry.Member("checksums").Elements()) {
+  for (const JsonValue checksums : Elements(Member(entry, "checksums"))) {
     const std::size_t array = block.arrays.size();
     block.arrays.emplace_back();
     if (checksums.is_null()) continue;
-    block.arrays[array] = TakeArray(header, block, array, checksums.AsText());
+    block.arrays[array] = TakeArray(header, block, array, AsText(checksums));
   }
   Require(block.arrays.size() >= kFirstStateArray && block.arrays[kValueArray],
           "a block has no value");
@@ -140,13 +139,13 @@ absl::StatusOr<std::vector<StoredBlock>> TakeBlocks(const std::string& file, Hea
   Require(header.metadata.contains(kMetadataEntry), "it has no kvstore metadata");
   const JsonDocument description(header.metadata[kMetadataEntry]);
   std::vector<StoredBlock> blocks;
-  for (const JsonValue& entry : description.root().Member("keys").Elements()) {
-    const std::string kind(entry.Member("kind").AsText());
+  for (const JsonValue entry : Elements(Member(description.root(), "keys"))) {
+    const std::string kind(AsText(Member(entry, "kind")));
     if (kind != kDenseKind && kind != kTableKind) {
       return TooNew(file, "holds a key of the kind '" + kind + "', which this release cannot read");
     }
     const std::shared_ptr<const KeySpec> key = AsKey(entry);
-    for (const JsonValue& block : entry.Member("blocks").Elements()) {
+    for (const JsonValue block : Elements(Member(entry, "blocks"))) {
       blocks.push_back(TakeBlock(header, key, block));
     }
   }

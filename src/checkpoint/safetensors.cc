@@ -21,8 +21,8 @@ constexpr std::size_t kLargestElement = 8;
 // In the order of DType.
 constexpr std::array<const char*, 6> kTypeNames = {"F32", "F64", "F16", "BF16", "I32", "I64"};
 
-DType AsDType(const JsonValue& value) {
-  const auto* found = std::ranges::find(kTypeNames, value.AsText());
+DType AsDType(JsonValue value) {
+  const auto* found = std::ranges::find(kTypeNames, AsText(value));
   Require(found != kTypeNames.end(), "a tensor has an unknown type");
   return static_cast<DType>(found - kTypeNames.begin());
 }
@@ -84,21 +84,21 @@ Header DecodeHeader(const std::string& header, std::uint64_t file_bytes) {
   const JsonDocument document(std::string_view(header).substr(kLengthBytes));
   Header decoded;
   std::vector<std::pair<std::uint64_t, std::uint64_t>> extents;
-  for (const JsonValue& entry : document.root().Members()) {
-    const std::string name(entry.name());
+  for (const auto [key, entry] : Members(document.root())) {
+    const std::string name(key);
     if (name == kMetadataName) {
-      for (const JsonValue& text : entry.Members()) {
-        decoded.metadata[std::string(text.name())] = text.AsText();
+      for (const auto [label, text] : Members(entry)) {
+        decoded.metadata[std::string(label)] = AsText(text);
       }
       continue;
     }
-    const JsonValue& offsets = entry.Member("data_offsets");
+    const JsonValue offsets = Member(entry, "data_offsets");
     const auto [begin, end] =
-        extents.emplace_back(offsets.Element(0).AsUnsigned(), offsets.Element(1).AsUnsigned());
+        extents.emplace_back(AsUnsigned(Element(offsets, 0)), AsUnsigned(Element(offsets, 1)));
     Require(begin <= end, "a tensor ends before it begins");
     decoded.tensors[name] = {.name = name,
-                             .dtype = AsDType(entry.Member("dtype")),
-                             .shape = entry.Member("shape").AsShape(),
+                             .dtype = AsDType(Member(entry, "dtype")),
+                             .shape = AsShape(Member(entry, "shape")),
                              .bytes = end - begin,
                              .offset = header.size() + begin};
   }

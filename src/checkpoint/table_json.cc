@@ -8,16 +8,16 @@
 namespace kvstore::checkpoint {
 namespace {
 
-int AsInt(const JsonValue& value) {
-  const std::int64_t count = value.AsCount();
+int AsInt(JsonValue value) {
+  const std::int64_t count = AsCount(value);
   Require(std::in_range<int>(count), "a count is too large");
   return static_cast<int>(count);
 }
 
 template <typename Enum>
-Enum AsOneOf(const JsonValue& value, std::initializer_list<Enum> choices) {
+Enum AsOneOf(JsonValue value, std::initializer_list<Enum> choices) {
   for (const Enum choice : choices) {
-    if (value.Is(NameOf(choice))) return choice;
+    if (IsText(value, NameOf(choice))) return choice;
   }
   throw Malformed("a table has an unknown init or when_full");
 }
@@ -36,18 +36,18 @@ JsonMembers FromTableOptions(const TableOptions& options) {
           {"partitions", absl::StrCat(options.partitions)}};
 }
 
-TableOptions AsTableOptions(const JsonValue& entry, DType dtype) {
-  return {
-      .dim = entry.Member("dim").AsCount(),
-      .dtype = dtype,
-      .init = AsOneOf(entry.Member("init"), {RowInit::kZeros, RowInit::kUniform, RowInit::kNormal}),
-      .scale = entry.Member("scale").AsNumber(),
-      .seed = entry.Member("seed").AsUnsigned(),
-      .admit_after = AsInt(entry.Member("admit_after")),
-      .max_age = entry.Member("max_age").AsCount(),
-      .max_bytes = entry.Member("max_bytes").AsUnsigned(),
-      .when_full = AsOneOf(entry.Member("when_full"), {WhenFull::kRefuse, WhenFull::kEvict}),
-      .partitions = AsInt(entry.Member("partitions"))};
+TableOptions AsTableOptions(JsonValue entry, DType dtype) {
+  return {.dim = AsCount(Member(entry, "dim")),
+          .dtype = dtype,
+          .init = AsOneOf(Member(entry, "init"),
+                          {RowInit::kZeros, RowInit::kUniform, RowInit::kNormal}),
+          .scale = AsNumber(Member(entry, "scale")),
+          .seed = AsUnsigned(Member(entry, "seed")),
+          .admit_after = AsInt(Member(entry, "admit_after")),
+          .max_age = AsCount(Member(entry, "max_age")),
+          .max_bytes = AsUnsigned(Member(entry, "max_bytes")),
+          .when_full = AsOneOf(Member(entry, "when_full"), {WhenFull::kRefuse, WhenFull::kEvict}),
+          .partitions = AsInt(Member(entry, "partitions"))};
 }
 
 JsonMembers FromPartition(const StoredPartition& partition) {
@@ -60,16 +60,16 @@ JsonMembers FromPartition(const StoredPartition& partition) {
           {"sweep", ArrayText(counters.sweep)}};
 }
 
-StoredPartition AsPartition(const JsonValue& entry, std::int64_t step) {
-  const JsonValue& sweep = entry.Member("sweep");
+StoredPartition AsPartition(JsonValue entry, std::int64_t step) {
+  const JsonValue sweep = Member(entry, "sweep");
   const Partition::Counters counters = {
-      .clock = static_cast<std::uint64_t>(entry.Member("clock").AsCount()),
+      .clock = static_cast<std::uint64_t>(AsCount(Member(entry, "clock"))),
       .step = step,
-      .state_since = entry.Member("state_since").AsUnsigned(),
-      .refusals = entry.Member("refusals").AsUnsigned(),
-      .sweep = {sweep.Element(0).AsUnsigned(), sweep.Element(1).AsUnsigned()}};
+      .state_since = AsUnsigned(Member(entry, "state_since")),
+      .refusals = AsUnsigned(Member(entry, "refusals")),
+      .sweep = {AsUnsigned(Element(sweep, 0)), AsUnsigned(Element(sweep, 1))}};
   Require(counters.state_since <= counters.clock, "a partition's state is ahead of its clock");
-  return {entry.Member("state_widths").AsShape(), counters, entry.Member("live_rows").AsUnsigned()};
+  return {AsShape(Member(entry, "state_widths")), counters, AsUnsigned(Member(entry, "live_rows"))};
 }
 
 }  // namespace kvstore::checkpoint

@@ -13,10 +13,10 @@ namespace kvstore::checkpoint {
 // All but the type.
 JsonMembers FromTableOptions(const TableOptions& options);
 // Leaves the ranges to CheckTableOptions.
-TableOptions AsTableOptions(const JsonValue& entry, DType dtype);
+TableOptions AsTableOptions(JsonValue entry, DType dtype);
 
 // All but the step.
 JsonMembers FromPartition(const StoredPartition& partition);
-StoredPartition AsPartition(const JsonValue& entry, std::int64_t step);
+StoredPartition AsPartition(JsonValue entry, std::int64_t step);
 
 }  // namespace kvstore::checkpoint

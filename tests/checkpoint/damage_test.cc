@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "checkpoint/checksum.h"
 #include "checkpoint/export.h"
@@ -143,14 +144,26 @@ TEST_F(Damage, ANewerFormatIsRefusedAsSuch) {
 }
 
 TEST_F(Damage, OtherJsonIsRefused) {
-  const std::string deep = std::string(100'000, '[') + std::string(100'000, ']');
-  for (const std::string& text :
-       {"null"s, "[]"s, "{}"s, R"({"format": "pt", "version": 1})"s,
-        R"({"format": "kvstore-checkpoint", "version": -1})"s,
-        R"({"format": "kvstore-checkpoint", "version": 1e300})"s,
-        R"({"format": "kvstore-checkpoint", "version": 1, "checksum": "", "x": )" + deep + "}"}) {
+  for (const std::string& text : {"null"s, "[]"s, "{}"s, R"({"format": "pt", "version": 1})"s,
+                                  R"({"format": "kvstore-checkpoint", "version": -1})"s,
+                                  R"({"format": "kvstore-checkpoint", "version": 1e300})"s}) {
     EXPECT_THAT(LoadWithManifest(text), FailsWith(StatusCode::kDataLoss, kManifest));
   }
+}
+
+TEST_F(Damage, AnEditedManifestIsRefusedWithTheCause) {
+  const std::string members = ReadFile(files_[0]).substr(1);
+  const std::vector<std::array<std::string, 2>> additions = {
+      {std::string(100'000, '[') + std::string(100'000, ']'), "nested too deeply"},
+      {"\n\n?", "line 3, column 1"},
+      {"1", "do not match its checksum"},
+  };
+  for (const auto& [value, cause] : additions) {
+    EXPECT_THAT(LoadWithManifest(absl::StrCat(R"({"x":)", value, ",", members)),
+                FailsWith(StatusCode::kDataLoss, cause));
+  }
+  // The checksum covers only the last member of a name, so an earlier one must not be read.
+  EXPECT_THAT(LoadWithManifest(R"({"folder":"other",)" + members), IsOk());
 }
 
 TEST_F(Damage, AManifestCannotLeadOutsideItsDirectory) {

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import sys
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -42,7 +43,7 @@ def export(value: Any, writable: bool) -> tuple[object, int | None, bool]:
     if isinstance(value, np.generic) and not writable:
         value = np.array(value)
     if not isinstance(value, np.ndarray):
-        return *_capsule_of(value), False
+        return *_capsule_of(_with_true_sign(value, writable)), False
     bfloat16 = value.dtype.name == "bfloat16"
     if not bfloat16 and value.dtype not in _NUMPY_DTYPES:
         raise invalid(
@@ -51,6 +52,19 @@ def export(value: Any, writable: bool) -> tuple[object, int | None, bool]:
     if not writable and not (value.flags.c_contiguous and value.flags.aligned):
         value = np.array(value, order="C")
     return value.view(np.uint16) if bfloat16 else value, None, bfloat16
+
+
+def _with_true_sign(value: Any, writable: bool) -> Any:
+    """PyTorch negates some views lazily, and its `__dlpack__` exports them without the sign."""
+    tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
+    if tensor_type is None or not isinstance(value, tensor_type) or not value.is_neg():
+        return value
+    if writable:
+        raise invalid(
+            "an output tensor is a negated view, whose memory holds the negatives of its values. "
+            "Pass the result of its resolve_neg(), and copy."
+        )
+    return value.resolve_neg()
 
 
 def _capsule_of(value: Any) -> tuple[object, int | None]:

@@ -48,6 +48,7 @@ struct Torch {
   nb::handle tensor_type;
   nb::handle parameter_type;
   nb::handle has_torch_function;
+  nb::handle is_neg;
   nb::handle requires_grad_name;
   const ExchangeApi* api = nullptr;
 };
@@ -95,9 +96,14 @@ bool FindTorch() {
   nb::object parameter = AttributeOrNone(AttributeOrNone(module, "nn"), "Parameter");
   nb::object has_torch_function =
       AttributeOrNone(AttributeOrNone(module, "overrides"), "has_torch_function_unary");
+  nb::object is_neg = AttributeOrNone(tensor, "is_neg");
   if (api->major_version != 1 || parameter.is_none() || has_torch_function.is_none()) return false;
-  torch = {tensor.release(), parameter.release(), has_torch_function.release(),
-           PyUnicode_InternFromString("requires_grad"), api};
+  torch = {tensor.release(),
+           parameter.release(),
+           has_torch_function.release(),
+           is_neg.release(),
+           PyUnicode_InternFromString("requires_grad"),
+           api};
   return true;
 }
 
@@ -132,6 +138,8 @@ TorchExport TorchExporter::Export(nb::handle value) {
     if (!no_mode_is_active_) return nullptr;
   }
   if (!IsFalse(PyObject_GetAttr(value.ptr(), torch.requires_grad_name.ptr()))) return nullptr;
+  // DLPack cannot say that a view's memory holds the negatives of its values.
+  if (!IsFalse(PyObject_CallOneArg(torch.is_neg.ptr(), value.ptr()))) return nullptr;
   ManagedTensor* exported = nullptr;
   // This fails for sparse, nested and meta tensors.
   if (torch.api->export_without_sync(value.ptr(), &exported) != 0) {

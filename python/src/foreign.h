@@ -37,8 +37,9 @@ using TorchExport = std::unique_ptr<ManagedTensor, ManagedTensor::Deleter>;
 // Exports the PyTorch tensors of one list as their __dlpack__ would, but orders no stream.
 class TorchExporter {
  public:
-  // Returns null for other objects, and wherever __dlpack__ might refuse or be overridden. The
-  // caller still has to rule out complex tensors, and a GPU that is not the current one.
+  // Returns null for other objects, for negated views, and wherever __dlpack__ might refuse or be
+  // overridden. The caller still has to rule out complex tensors, and a GPU that is not the current
+  // one.
   TorchExport Export(nanobind::handle value);
 
  private:

@@ -105,6 +105,9 @@ class Tensor(Vector):
         managed = bind("ExportVector", c_void_p, c_void_p, c_void_p)(self.handle, self.stream)
         self.versioned = Versioned((1, 0), tensor=(c_uint64 * 6).from_address(managed))
 
+    def is_neg(self) -> bool:
+        return False
+
 
 sys.modules["torch"] = types.SimpleNamespace(
     Tensor=Tensor,

@@ -62,7 +62,6 @@ def test_a_list_of_every_type_and_shape_goes_there_and_back(local: kvstore.KVSto
 ODD: dict[str, tuple[Callable[[], torch.Tensor], str | None, str | None]] = {
     "offset": (lambda: torch.arange(9.0)[3:].view(2, 3), None, None),
     "frozen": (lambda: torch.nn.Parameter(grid(), requires_grad=False), None, None),
-    "negated": (lambda: grid()._neg_view(), None, None),
     "copy on write": (lambda: grid()._lazy_clone(), None, None),
     "transposed": (lambda: grid().view(3, 2).T, None, "not contiguous"),
     "expanded": (lambda: torch.arange(3.0).expand(2, 3), None, "not contiguous"),
@@ -102,6 +101,29 @@ def test_an_odd_tensor_fares_as_through_dlpack(
     assert result == outcome(hide=True)
     complaint = complaints[as_output]
     assert isinstance(result, tuple) if complaint is None else complaint in str(result)
+
+
+class Subclass(torch.Tensor):
+    """The extension leaves it to Python."""
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, Subclass])
+@pytest.mark.parametrize(
+    "negate",
+    [torch._neg_view, lambda tensor: torch.complex(tensor, tensor).conj().imag],
+    ids=["contiguous", "strided"],
+)
+def test_a_negated_view_is_read_with_its_sign_and_never_written(
+    local: kvstore.KVStore, kind: type[torch.Tensor], negate: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
+    view = negate(grid()).as_subclass(kind)
+    assert view.is_neg()
+    keys = ["plain", "negated"]
+    local.init(keys, [grid() * 7, grid() * 7])
+    with pytest.raises(kvstore.Error, match=r"negated view.*resolve_neg"):
+        local.pull(keys, [grid(), view])
+    local.push(keys, [grid(), view])
+    assert local.pull("negated").tolist() == (-grid()).tolist()
 
 
 def test_a_mode_still_sees_dlpack(local: kvstore.KVStore) -> None:

@@ -5,6 +5,7 @@ trainer = gluon.Trainer(net.collect_params(), "sgd", kvstore=kvstore.mxnet.DistK
 
 import dataclasses
 import functools
+import operator
 import weakref
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -87,42 +88,58 @@ class DistKVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
 
     def broadcast(self, key: Keys, value: Any, out: Any, priority: int = 0) -> None:
         """Creates `key`, and writes rank 0's `value` to `out`, which may be a list. Blocks."""
-        for each, values, outs in _by_key(key, value, out):
-            if each in self._names:
+        keys, values, outs = _by_key(key, value, out)
+        new: dict[str, str] = {}
+        for each in keys:
+            if each in self._names or each in new:
                 raise invalid(
                     f"key {each!r} has been broadcast before. "
                     "Give each Trainer a DistKVStore of its own."
                 )
             # Every Trainer numbers its keys from 0.
-            name = f"mxnet{self._number}/{each}"
-            # A weight can be in oneDNN's own layout, which DLPack cannot describe; a copy is not.
-            staged = values[0].copy()
-            self._store.set_optimizer("assign", key=name)
-            self._store.init(name, _to_read([staged]))
-            self._store.pull(name, _to_write([staged]), priority=priority)
-            for array in outs:
-                staged.copyto(array)
-            if self._codec is not None and staged.dtype == np.float32:
+            new[each] = f"mxnet{self._number}/{each}"
+        names = list(new.values())
+        # A weight can be in oneDNN's own layout, which DLPack cannot describe; a copy is not.
+        staged = [arrays[0].copy() for arrays in values]
+        self._store.set_optimizer("assign", key=names)
+        self._store.init(names, _to_read(staged))
+        self._store.pull(names, _to_write(staged), priority=priority)
+        for name, weight, arrays in zip(names, staged, outs, strict=True):
+            for array in arrays:
+                weight.copyto(array)
+            if self._codec is not None and weight.dtype == np.float32:
                 self._store.set_compression(self._codec, key=name, **self._codec_options)
-            self._names[each] = name
+        self._names |= new
 
     def pushpull(self, key: Keys, value: Any, out: Any = None, priority: int = 0) -> None:
         """Sums `value` over its list and all workers, into `out` or else in place. Blocks."""
-        for each, values, outs in _by_key(key, value, value if out is None else out):
+        keys, values, outs = _by_key(key, value, value if out is None else out)
+        for each in keys:
             if each not in self._names:
                 raise Error(ErrorCode.NOT_FOUND, f"key {each!r} is unknown. Broadcast it first.")
-            if self._number < self._tally.diverged:
-                raise Error(
-                    ErrorCode.FAILED_PRECONDITION,
-                    "the workers took different numbers of steps before a barrier, so their "
-                    "weights differ. Give each as many batches, or go on with a new Trainer and "
-                    "DistKVStore, which start from rank 0's weights.",
-                )
-            # MXNet's engine knows nothing of the transfer, so that must not outlast this call.
-            self._store.pushpull(
-                self._names[each], _to_read(values), _to_write(outs), priority=priority
+        if keys and self._number < self._tally.diverged:
+            raise Error(
+                ErrorCode.FAILED_PRECONDITION,
+                "the workers took different numbers of steps before a barrier, so their "
+                "weights differ. Give each as many batches, or go on with a new Trainer and "
+                "DistKVStore, which start from rank 0's weights.",
             )
-            self._tally.sums_since_barrier += 1
+        names = [self._names[each] for each in keys]
+        if len(names) > 1 and all(len(arrays) == 1 for arrays in values + outs):
+            self._sum(names, [each for (each,) in values], [each for (each,) in outs], priority)
+        else:
+            # A store takes several devices' arrays for only one key at a time.
+            for name, gradients, sums in zip(names, values, outs, strict=True):
+                self._sum(name, gradients, sums, priority)
+
+    def _sum(self, key: str | list[str], values: list[Any], outs: list[Any], priority: int) -> None:
+        targets = _to_write(outs)
+        in_place = len(values) == len(outs) and all(map(operator.is_, values, outs))
+        # MXNet's engine knows nothing of the transfer, so that must not outlast this call.
+        self._store.pushpull(
+            key, targets if in_place else _to_read(values), targets, priority=priority
+        )
+        self._tally.sums_since_barrier += len(key) if isinstance(key, list) else 1
 
     def set_gradient_compression(self, compression_params: Mapping[str, Any]) -> None:
         """For float32 keys: {"type": "2bit", "threshold": 0.5}, or another of our codecs."""
@@ -170,8 +187,8 @@ class DistKVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
         return self._tally.trainers - 1
 
 
-def _by_key(key: Keys, value: Any, out: Any) -> list[tuple[str, list[Any], list[Any]]]:
-    """Each key with its two lists of arrays, from any of the forms that MXNet's stores take."""
+def _by_key(key: Keys, value: Any, out: Any) -> tuple[list[str], list[list[Any]], list[list[Any]]]:
+    """The keys, and two lists of arrays for each, from any form that MXNet's stores take."""
     keys = _core.Keys(key)
     names = keys.names()
     values, outs = ([value], [out]) if keys.is_bare else (_listed(value), _listed(out))
@@ -180,7 +197,8 @@ def _by_key(key: Keys, value: Any, out: Any) -> list[tuple[str, list[Any], list[
             f"got {len(names)} keys, {len(values)} values and {len(outs)} outputs. "
             "Pass as many of each."
         )
-    return list(zip(names, map(_dense_arrays, values), map(_dense_arrays, outs), strict=True))
+    values = list(map(_dense_arrays, values))
+    return names, values, values if out is value else list(map(_dense_arrays, outs))
 
 
 def _listed(value: Any) -> list[Any]:

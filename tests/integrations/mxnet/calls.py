@@ -110,6 +110,26 @@ def check_lists_of_keys_and_numpy_style_arrays():
     store._barrier()
 
 
+def check_a_list_sums_like_a_call_for_each_key():
+    store, keys = DistKVStore(), [0, 1]
+    outs = [mx.nd.zeros(1) for _ in keys]
+    store.broadcast([], [], [])
+    refuses("broadcast before", store.broadcast, [0, 0], outs, outs)
+    store.broadcast(keys, [mx.nd.array([key + 1 + RANK]) for key in keys], outs)
+    assert [out.asscalar() for out in outs] == [1, 2]
+    values = [mx.nd.array([3]), mx.nd.array([4])]
+    if RANK == 0:
+        store.pushpull(keys, values, outs)
+    else:
+        for key in keys:
+            store.pushpull(key, values[key], outs[key])
+    assert [array.asscalar() for array in values + outs] == [3, 4, 6, 8]
+    # The barrier would stop the next sum, had the workers counted the last ones differently.
+    store._barrier()
+    store.pushpull(keys, [values, values[0]], outs)
+    assert [out.asscalar() for out in outs] == [14, 6]
+
+
 def check_a_store_of_the_scripts_own_sums_despite_its_optimizer():
     with kvstore.create("local") as local:
         local.set_optimizer("sgd", lr=100)

@@ -1,5 +1,7 @@
 """Moves tensors of any type and layout to and from the dense arrays that a store takes."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from kvstore import KVStore
 _STORED_TYPES = frozenset(
     (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 )
+_BATCH_BYTES = 16 << 20
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -27,10 +30,24 @@ def stored_form(tensor: Tensor) -> Tensor:
 
 
 def pull_into(store: KVStore, tensors: dict[str, Tensor]) -> None:
-    # One at a time, so as not to hold a second model.
+    for batch in in_batches(tensors):
+        stored = [torch.empty(real.shape, dtype=_stored_type(real)) for real in batch.values()]
+        for real, value in zip(batch.values(), store.pull(list(batch), stored), strict=True):
+            real.copy_(value)
+
+
+def in_batches(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Real views of the tensors, in groups to pull together without holding a second model."""
+    batch: dict[str, Tensor] = {}
+    size = 0
     for key, tensor in tensors.items():
-        real = as_real(tensor)
-        real.copy_(store.pull(key, torch.empty(real.shape, dtype=_stored_type(real))))
+        batch[key] = real = as_real(tensor)
+        size += real.nbytes
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = {}, 0
+    if batch:
+        yield batch
 
 
 def _stored_type(real: Tensor) -> torch.dtype:

@@ -12,9 +12,9 @@ from torch import nn
 from kvstore import Error, ErrorCode, KVStore, Reader, create
 from kvstore._errors import invalid
 from kvstore._values import Path
-from kvstore.torch._embedding import Binding
+from kvstore.torch._embedding import Binding, TableModule
 from kvstore.torch._model import Model
-from kvstore.torch._tensors import as_real
+from kvstore.torch._tensors import as_real, in_batches
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -37,11 +37,18 @@ def load_weights(model: nn.Module, source: Path | Reader, *, prefix: str = "") -
 
 def _from_reader(model: Model, reader: Reader) -> None:
     keys = {key.name: key for key in reader.keys()}  # noqa: SIM118
-    _check_fits(model, "the job", {name: tuple(key.shape) for name, key in keys.items()})
-    for key, tensor in model.tensors().items():
-        stored = torch.empty(keys[key].shape, dtype=getattr(torch, keys[key].dtype))
-        as_real(tensor).copy_(reader.pull(key, stored))
-    for key, table in model.tables().items():
+    tensors, tables = model.tensors(), model.tables()
+    _check_fits(tensors, tables, "the job", {name: key.shape for name, key in keys.items()})
+    for batch in in_batches(tensors):
+        stored = [
+            torch.empty(keys[key].shape, dtype=getattr(torch, keys[key].dtype)) for key in batch
+        ]
+        pulls = [
+            reader.pull(key, out, async_op=True) for key, out in zip(batch, stored, strict=True)
+        ]
+        for real, pull in zip(batch.values(), pulls, strict=True):
+            real.copy_(pull.wait())
+    for key, table in tables.items():
         table._binding = Binding(reader, key, getattr(torch, keys[key].dtype))
 
 
@@ -50,13 +57,14 @@ def _from_export(model: Model, path: pathlib.Path) -> None:
         tables = json.loads((export.metadata() or {}).get("kvstore", "{}")).get("tables", {})
         shapes = {name: tuple(export.get_slice(name).get_shape()) for name in export.keys()}  # noqa: SIM118
         shapes |= {name: (0, table["dim"]) for name, table in tables.items()}
-        _check_fits(model, f"'{path}'", shapes)
+        tensors, modules = model.tensors(), model.tables()
+        _check_fits(tensors, modules, f"'{path}'", shapes)
         store = create("local")
         bindings = {}
-        for key, module in model.tables().items():
+        for key, module in modules.items():
             files = [path.parent / file["path"] for file in tables[key]["files"]]
             bindings[module] = _copy_table(store, key, tables[key], files or [path])
-        for key, tensor in model.tensors().items():
+        for key, tensor in tensors.items():
             as_real(tensor).copy_(export.get_tensor(key))
     for module, binding in bindings.items():
         module._binding = binding
@@ -85,9 +93,11 @@ def _open(path: pathlib.Path) -> Any:
         raise Error(ErrorCode.DATA_LOSS, f"'{path}' is damaged ({error}). {remedy}") from error
 
 
-def _check_fits(model: Model, source: str, found: Shapes) -> None:
-    wanted: Shapes = {key: tuple(as_real(each).shape) for key, each in model.tensors().items()}
-    wanted |= {key: (0, table.embedding_dim) for key, table in model.tables().items()}
+def _check_fits(
+    tensors: dict[str, torch.Tensor], tables: dict[str, TableModule], source: str, found: Shapes
+) -> None:
+    wanted: Shapes = {key: tuple(as_real(each).shape) for key, each in tensors.items()}
+    wanted |= {key: (0, table.embedding_dim) for key, table in tables.items()}
     remedy = "Build the model, and give the prefix, as in training."
     for key, shape in wanted.items():
         if key not in found:

@@ -9,7 +9,7 @@ from torch import nn, optim
 from training import assert_match, batch, both_modes, descend, loss_of, mlp, seeded, state_of
 
 import kvstore
-from kvstore.torch import DistributedOptimizer, Embedding
+from kvstore.torch import DistributedOptimizer, Embedding, load_weights
 
 
 class Stateful(nn.Module):
@@ -192,3 +192,20 @@ def test_state_that_would_not_come_back(tmp_path):
     optimizer.track(progress={"share": fractions.Fraction(1, 3)})
     with pytest.raises(kvstore.Error, match=r"needs fractions\.Fraction"):
         optimizer.save(tmp_path)
+
+
+def test_a_model_that_takes_several_pulls_arrives_whole():
+    def make():
+        return nn.ParameterList(torch.rand(size) for size in (3, 5 << 20, 4, 5 << 20, 5))
+
+    models, served = [make(), make()], make()
+    with kvstore.Cluster(num_workers=2) as cluster, kvstore.connect(cluster.job_file) as reader:
+
+        def wrap(store):
+            model = models[store.rank]
+            return DistributedOptimizer(optim.SGD(model.parameters(), lr=0.1), model, store)
+
+        cluster.run(wrap)
+        load_weights(served, reader)
+    for model in (models[1], served):
+        assert all(map(torch.equal, model, models[0]))

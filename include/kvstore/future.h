@@ -25,8 +25,9 @@ class KVSTORE_API Future {
   // Blocks until the transfer ends, and throws its Error if it failed.
   void Wait() const;
 
-  // Calls `callback` once, with null on success: on the store's thread, or here and now if the
-  // future is ready. It may start transfers, but a wait that would block throws there.
+  // Calls `callback` once, with null on success: on a thread of the store's, one at a time, or
+  // here and now if the future is ready. It may start transfers, but a wait that would block throws
+  // there.
   void OnComplete(std::function<void(const Error*)> callback) const;
 
  private:

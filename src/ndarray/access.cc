@@ -29,6 +29,11 @@ Buffer ArrayAccess::Bytes(const NDArray& array) {
   return {array.data_, array.nbytes(), array.storage_};
 }
 
+void ArrayAccess::Prefetch(const NDArray& array) {
+  __builtin_prefetch(array.shape_.data());
+  if (array.storage_) array.storage_->Prefetch();
+}
+
 StreamOrder& ArrayAccess::Streams(const NDArray& array) {
   return StorageOf(array.storage_).streams();
 }

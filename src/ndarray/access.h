@@ -40,6 +40,8 @@ class ArrayAccess {
   // The elements, with no wait. The buffer keeps them alive.
   static Buffer Bytes(const NDArray& array);
   static Address AddressOf(const NDArray& array) { return {array.device_, array.data_}; }
+  // Of what a transfer needs to know about it, not of the elements.
+  static void Prefetch(const NDArray& array);
   // Of a GPU array.
   static StreamOrder& Streams(const NDArray& array);
 

@@ -9,6 +9,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "base/completion.h"
+#include "base/prefetch.h"
 #include "ndarray/access.h"
 #include "ndarray/stream_order.h"
 #include "ndarray/transfer_index.h"
@@ -27,6 +28,8 @@ class Storage {
 
   // Only for a GPU's memory.
   StreamOrder& streams() { return *streams_; }
+
+  void Prefetch() const { PrefetchStart(this, sizeof(mutex_) + 2 * sizeof(TransferIndex)); }
 
   // For these three, see ArrayAccess.
   bool IsFree(ByteRange bytes, Access access);

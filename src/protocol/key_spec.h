@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/config.h"
+#include "base/prefetch.h"
 #include "kvstore/ndarray.h"
 #include "kvstore/table.h"
 #include "protocol/control.pb.h"
@@ -94,6 +95,9 @@ class KeySpec {
   std::size_t ByteCount(std::uint32_t block) const {
     return static_cast<std::size_t>(ElementCount(block)) * element_bytes_;
   }
+
+  // Of what a transfer of a dense key reads.
+  void Prefetch() const { PrefetchStart(this, sizeof(*this) - sizeof(table_)); }
 
   // "key 'w'", "table 't'", or the collective call.
   std::string Label() const;

@@ -147,10 +147,10 @@ void Director::Start() {
   present_ = map_.workers_size() + map_.servers_size();
   map_.set_store_type(kJobType);
   map_.set_lanes(1);
-  map_.set_founding_servers(config_.num_servers);
   // A Member takes only a map with a shard on a live server, so there is a seat that never leaves.
   map_.add_primary(map_.servers_size());
   map_.add_servers();
+  map_.set_founding_servers(1);
   map_.add_backup(kNoServer);
   map_.add_joining(kNoServer);
   map_.mutable_version()->set_number(1);

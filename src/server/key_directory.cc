@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "base/prefetch.h"
 #include "base/status.h"
 
 namespace kvstore {
@@ -41,6 +42,17 @@ void KeyDirectory::ReplaceScratch(KeySpec spec) {
   if (scratch_) by_id_.erase(scratch_->spec->id());
   scratch_ = std::make_unique<StoredKey>(StoredKey{std::make_shared<KeySpec>(std::move(spec))});
   by_id_[scratch_->spec->id()] = scratch_.get();
+}
+
+void KeyDirectory::Prefetch(std::span<const Record> records) {
+  absl::InlinedVector<StoredKey*, 128> keys;
+  for (const Record& record : records) {
+    if (StoredKey* key = Find(record.key)) PrefetchObject(*keys.emplace_back(key));
+  }
+  for (const StoredKey* key : keys) {
+    key->spec->Prefetch();
+    if (key->blocks.size() == 1) PrefetchObject(*key->blocks.begin());
+  }
 }
 
 Target KeyDirectory::FindOrAdd(StoredKey& key, std::uint32_t index) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <list>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -39,6 +40,7 @@ class KeyDirectory {
     StoredKey* key = Find(id);
     return {key, key != nullptr ? key->Find(index) : nullptr};
   }
+  void Prefetch(std::span<const Record> records);
   Target FindOrAdd(StoredKey& key, std::uint32_t index);
 
   // In the order that they came, and without the scratch key.

@@ -62,6 +62,7 @@ absl::Status ShardStore::OnRequests(SessionId from, int rank, const Batch& batch
     }
     settings.push_back(*std::move(bound));
   }
+  if (batch.records.size() > 1) directory_.Prefetch(batch.records);
   absl::InlinedVector<StoredKey*, 1> keys;
   keys.reserve(batch.records.size());
   for (std::size_t i = 0; i < batch.records.size(); ++i) {
@@ -140,7 +141,12 @@ absl::StatusOr<Buffer> ShardStore::Place(SessionId from, std::string_view header
   const PeekedRecords records(header);
   const StoredKey* key = records.size() == 1 ? directory_.Find(records[0].key) : nullptr;
   if (key == nullptr) return Buffer{};
-  // A half type's sums and state are twice its size, and a push may name any number of rows.
+  // A half type's sums and state are twice its size. A sum is used at once, so it can be borrowed.
+  if (records[0].op == Op::kSum && size <= 2 * KeySpec::kBlockBytes &&
+      context_.sessions.Find(from)->role == Role::kServer) {
+    return Buffer{};
+  }
+  // A push may name any number of rows.
   const bool plausible = size <= 2 * key->spec->ByteCount(0) || key->spec->has_rows();
   return plausible ? context_.pool.Take(size) : Buffer{};
 }

@@ -22,6 +22,10 @@
 namespace kvstore {
 namespace {
 
+std::span<const NewKey> SomeFrom(std::span<const NewKey> keys, std::size_t first) {
+  return keys.subspan(first, std::min<std::size_t>(kKeysInAMessage, keys.size() - first));
+}
+
 // The distributed stores' steps that take several messages: starting, Init, collectives, closing.
 class DistBackend final : public Backend {
  public:
@@ -82,7 +86,10 @@ class DistBackend final : public Backend {
   const JobMap& first_map() const { return *client_.node->admission.map; }
   bool survives_workers() const { return first_map().on_worker_death() != WorkerPolicy::kFail; }
 
-  absl::StatusOr<KeySpecs> FindKeys(std::span<const NewKey> keys);
+  // Adds them to `stored`, as the job has them.
+  absl::Status FindKeys(std::span<const NewKey> keys, KeySpecs& stored);
+  absl::Status Fill(std::span<const NewKey> keys,
+                    std::span<const std::shared_ptr<const KeySpec>> stored);
   // Returns how many of this rank's pushes each call's key has taken.
   absl::StatusOr<std::vector<std::uint64_t>> RunAll(std::vector<Call> calls);
   absl::Status Make(const Collectives::Call& call);
@@ -148,30 +155,38 @@ absl::StatusOr<KeySpecs> DistBackend::Init(std::span<const NewKey> keys) {
     if (!restarted()) KV_RETURN_IF_ERROR(needs.status());
     if (needs.ok()) memory.Accept(*std::move(needs));
   }
-  absl::StatusOr<KeySpecs> stored = FindKeys(keys);
-  KV_RETURN_IF_ERROR(stored.status());
+  // All are found before any is made, so that a refusal leaves nothing behind.
+  KeySpecs stored;
+  for (std::size_t first = 0; first < keys.size(); first += kKeysInAMessage)
+    KV_RETURN_IF_ERROR(FindKeys(SomeFrom(keys, first), stored));
   if (rank() == 0 && memory_->CheckSurvivesADeath().ok()) {
     const absl::Status survives = memory.CheckSurvivesADeath();
     LOG_IF(WARNING, !survives.ok()) << survives.message();
   }
   memory_ = std::move(memory);
   num_keys_ += keys.size();
+  for (std::size_t first = 0; first < keys.size(); first += kKeysInAMessage)
+    KV_RETURN_IF_ERROR(Fill(SomeFrom(keys, first), std::span(stored).subspan(first)));
+  return stored;
+}
 
+absl::Status DistBackend::Fill(std::span<const NewKey> keys,
+                               std::span<const std::shared_ptr<const KeySpec>> stored) {
   // A block that has a value ignores rank 0's.
   std::vector<Call> calls;
   calls.reserve(keys.size());
   for (std::size_t i = 0; i < keys.size(); ++i) {
     calls.push_back(rank() == 0
-                        ? Call{.key = (*stored)[i], .op = Op::kInit, .sources = One(keys[i].value)}
-                        : Call{.key = (*stored)[i], .op = Op::kProbe});
+                        ? Call{.key = stored[i], .op = Op::kInit, .sources = One(keys[i].value)}
+                        : Call{.key = stored[i], .op = Op::kProbe});
   }
   const absl::StatusOr<std::vector<std::uint64_t>> taken = RunAll(std::move(calls));
   KV_RETURN_IF_ERROR(taken.status());
   Engine::Sequences sequences;
   for (std::size_t i = 0; i < keys.size(); ++i)
-    sequences.emplace_back((*stored)[i]->id(), (*taken)[i]);
+    sequences.emplace_back(stored[i]->id(), (*taken)[i]);
   engine().SetSequences(std::move(sequences));
-  return stored;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<std::uint64_t>> DistBackend::RunAll(std::vector<Call> calls) {
@@ -185,7 +200,7 @@ absl::StatusOr<std::vector<std::uint64_t>> DistBackend::RunAll(std::vector<Call>
   return taken;
 }
 
-absl::StatusOr<KeySpecs> DistBackend::FindKeys(std::span<const NewKey> keys) {
+absl::Status DistBackend::FindKeys(std::span<const NewKey> keys, KeySpecs& stored) {
   std::vector<Engine::Question> questions;
   for (const NewKey& key : keys) {
     const int lane = first_map().LaneOf(key.spec.id(), 0);
@@ -204,7 +219,6 @@ absl::StatusOr<KeySpecs> DistBackend::FindKeys(std::span<const NewKey> keys) {
       for (const proto::Key& key : reply.keys().keys()) known.emplace(KeyIdOf(key.name()), &key);
     }
   }
-  KeySpecs stored;
   for (const NewKey& key : keys) {
     const auto entry = known.find(key.spec.id());
     if (entry == known.end() && rank() != 0) {
@@ -220,7 +234,7 @@ absl::StatusOr<KeySpecs> DistBackend::FindKeys(std::span<const NewKey> keys) {
     KV_RETURN_IF_ERROR(found->CheckSameKey(key.spec));
     stored.push_back(std::make_shared<const KeySpec>(*std::move(found)));
   }
-  return stored;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<ResumePoint> DistBackend::Resume(const KeySpecs& keys) {

@@ -136,7 +136,27 @@ RuleTraits KeyTable::TraitsFor(const std::string& key) const {
 
 std::shared_ptr<const KeySpec> KeyTable::Find(const std::string& key) const {
   const auto found = keys_.find(key);
-  return found != keys_.end() ? found->second : nullptr;
+  return found != keys_.end() ? found->second->spec : nullptr;
+}
+
+void KeyTable::Add(const std::shared_ptr<const KeySpec>& key) {
+  if (!keys_.contains(key->name())) keys_.emplace(key->name(), &entries_.emplace_back(key));
+}
+
+// Every step uses the keys in the same order, so the next ones can be fetched ahead.
+KeyTable::Entry* KeyTable::Use(const std::string& key) {
+  Entry* entry = last_used_ != nullptr ? last_used_->next : nullptr;
+  if (entry == nullptr || entry->spec->name() != key) {
+    const auto found = keys_.find(key);
+    if (found == keys_.end()) return nullptr;
+    entry = found->second;
+    if (last_used_ != nullptr) last_used_->next = entry;
+  }
+  const KeySpec& next = *entry->next->spec;
+  __builtin_prefetch(next.name().data());
+  __builtin_prefetch(next.shape().data());
+  entry->next->next->spec->Prefetch();
+  return last_used_ = entry;
 }
 
 absl::Status KeyTable::SetCompression(const std::optional<std::string>& key,
@@ -154,35 +174,33 @@ absl::Status KeyTable::CheckCompression(const KeySpec& key) const {
 }
 
 Compression KeyTable::CompressionFor(const KeySpec& key, Op op) const {
-  const auto own = compression_by_key_.find(key.name());
+  const auto own = compression_by_key_.empty() ? compression_by_key_.end()
+                                               : compression_by_key_.find(key.name());
   const Compression chosen = own != compression_by_key_.end() ? own->second : compression_;
   const bool applies =
       key.dtype() == DType::kFloat32 && (!NamesRows(op) || chosen.codec != Codec::kTwoBit);
   return applies ? chosen : Compression{};
 }
 
-absl::StatusOr<Call> KeyTable::MakeCall(const std::string& key, Call call) const {
-  call.key = Find(key);
-  if (!call.key) {
+absl::Status KeyTable::Complete(const std::string& key, Call& call) {
+  const Entry* entry = Use(key);
+  if (entry == nullptr) {
     return absl::NotFoundError(absl::StrFormat(
         "key '%s' is unknown. Call %s for it first, on every worker.", key,
         NamesRows(call.op) || call.op == Op::kCountRows ? "InitTable or Init" : "Init"));
   }
+  call.key = entry->spec;
   KV_RETURN_IF_ERROR(NamesRows(call.op) ? CheckRowCall(call) : CheckWholeCall(call));
-  if (Pushes(call.op)) {
-    auto optimizer = OptimizerFor(*call.key, call.op);
-    KV_RETURN_IF_ERROR(optimizer.status());
-    call.settings = *std::move(optimizer);
-    call.compression = CompressionFor(*call.key, call.op);
-  }
-  return call;
+  if (!Pushes(call.op)) return absl::OkStatus();
+  const std::shared_ptr<const Optimizer>& chosen = optimizers_.For(key);
+  const std::shared_ptr<const Optimizer>& optimizer = chosen ? chosen : fallback_;
+  call.settings = optimizer;
+  call.compression = CompressionFor(*call.key, call.op);
+  return CheckOptimizer(optimizer.get(), *call.key, call.op);
 }
 
-absl::StatusOr<std::shared_ptr<const Optimizer>> KeyTable::OptimizerFor(const KeySpec& key,
-                                                                        Op op) const {
-  const std::shared_ptr<const Optimizer>& chosen = optimizers_.For(key.name());
-  const std::shared_ptr<const Optimizer>& optimizer = chosen ? chosen : fallback_;
-  if (!optimizer) {
+absl::Status KeyTable::CheckOptimizer(const Optimizer* optimizer, const KeySpec& key, Op op) const {
+  if (optimizer == nullptr) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "%s has no optimizer, and this store has no rounds whose sum could replace its value. Call "
         "SetOptimizer first; \"add\" and \"assign\" are the simplest.",
@@ -210,7 +228,7 @@ absl::StatusOr<std::shared_ptr<const Optimizer>> KeyTable::OptimizerFor(const Ke
         "SetOptimizer before Init, or pass {.unsplit = true} to Init.",
         key.Label(), optimizer->name));
   }
-  return optimizer;
+  return absl::OkStatus();
 }
 
 }  // namespace kvstore

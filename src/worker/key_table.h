@@ -1,9 +1,11 @@
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
@@ -25,7 +27,7 @@ class KeyTable {
 
   // Null if this worker has not initialised it.
   std::shared_ptr<const KeySpec> Find(const std::string& key) const;
-  void Add(const std::shared_ptr<const KeySpec>& key) { keys_.emplace(key->name(), key); }
+  void Add(const std::shared_ptr<const KeySpec>& key);
 
   // Without a key, for the whole store.
   absl::Status SetCompression(const std::optional<std::string>& key, Compression compression);
@@ -33,13 +35,23 @@ class KeyTable {
   absl::Status CheckCompression(const KeySpec& key) const;
 
   // `call` has its op, arrays and priority. CheckRowIds is left to the caller, since it may wait.
-  absl::StatusOr<Call> MakeCall(const std::string& key, Call call) const;
+  absl::Status Complete(const std::string& key, Call& call);
 
  private:
-  absl::StatusOr<std::shared_ptr<const Optimizer>> OptimizerFor(const KeySpec& key, Op op) const;
+  struct Entry {
+    std::shared_ptr<const KeySpec> spec;
+    // The key that was used after this one, the last time.
+    Entry* next = this;
+  };
+
+  Entry* Use(const std::string& key);
+  absl::Status CheckOptimizer(const Optimizer* optimizer, const KeySpec& key, Op op) const;
   Compression CompressionFor(const KeySpec& key, Op op) const;
 
-  absl::flat_hash_map<std::string, std::shared_ptr<const KeySpec>> keys_;
+  std::deque<Entry> entries_;
+  // The names are the specs'.
+  absl::flat_hash_map<std::string_view, Entry*> keys_;
+  Entry* last_used_ = nullptr;
   OptimizerTable optimizers_;
   std::shared_ptr<const Optimizer> fallback_;
   Compression compression_;

@@ -30,8 +30,6 @@ namespace {
 
 // Far more than hyperparameters need; they travel with every push.
 constexpr std::size_t kMaxSettingsBytes = std::size_t{64} << 10;
-// Servers are asked for them in one message.
-constexpr std::size_t kKeysMadeAtOnce = kKeysInAMessage;
 
 void CheckOnePerKey(std::span<const Key> keys, std::span<const NDArray> arrays) {
   if (arrays.size() == keys.size()) return;
@@ -127,9 +125,7 @@ class KVStore::Impl {
            values[i], traits});
       CheckCanMake(all.back().spec);
     }
-    for (std::size_t first = 0; first < all.size(); first += kKeysMadeAtOnce) {
-      Make(std::span(all).subspan(first, std::min(kKeysMadeAtOnce, all.size() - first)), options);
-    }
+    Make(all, options);
   }
 
   void InitTable(const Key& key, const TableOptions& options) {
@@ -157,11 +153,17 @@ class KVStore::Impl {
         const auto own = [i](std::span<const NDArray> list) {
           return list.empty() ? list : list.subspan(i, 1);
         };
-        calls.push_back(ValueOrThrow(keys_.MakeCall(keys[i].name(), {.op = op,
-                                                                     .sources = own(sources),
-                                                                     .targets = own(targets),
-                                                                     .priority = priority,
-                                                                     .ids = own(ids)})));
+        if (constexpr std::size_t kAhead = 8; i + kAhead < keys.size()) {
+          __builtin_prefetch(keys[i + kAhead].name().data());
+          if (Pushes(op)) ArrayAccess::Prefetch(sources[i + kAhead]);
+          if (Pulls(op)) ArrayAccess::Prefetch(targets[i + kAhead]);
+        }
+        Call& call = calls.emplace_back(Call{.op = op,
+                                             .sources = own(sources),
+                                             .targets = own(targets),
+                                             .priority = priority,
+                                             .ids = own(ids)});
+        ThrowIfError(keys_.Complete(keys[i].name(), call));
       }
     }
     if (NamesRows(op)) return Future(StartRows(backend, calls));
@@ -269,7 +271,8 @@ class KVStore::Impl {
 
   Call MakeCall(const Key& key, Call call) {
     const std::lock_guard lock(mutex_);
-    return ValueOrThrow(keys_.MakeCall(key.name(), std::move(call)));
+    ThrowIfError(keys_.Complete(key.name(), call));
+    return call;
   }
 
   std::shared_ptr<Completion> StartRows(Backend& backend, std::span<Call> calls) {

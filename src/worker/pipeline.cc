@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/prefetch.h"
 #include "device/watcher.h"
 
 namespace kvstore {
@@ -271,6 +272,13 @@ Buffer Pipeline::RoomToFetch(Connection& connection, std::size_t size) {
   return room;
 }
 
+void Pipeline::PrefetchSource(const Ready& next) {
+  const Transfer::Part& part = *next.key->At(next.block).part;
+  if (part.rows || part.memory.sources.empty()) return;
+  PrefetchStart(part.memory.sources.front().data + part.key->ByteOffset(next.block),
+                part.key->ByteCount(next.block));
+}
+
 bool Pipeline::SendNext(ServerId server, Link& link) {
   if (!link.connection) return false;
   Connection& connection = *link.connection;
@@ -284,6 +292,7 @@ bool Pipeline::SendNext(ServerId server, Link& link) {
     const Transfer::Part& part = *queued.part;
     if (const Op op = queued.transfer().op; !SendsFromGpu(op, part)) {
       link.ready.pop();
+      if (!link.ready.empty()) PrefetchSource(link.ready.top());
       spans_.End(*part.key, next.block, Phase::kQueue);
       Buffer value;
       if (SendsWholeBlocks(op, part)) {
@@ -381,6 +390,7 @@ Buffer Pipeline::Place(ServerId server, std::string_view header, std::size_t siz
 void Pipeline::OnBatch(ServerId server, const Batch& batch) {
   Connection& connection = *links_.at(server).connection;
   connection.credit_used -= std::min(connection.credit_used, batch.credit);
+  PrefetchFor(batch);
   for (std::size_t i = 0; i < batch.records.size(); ++i) {
     const Record& reply = batch.records[i];
     KeyState* key = Awaiting(server, reply);
@@ -388,6 +398,26 @@ void Pipeline::OnBatch(ServerId server, const Batch& batch) {
     --connection.unanswered;
     spans_.EndRoundTrip(*key->spec, reply.block, reply.As<ReplyRecord>().held_us);
     reply.op == Op::kRefused ? Restart({key, reply.block}) : Accept(*key, batch, i);
+  }
+}
+
+void Pipeline::PrefetchFor(const Batch& replies) {
+  if (replies.records.size() < 2) return;
+  absl::InlinedVector<KeyState*, 128> keys;
+  for (const Record& reply : replies.records) {
+    const auto found = key_by_id_.find(reply.key);
+    if (found != key_by_id_.end()) PrefetchObject(*keys.emplace_back(&*found->second));
+  }
+  for (KeyState* key : keys) {
+    key->spec->Prefetch();
+    if (!key->queue.empty()) PrefetchObject(*key->queue.front().part);
+  }
+  for (KeyState* key : keys) {
+    if (key->queue.empty()) continue;
+    const Transfer::Part& part = *key->queue.front().part;
+    for (const auto& owner : part.memory.owners) __builtin_prefetch(owner.get());
+    if (!part.rows && !part.memory.targets.empty())
+      PrefetchStart(part.memory.targets.front().data, key->spec->nbytes());
   }
 }
 

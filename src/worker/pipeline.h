@@ -201,11 +201,13 @@ class Pipeline {
   void OnLanded(BlockRef block);
   void FetchAhead(Link& link);
   Buffer RoomToFetch(Connection& connection, std::size_t size);
+  static void PrefetchSource(const Ready& next);
   bool SendNext(ServerId server, Link& link);
   // `value` is the block's part of the source.
   void Send(ServerId server, Connection& connection, const Ready& request, Buffer value);
   Buffer PayloadOf(KeyState& key, std::uint32_t block, Buffer value);
   KeyState* Awaiting(ServerId server, const Record& reply);
+  void PrefetchFor(const Batch& replies);
   void Accept(KeyState& key, const Batch& batch, std::size_t index);
   void FinishBlock(KeyState& key, std::uint32_t block);
   void Retire(KeyState& key);

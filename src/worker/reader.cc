@@ -49,8 +49,9 @@ class Reader::Impl {
       }
       lock.lock();
     }
-    return ValueOrThrow(keys_.MakeCall(
-        key, {.op = ids.empty() ? Op::kPull : Op::kPullRows, .targets = One(out), .ids = ids}));
+    Call call{.op = ids.empty() ? Op::kPull : Op::kPullRows, .targets = One(out), .ids = ids};
+    ThrowIfError(keys_.Complete(key, call));
+    return call;
   }
 
   Call MakeWholePull(const std::string& key, const NDArray& out) {

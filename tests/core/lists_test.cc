@@ -107,6 +107,26 @@ TEST(ListInAJob, ATableWhoseOutputIsInUseWaitsForNoOther) {
   });
 }
 
+TEST(ListInAJob, ManyKeysAreMadeInAnyOrderAndNoneIfOneIsRefused) {
+  Cluster({.variables = {{"KVSTORE_SERVER_THREADS", 3}}}).Run([](KVStore& kv) {
+    std::vector<Key> keys;
+    std::vector<NDArray> values;
+    for (int i = 0; i < 2500; ++i) {
+      const int key = kv.rank() == 0 ? i : 2499 - i;
+      keys.emplace_back(key);
+      values.push_back(NDArray::Full({1}, kv.rank() == 0 ? key : -1));
+    }
+    kv.Init(keys, values);
+    kv.Pull(keys, values);
+    for (int i = 0; i < 2500; ++i) ASSERT_EQ(Sum(values[i]), std::stoi(keys[i].name()));
+
+    // Only the servers know that the last one has another shape.
+    if (kv.rank() == 0) return kv.Init({"free", "taken"}, {values[0], NDArray::Zeros({2})});
+    EXPECT_THROW(kv.Init({"free", "taken"}, {values[0], values[0]}), Error);
+    EXPECT_THROW(kv.Pull("free", values[0]), Error);
+  });
+}
+
 TEST(ListInAJob, AFailureReachesEveryArrayOfAList) {
   const Cluster job;
   job.Try([](KVStore& kv) {

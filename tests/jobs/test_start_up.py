@@ -97,12 +97,13 @@ def forward(listener, port, connections, moved):
 
 
 def test_server_behind_a_forwarder(job):
-    job.variables |= {"KVSTORE_SHM": 0}
+    job.variables |= {"KVSTORE_SHM": 0, "KVSTORE_SERVER_THREADS": 2, "KVSTORE_WORKER_THREADS": 2}
     moved = []
     with reserve_port() as inner, socket.create_server(("127.0.0.1", 0)) as outer:
         outer.settimeout(DEADLINE)
         port = inner.getsockname()[1]
-        threading.Thread(target=forward, args=(outer, port, 3, moved), daemon=True).start()
+        # Three peers, each with two lanes.
+        threading.Thread(target=forward, args=(outer, port, 6, moved), daemon=True).start()
         job.start(
             "server 0",
             KVSTORE_BIND=f"127.0.0.1:{port}",

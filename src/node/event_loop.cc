@@ -122,7 +122,8 @@ void EventLoop::RunAll(std::vector<Task> tasks) {
     absl::Status thrown = Catching([&] {
       while (!current->loop->stopped_) {
         current->loop->Turn(*current->handler);
-        if (current->loop->stopped_ || ++current != tasks.end()) continue;
+        if (current->loop->stopped_) break;
+        if (++current != tasks.end()) continue;
         current = tasks.begin();
         Rest(tasks);
       }

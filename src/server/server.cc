@@ -71,7 +71,7 @@ absl::Status Server::Join(const Registry& registry) {
     node.add_updaters(name);
   std::vector<LaneMemory> memories;
   const auto listen_in_lanes = [&](int lanes) {
-    for (int lane = std::ssize(memories); lane < lanes; ++lane)
+    for (auto lane = static_cast<int>(memories.size()); lane < lanes; ++lane)
       memories.push_back(ListenOnThisHost(lane, node));
   };
   listen_in_lanes(network.size());
@@ -98,6 +98,7 @@ absl::Status Server::Join(const Registry& registry) {
 
 Lane::Threads Server::Serve(const std::shared_ptr<Server>& owner) {
   std::vector<Lane*> lanes;
+  lanes.reserve(lanes_.size());
   for (ServerLane& lane : lanes_) lanes.push_back(&lane);
   return Lane::Start(lanes, [owner](Lane& /*lane*/, const absl::Status& /*reported*/) {});
 }

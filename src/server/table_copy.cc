@@ -43,8 +43,7 @@ void SendPartition(const Partition& partition, std::uint32_t block, std::size_t 
     for (std::size_t sent = 0; sent < store.size();) {
       Buffer piece = PieceFrom(partition, kind, sent, piece_bytes);
       sent += piece.size / store.stride();
-      writer.Add({.key = partition.spec().id(), .block = block, .op = kPieceOps[kind]},
-                 std::move(piece));
+      writer.Add({.key = partition.spec().id(), .block = block, .op = kPieceOps[kind]}, piece);
     }
   }
 }
@@ -92,7 +91,7 @@ std::size_t TableCopy::SendMore(const Partition& partition, BatchWriter& writer,
       Buffer piece = pool.CopyOf(PieceFrom(partition, kind, sent_[kind], piece_bytes_));
       sent_[kind] += static_cast<Number>(piece.size / store.stride());
       added += piece.size;
-      writer.Add({.key = key_, .block = block_, .op = kPieceOps[kind]}, std::move(piece));
+      writer.Add({.key = key_, .block = block_, .op = kPieceOps[kind]}, piece);
     }
     done_ &= sent_[kind] == store.size();
   }

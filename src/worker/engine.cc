@@ -30,6 +30,7 @@ Engine::Engine(NodeContext& node, std::vector<std::unique_ptr<Van>> network)
 
 absl::Status Engine::Connect() {
   std::vector<Lane*> lanes;
+  lanes.reserve(lanes_.size());
   for (ClientLane& lane : lanes_) lanes.push_back(&lane);
   threads_ = Lane::Start(lanes, [this](Lane& lane, const absl::Status& thrown) {
     OnLaneStopped(lanes_[lane.index()], thrown);
@@ -270,6 +271,7 @@ absl::StatusOr<Questions::Replies> Engine::Ask(proto::Control request, Questions
 
 absl::StatusOr<Questions::Replies> Engine::AskInEveryLane(const proto::Control& request) {
   std::vector<Question> questions;
+  questions.reserve(lanes_.size());
   for (const ClientLane& lane : lanes_) questions.push_back({request, lane.index()});
   auto answers = AskEach(std::move(questions));
   KV_RETURN_IF_ERROR(answers.status());

@@ -71,7 +71,9 @@ void RowTransfer::SortChunk(std::uint32_t chunk) {
 }
 
 void RowTransfer::Sort() {
-  for (std::uint32_t chunk = 0; chunks_begun_ < chunks_ && (chunk = chunks_begun_++) < chunks_;) {
+  while (chunks_begun_ < chunks_) {
+    const std::uint32_t chunk = chunks_begun_++;
+    if (chunk >= chunks_) break;
     memory_.id_type == DType::kInt32 ? SortChunk<std::int32_t>(chunk)
                                      : SortChunk<std::int64_t>(chunk);
     if (++chunks_sorted_ == chunks_) chunks_sorted_.notify_all();

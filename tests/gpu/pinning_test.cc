@@ -114,6 +114,22 @@ TEST_F(PinningRules, APeersArenaIsPinnedAsFarAsItsFileGoesAndOnWhenThatGrows) {
   EXPECT_EQ(PinnedStart(gpu(0), {window + 19 * kPart, kPart}).size(), kPart);
 }
 
+TEST_F(PinningRules, LargeBuffersLeavePinnedRoomForBlocksAndStillWorkBeyondIt) {
+  Copier copier(std::chrono::seconds(10), StagingPool(SharedArena::Make()));
+  constexpr std::size_t kLarge = std::size_t{32} << 20;
+  std::vector<Buffer> hoard(kMostStagingBytes / kLarge);
+  for (Buffer& buffer : hoard) buffer = copier.Take(kLarge);
+  EXPECT_TRUE(PinnedStart(gpu(0), {hoard.back().data, kLarge}).empty());
+  const Buffer block = copier.Take(std::size_t{512} << 10);
+  EXPECT_EQ(PinnedStart(gpu(0), {block.data, block.size}).size(), block.size);
+
+  const NDArray source = NDArray::Full({1}, 7, DType::kFloat32, gpu(0));
+  source.Wait();
+  copier.Wait(
+      copier.Fetch(ArrayAccess::AddressOf(source), SliceOf(hoard.back(), 0, sizeof(float))).ticket);
+  EXPECT_EQ(*reinterpret_cast<const float*>(hoard.back().data), 7);
+}
+
 TEST_F(PinningRules, AStagingBufferThatWasWithdrawnIsNeverWrittenAgain) {
   const std::shared_ptr<SharedArena> arena = SharedArena::Make();
   Copier copier(std::chrono::seconds(60), StagingPool(arena));

@@ -196,7 +196,9 @@ TEST_P(GpuStore, PinningStaysBoundedOverTenThousandTensorsAndNothingLeaks) {
   const std::size_t pinned = rig.pinned_bytes;
   // The relays keep their last events.
   const int events = rig.events + 2 * Rig::kGpus;
-  Cluster({.type = GetParam(), .workers = 1}).Run([&](KVStore& kv) {
+  // Each lane's connection to a server pins a ring, and a part of an arena.
+  const Options one_lane = {{"KVSTORE_SERVER_THREADS", 1}, {"KVSTORE_WORKER_THREADS", 1}};
+  Cluster({.type = GetParam(), .workers = 1, .variables = one_lane}).Run([&](KVStore& kv) {
     kv.SetOptimizer("add");
     const auto size_of = [](int key) { return key == 0 ? 140'000 : 7 * key; };
     for (int key = 0; key < kKeys; ++key) kv.Init(key, Filled(0, cpu(), size_of(key)));

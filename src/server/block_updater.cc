@@ -104,7 +104,8 @@ absl::StatusOr<bool> BlockUpdater::Repeat(Target target, const Rule& rule, Op op
     parameter.TakeResult(rule, payload.data);
   } else if (op == Op::kSum) {
     if (payload.size != parameter.ComputeBytes()) return false;
-    KV_RETURN_IF_ERROR(parameter.UpdateWithSum(rule, target.info(), payload.data, contributors));
+    KV_RETURN_IF_ERROR(parameter.UpdateWithSum(rule, target.info(), payload.data, contributors,
+                                               Parameter::Rounding::kWhenRead));
   } else {
     if (!key.has_rows()) return false;
     const auto rows = PackedRows::Parse(payload, ComputeDType(key.dtype()), key.row_width());

@@ -61,16 +61,19 @@ Buffer Parameter::Sum(const BlockInfo& block, Gradients gradients) const {
 }
 
 absl::Status Parameter::UpdateWithSum(const Rule& rule, const BlockInfo& block,
-                                      const std::byte* sum, int contributors) {
-  return Apply(rule, {.block = block,
-                      .gradients = {&sum, 1},
-                      .gradient_dtype = ComputeDType(dtype_),
-                      .contributors = contributors});
+                                      const std::byte* sum, int contributors, Rounding rounding) {
+  return Apply(rule,
+               {.block = block,
+                .gradients = {&sum, 1},
+                .gradient_dtype = ComputeDType(dtype_),
+                .contributors = contributors},
+               rounding);
 }
 
 void Parameter::TakeResult(const Rule& rule, const std::byte* value) {
   if (count_ == 0) return;
   BeginStep(rule);
+  value_lags_ = false;
   if (!IsSoleOwner(image_.value.owner)) image_.value = Take(image_.value.size);
   CopyWithin(stream_, image_.value.data, value, image_.value.size);
 }
@@ -99,6 +102,7 @@ absl::Status Parameter::UpdateRows(const Rule& rule, const BlockInfo& block,
                                    const RowGradients& gradients) {
   KV_RETURN_IF_ERROR(CheckAccepts(rule, block));
   if (count_ == 0) return absl::OkStatus();
+  if (value_lags_) RoundValue();
   BeginStep(rule);
   const bool has_new_state = GrowState(rule);
   const bool needs_master = NeedsMaster(rule);
@@ -148,7 +152,7 @@ Buffer Parameter::ReadRows(const BlockInfo& block, std::span<const std::int64_t>
   return rows;
 }
 
-absl::Status Parameter::Apply(const Rule& rule, BlockUpdate update) {
+absl::Status Parameter::Apply(const Rule& rule, BlockUpdate update, Rounding rounding) {
   KV_RETURN_IF_ERROR(CheckAccepts(rule, update.block));
   if (count_ == 0) return absl::OkStatus();
 
@@ -156,7 +160,9 @@ absl::Status Parameter::Apply(const Rule& rule, BlockUpdate update) {
   const bool has_new_state = GrowState(rule);
   const bool needs_master = NeedsMaster(rule);
   if (needs_master && image_.master.data == nullptr) MakeMaster();
-  if ((rule.ReplacesValue() || needs_master) && !IsSoleOwner(image_.value.owner)) {
+  const bool rounds_now = needs_master && rounding == Rounding::kNow;
+  const bool rule_rounds = rounds_now && rule.traits().built_in && !stream_.on_gpu();
+  if ((rule.ReplacesValue() || rounds_now) && !IsSoleOwner(image_.value.owner)) {
     image_.value = Take(image_.value.size);
   }
   absl::InlinedVector<std::byte*, 4> state;
@@ -170,13 +176,17 @@ absl::Status Parameter::Apply(const Rule& rule, BlockUpdate update) {
   update.weight = Writable(needs_master ? image_.master : image_.value);
   update.state = state;
   update.stream = stream_;
-  if (needs_master && rule.traits().built_in && !stream_.on_gpu()) update.rounded = value().data;
+  if (rule_rounds) update.rounded = image_.value.data;
+  value_lags_ = needs_master && !rule_rounds;
   absl::Status status = has_new_state ? rule.ApplyWithNewState(update) : rule.Apply(update);
-  // Also after a failure, since the value may be a fresh buffer.
-  if (needs_master && update.rounded == nullptr) {
-    Convert(DType::kFloat32, image_.master.data, dtype_, value().data, count_, stream_);
-  }
+  if (rounds_now && !rule_rounds) RoundValue();
   return status;
+}
+
+void Parameter::RoundValue() const {
+  if (!IsSoleOwner(image_.value.owner)) image_.value = Take(image_.value.size);
+  Convert(DType::kFloat32, image_.master.data, dtype_, image_.value.data, count_, stream_);
+  value_lags_ = false;
 }
 
 Buffer Parameter::Take(std::size_t size) const {

@@ -23,8 +23,11 @@ class Parameter {
             const Stream& stream = {});
 
   // Snapshots, with no copy: while an array is held, the next update works on a copy instead.
-  const Buffer& value() const { return image_.value; }
-  const BlockImage& image() const { return image_; }
+  const Buffer& value() const { return image().value; }
+  const BlockImage& image() const {
+    if (value_lags_) RoundValue();
+    return image_;
+  }
   bool HasOnlyValue() const;
   // Of each array but the value.
   std::size_t ComputeBytes() const;
@@ -40,8 +43,10 @@ class Parameter {
 
   // Update in two steps, with the same bits, so that another copy can be sent the sum.
   Buffer Sum(const BlockInfo& block, Gradients gradients) const;
+  // A backup is rarely read, so it leaves a half type's value to be rounded then.
+  enum class Rounding { kNow, kWhenRead };
   absl::Status UpdateWithSum(const Rule& rule, const BlockInfo& block, const std::byte* sum,
-                             int contributors);
+                             int contributors, Rounding rounding = Rounding::kNow);
 
   // These two are for a block on the CPU that holds whole rows of a matrix, `ids` among them.
   absl::Status UpdateRows(const Rule& rule, const BlockInfo& block, const RowGradients& gradients);
@@ -54,7 +59,8 @@ class Parameter {
   absl::Status CheckAccepts(const Rule& rule, const BlockInfo& block) const;
   void BeginStep(const Rule& rule);
   // `update` need only say what the gradients are.
-  absl::Status Apply(const Rule& rule, BlockUpdate update);
+  absl::Status Apply(const Rule& rule, BlockUpdate update, Rounding rounding = Rounding::kNow);
+  void RoundValue() const;
   Buffer Take(std::size_t size) const;
   std::byte* Writable(Buffer& array);
   // Returns whether it made any array.
@@ -66,7 +72,9 @@ class Parameter {
   std::int64_t count_;
   BufferPool* pool_;
   Stream stream_;
-  BlockImage image_;
+  mutable BlockImage image_;
+  // The master has had updates that the value lacks.
+  mutable bool value_lags_ = false;
 };
 
 }  // namespace kvstore

@@ -336,5 +336,38 @@ TEST(Catalog, RefusesBadOptions) {
   }
 }
 
+TEST(Backup, RoundsAHalfTypesValueBeforeAnyUse) {
+  const Shape shape = {2, 2};
+  const BlockInfo block = {.key = "w", .key_shape = shape};
+  const NDArray zeros = Array({0, 0, 0, 0}, DType::kFloat16);
+  const std::vector<float> sum = {1, 2, 3, 4};
+  const auto* sum_bytes = reinterpret_cast<const std::byte*>(sum.data());
+  const auto numbers = [](const Buffer& halves) {
+    return NDArray::Wrap(halves.data, {4}, DType::kFloat16)
+        .AsType(DType::kFloat64)
+        .ToVector<double>();
+  };
+  BufferPool pool;
+  Parameter backup(DType::kFloat16, 4, ArrayAccess::Bytes(zeros).data, pool);
+  const auto repeat = [&] {
+    ThrowIfError(
+        backup.UpdateWithSum(*Bind("add"), block, sum_bytes, 1, Parameter::Rounding::kWhenRead));
+  };
+
+  repeat();
+  const Buffer snapshot = backup.image().value;
+  repeat();
+  EXPECT_THAT(numbers(backup.value()), testing::ElementsAre(2, 4, 6, 8));
+  EXPECT_THAT(numbers(snapshot), testing::ElementsAre(1, 2, 3, 4));
+
+  // This rule drops the master, which alone has the second row's last update.
+  repeat();
+  const std::int64_t first_row = 0;
+  ThrowIfError(
+      backup.UpdateRows(*Bind("assign"), block,
+                        {.ids = {&first_row, 1}, .rows = {&sum_bytes, 1}, .contributors = 1}));
+  EXPECT_THAT(numbers(backup.value()), testing::ElementsAre(1, 2, 9, 12));
+}
+
 }  // namespace
 }  // namespace kvstore

@@ -1,5 +1,6 @@
 #include "base/memory.h"
 
+#include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +12,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
+#include "base/shared_arena.h"
 #include "kvstore/error.h"
 
 namespace kvstore {
@@ -52,24 +54,39 @@ Buffer AllocateBuffer(std::size_t size) {
 }
 
 struct BufferPool::Shelves {
+  struct Shelf {
+    // The most recently used is the last.
+    std::vector<void*> idle;
+    // So many at the front have not been out since the last trim.
+    std::size_t untouched = 0;
+  };
+
   void* Take(std::size_t capacity) {
     std::unique_lock lock(mutex);
-    if (std::vector<void*>& shelf = by_size[capacity]; !shelf.empty()) {
-      void* used = shelf.back();
-      shelf.pop_back();
+    if (Shelf& shelf = by_size[capacity]; !shelf.idle.empty()) {
+      void* used = shelf.idle.back();
+      shelf.idle.pop_back();
+      shelf.untouched = std::min(shelf.untouched, shelf.idle.size());
       return used;
     }
     lock.unlock();
     if (void* supplied = source ? source->Allocate(capacity) : nullptr) return supplied;
     Memory fresh = Allocate(capacity);
+    void* address = fresh.get();
     lock.lock();
-    return allocated.emplace_back(std::move(fresh)).get();
+    from_heap.emplace(address, std::move(fresh));
+    return address;
+  }
+
+  bool Release(void* memory, std::size_t capacity) {
+    return from_heap.erase(memory) > 0 ||
+           source->Release({static_cast<std::byte*>(memory), capacity});
   }
 
   const std::shared_ptr<MemorySource> source;
   std::mutex mutex;
-  std::vector<Memory> allocated;
-  absl::flat_hash_map<std::size_t, std::vector<void*>> by_size;
+  absl::flat_hash_map<void*, Memory> from_heap;
+  absl::flat_hash_map<std::size_t, Shelf> by_size;
 };
 
 BufferPool::BufferPool(std::shared_ptr<MemorySource> source)
@@ -81,7 +98,7 @@ Buffer BufferPool::Take(std::size_t size) {
     if (shelves->source && !shelves->source->CanReuse({static_cast<std::byte*>(used), capacity}))
       return;
     const std::lock_guard lock(shelves->mutex);
-    shelves->by_size[capacity].push_back(used);
+    shelves->by_size[capacity].idle.push_back(used);
   });
   return {static_cast<std::byte*>(owner.get()), size, std::move(owner)};
 }
@@ -90,6 +107,35 @@ Buffer BufferPool::CopyOf(const Buffer& source) {
   Buffer copy = Take(source.size);
   std::copy_n(source.data, source.size, copy.data);
   return copy;
+}
+
+void BufferPool::Trim(Idle idle) {
+  std::size_t freed = 0;
+  std::unique_lock lock(shelves_->mutex);
+  for (auto& [size, shelf] : shelves_->by_size) {
+    const std::size_t capacity = size;
+    const auto end = idle == Idle::kNow
+                         ? shelf.idle.end()
+                         : shelf.idle.begin() + static_cast<std::ptrdiff_t>(shelf.untouched);
+    const auto kept = std::remove_if(
+        shelf.idle.begin(), end, [&](void* memory) { return shelves_->Release(memory, capacity); });
+    freed += end - kept;
+    shelf.idle.erase(kept, end);
+    shelf.untouched = shelf.idle.size();
+  }
+  lock.unlock();
+#ifdef __GLIBC__
+  // Its free() keeps the pages unless they are at the top of the heap.
+  if (freed > 0) malloc_trim(0);
+#endif
+}
+
+std::size_t BufferPool::FootprintOf(std::size_t size) {
+  const std::size_t capacity = SizeClass(size);
+  // Shared memory comes in whole pages, and the heap aligns each buffer.
+  const std::size_t page = getpagesize();
+  return capacity >= SharedArena::kSmallestShared ? (capacity + page - 1) / page * page
+                                                  : capacity + kAlignment;
 }
 
 }  // namespace kvstore

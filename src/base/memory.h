@@ -34,10 +34,14 @@ class MemorySource {
   virtual std::byte* Allocate(std::size_t size) = 0;
   // Asked of each buffer that comes back, from the heap too.
   virtual bool CanReuse(const Buffer& /*used*/) const { return true; }
+  // Gives the pages of an unused allocation back to the system, for good. Returns false if it
+  // cannot, and the pool then keeps it.
+  virtual bool Release(const Buffer& /*unused*/) { return false; }
 };
 
-// Reuses buffers, because copying into fresh pages is five times slower than into used ones. Keeps
-// as much as was ever out at once, for each size class. Thread-safe; buffers may outlive the pool.
+// Reuses buffers, because copying into fresh pages is five times slower than into used ones. Until
+// it is trimmed, it keeps as much as was ever out at once, for each size class. Thread-safe;
+// buffers may outlive the pool.
 class BufferPool {
  public:
   BufferPool() : BufferPool(nullptr) {}
@@ -47,6 +51,11 @@ class BufferPool {
   // Like AllocateBuffer.
   Buffer Take(std::size_t size);
   Buffer CopyOf(const Buffer& source);
+  // Frees the buffers that have not been out since the last call, or all that are not out now.
+  enum class Idle { kSinceLastTrim, kNow };
+  void Trim(Idle idle);
+  // The most memory that Take(size) uses.
+  static std::size_t FootprintOf(std::size_t size);
 
  private:
   struct Shelves;

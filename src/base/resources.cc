@@ -5,14 +5,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <fstream>
 #include <limits>
 #include <thread>
-#include <vector>
-
-#include "absl/strings/str_split.h"
-#include "base/memory.h"
 
 namespace kvstore {
 namespace {
@@ -24,35 +19,7 @@ std::uint64_t SoftLimit(int resource) {
   return getrlimit(resource, &limit) == 0 ? limit.rlim_cur : kUnlimited;
 }
 
-// A group is also bound by those above it. In a container, only the top one may be visible.
-std::uint64_t LimitOfGroup(const std::string& mount, std::filesystem::path group,
-                           const char* file) {
-  std::uint64_t least = kUnlimited;
-  for (bool top = false; !top; group = group.parent_path()) {
-    top = !group.has_relative_path();
-    std::uint64_t limit = 0;
-    if (std::ifstream(mount / group.relative_path() / file) >> limit)
-      least = std::min(least, limit);
-  }
-  return least;
-}
-
 }  // namespace
-
-std::uint64_t UsableMemory(const std::string& root) {
-  std::uint64_t least = std::min(PhysicalMemory(), AddressSpaceLimit());
-  const std::string mount = root + "/sys/fs/cgroup";
-  std::ifstream groups(root + "/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    // "NUMBER:CONTROLLERS:PATH". Version 2 names no controllers.
-    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
-    if (fields.size() < 3) continue;
-    if (fields[1].empty()) least = std::min(least, LimitOfGroup(mount, fields[2], "memory.max"));
-    if (fields[1] == "memory")
-      least = std::min(least, LimitOfGroup(mount + "/memory", fields[2], "memory.limit_in_bytes"));
-  }
-  return least;
-}
 
 std::uint64_t ResidentBytes() {
   std::uint64_t mapped_pages = 0;

@@ -8,9 +8,6 @@
 
 namespace kvstore {
 
-// The least of the machine's memory, the limits of the process's control groups, and `ulimit -v`.
-// `root` is put before the paths in /proc and /sys.
-std::uint64_t UsableMemory(const std::string& root = "");
 std::uint64_t ResidentBytes();
 // `ulimit -n`.
 std::size_t DescriptorLimit();

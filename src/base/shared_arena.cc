@@ -19,6 +19,12 @@ constexpr std::size_t kChunkBytes = std::size_t{64} << 20;
 
 std::size_t PageBytes() { return static_cast<std::size_t>(getpagesize()); }
 
+std::size_t WholePages(std::size_t size) {
+  return (size + PageBytes() - 1) / PageBytes() * PageBytes();
+}
+
+std::atomic<std::uint64_t> bytes_in_process = 0;
+
 std::byte* PageOf(std::byte* address) {
   return address - reinterpret_cast<std::uintptr_t>(address) % PageBytes();
 }
@@ -34,18 +40,33 @@ std::shared_ptr<SharedArena> SharedArena::Make() {
 
 SharedArena::~SharedArena() {
   for (const auto& [begin, chunk] : chunks_) munmap(begin, chunk.size);
+  bytes_in_process -= allocated_bytes_;
 }
 
 std::byte* SharedArena::Allocate(std::size_t size) {
   // The kernel would promise any amount.
   if (size < kSmallestShared || size > PhysicalMemory()) return nullptr;
-  size = (size + PageBytes() - 1) / PageBytes() * PageBytes();
+  size = WholePages(size);
   std::byte* memory = Reserve(size);
   // Faster than a fault for each page, which could not fail politely either. Old kernels refuse it.
   const bool usable =
       memory != nullptr && (madvise(memory, size, MADV_POPULATE_WRITE) == 0 || errno == EINVAL);
-  return usable ? memory : nullptr;
+  if (!usable) return nullptr;
+  allocated_bytes_ += size;
+  bytes_in_process += size;
+  return memory;
 }
+
+bool SharedArena::Release(const Buffer& unused) {
+  const std::size_t size = WholePages(unused.size);
+  // A peer that was only asleep may still read the file's pages under a withdrawn buffer.
+  if (IsWithdrawn(unused) || madvise(unused.data, size, MADV_REMOVE) != 0) return false;
+  allocated_bytes_ -= size;
+  bytes_in_process -= size;
+  return true;
+}
+
+std::uint64_t SharedArena::BytesInProcess() { return bytes_in_process; }
 
 std::byte* SharedArena::Reserve(std::size_t size) {
   const std::lock_guard lock(mutex_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -14,7 +15,7 @@
 namespace kvstore {
 
 // Memory that other processes of this host can read in place. It is a file with no name, which only
-// grows; a BufferPool reuses it. Thread-safe.
+// grows; a BufferPool reuses it, or has holes punched in it. Thread-safe.
 class SharedArena final : public MemorySource {
  public:
   // Below this, a copy costs less than keeping track of a reference.
@@ -31,6 +32,11 @@ class SharedArena final : public MemorySource {
 
   // Whole pages. Null for less than kSmallestShared, or if the file cannot grow.
   std::byte* Allocate(std::size_t size) override;
+  // The bytes' place in the file is never used again, since a peer's GPU may have pinned it.
+  bool Release(const Buffer& unused) override;
+  // What all arenas have allocated and not released.
+  static std::uint64_t BytesInProcess();
+
   // Where in the file the bytes are, if they are.
   std::optional<std::uint64_t> OffsetOf(const Buffer& bytes) const;
   // Takes the bytes' pages out of the file for good. They keep their contents and addresses here,
@@ -54,6 +60,7 @@ class SharedArena final : public MemorySource {
   mutable std::mutex mutex_;
   std::map<std::byte*, Chunk> chunks_;
   std::uint64_t file_bytes_ = 0;
+  std::atomic<std::uint64_t> allocated_bytes_ = 0;
   // Of the chunk that small allocations share.
   std::byte* next_ = nullptr;
   std::size_t left_ = 0;

@@ -41,7 +41,7 @@ class SystemThread final : public Host::Thread {
   std::thread thread_;
 };
 
-class Machine final : public Host {
+class SystemHost final : public Host {
  public:
   std::string Name() override { return HostName(); }
   Instant Now() override { return Clock::now(); }
@@ -56,6 +56,8 @@ class Machine final : public Host {
   }
 
   std::uint64_t ResidentBytes() override { return kvstore::ResidentBytes(); }
+  std::vector<MemoryGauge> MemoryGauges() override { return ReadMemoryGauges(); }
+  std::uint64_t Machine() override { return MachineId(); }
   int Cores() override { return UsableCores(); }
 
   std::unique_ptr<Van> MakeControlVan(const std::string& secret) override {
@@ -75,7 +77,7 @@ class Machine final : public Host {
 
 Host& ThisMachine() {
   // Never destroyed: a store may be closed while the process exits.
-  static Machine& machine = *new Machine;
+  static SystemHost& machine = *new SystemHost;
   return machine;
 }
 

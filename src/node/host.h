@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/memory_limits.h"
 #include "node/event_loop.h"
 
 namespace kvstore {
@@ -32,6 +33,9 @@ class Host {
   virtual std::uint64_t CalendarMicroseconds() = 0;
   virtual std::uint64_t Random() = 0;
   virtual std::uint64_t ResidentBytes() = 0;
+  // These two are as in base/memory_limits.h.
+  virtual std::vector<MemoryGauge> MemoryGauges() = 0;
+  virtual std::uint64_t Machine() = 0;
   virtual int Cores() = 0;
   virtual std::unique_ptr<Van> MakeControlVan(const std::string& secret) = 0;
 

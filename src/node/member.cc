@@ -46,6 +46,7 @@ absl::StatusOr<Member::Admission> Member::Join(proto::Hello hello) {
   hello_.set_role(static_cast<std::uint32_t>(config_.role));
   hello_.set_rank(config_.rank.value_or(-1));
   hello_.mutable_node()->set_host(host_.Name());
+  hello_.mutable_node()->set_machine(host_.Machine());
   hello_.mutable_node()->set_pid(getpid());
   hello_.mutable_node()->set_incarnation(incarnation_);
   hello_.mutable_node()->set_cores(host_.Cores());

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_format.h"
 #include "nlohmann/json.hpp"
+#include "protocol/memory_budget.h"
 #include "scheduler/admission.h"
 #include "scheduler/layout.h"
 
@@ -175,7 +176,7 @@ class ReportWriter {
       node["step_seconds"] = OrNull(trend.StepSeconds(observer_.now));
     }
     if (entry.role() != Role::kServer) return;
-    const std::uint64_t limit = entry.hello.node().memory();
+    const std::int64_t limit = MemoryBudget::Of(map_, entry.hello.node()).limit;
     node["memory_limit_bytes"] = limit;
     node["keys"] = vitals.keys();
     node["rounds"] = vitals.rounds();

@@ -66,7 +66,8 @@ absl::Status Server::Join(const Registry& registry) {
   hello.set_most_lanes(network.size());
   proto::Node& node = *hello.mutable_node();
   node.set_address(listening->advertised);
-  node.set_memory(config_.server_memory ? *config_.server_memory : UsableMemory());
+  for (const MemoryGauge& gauge : host_.MemoryGauges())
+    node.add_memory()->set_bytes(config_.server_memory.value_or(gauge.limit));
   for (const std::string& name : UpdaterCatalog(registry).UserUpdaterNames())
     node.add_updaters(name);
   std::vector<LaneMemory> memories;

@@ -7,6 +7,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/str_format.h"
 #include "base/status.h"
+#include "protocol/memory_budget.h"
 #include "server/request_check.h"
 
 namespace kvstore {
@@ -132,11 +133,13 @@ void ShardStore::Serve(Target target, Contribution request, Instant now) {
 absl::StatusOr<Buffer> ShardStore::Place(SessionId from, std::string_view header,
                                          std::size_t size) {
   if (size <= KeySpec::kBlockBytes) return Buffer{};
-  if (const proto::Seat& self = context_.map->server(context_.self); size > self.node().memory()) {
+  const proto::Seat& self = context_.map->server(context_.self);
+  if (const std::int64_t limit = MemoryBudget::Of(context_.map->proto(), self.node()).limit;
+      std::cmp_greater(size, limit)) {
     return Reject(from, absl::ResourceExhaustedError(absl::StrFormat(
                             "a message of %d bytes is more than the memory of %s, %d bytes. Name "
                             "fewer rows in a call, or raise KVSTORE_SERVER_MEMORY there.",
-                            size, Describe(Role::kServer, self), self.node().memory())));
+                            size, Describe(Role::kServer, self), limit)));
   }
   const PeekedRecords records(header);
   const StoredKey* key = records.size() == 1 ? directory_.Find(records[0].key) : nullptr;

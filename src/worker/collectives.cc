@@ -34,12 +34,29 @@ absl::StatusOr<proto::Meeting> Collectives::Make(const Call& call) {
   return meeting;
 }
 
+absl::Status Collectives::Leave() {
+  const absl::Status drained = engine_.SitOut(/*for_good=*/true);
+  proto::Control goodbye;
+  goodbye.mutable_goodbye();
+  const absl::StatusOr<Questions::Replies> told =
+      drained.ok() ? engine_.AskInEveryLane(goodbye) : drained;
+  engine_.Stop();
+  if (told.ok()) {
+    member_.Leave(told->asked_under);
+    return absl::OkStatus();
+  }
+  // A restarted scheduler can hear of the goodbye from one server before the others have answered.
+  const Completion& ended = *member_.ended();
+  return drained.ok() && ended.done() ? ended.status() : told.status();
+}
+
 absl::StatusOr<proto::Meeting> Collectives::MeetUntilDone(const Call& call) {
   while (true) {
     proto::Barrier barrier;
     barrier.set_kind(call.kind);
     barrier.set_tag(call.tag);
     barrier.set_step(call.step);
+    barrier.set_scratch_bytes(call.scratch_bytes);
     absl::StatusOr<proto::Meeting> meeting = Meet(barrier);
     KV_RETURN_IF_ERROR(meeting.status());
     const proto::Meeting::Result result = meeting->result();

@@ -21,6 +21,8 @@ class Collectives {
     std::int64_t step = 0;
     // Runs before held transfers go on.
     std::function<void(const proto::Outcome&)> on_done;
+    // See proto::Barrier.
+    std::uint64_t scratch_bytes = 0;
   };
 
   // The references outlive this.
@@ -28,6 +30,8 @@ class Collectives {
 
   // Returns the meeting that ended the call.
   absl::StatusOr<proto::Meeting> Make(const Call& call);
+  // Finishes this worker's transfers, and says goodbye to the servers and the scheduler.
+  absl::Status Leave();
 
   std::uint32_t epoch() const { return epoch_; }
   // The whole job's, from before this worker came too.

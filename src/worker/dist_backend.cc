@@ -358,19 +358,7 @@ absl::Status DistBackend::Close() {
   // Also while another thread has the turn, since the store is closed either way.
   const Interruption::Guard guard([this] { GiveUp("was interrupted."); });
   const Turn turn = TakeTurn();
-  const absl::Status drained = engine().SitOut(/*for_good=*/true);
-  proto::Control goodbye;
-  goodbye.mutable_goodbye();
-  const absl::StatusOr<Questions::Replies> told =
-      drained.ok() ? engine().AskInEveryLane(goodbye) : drained;
-  engine().Stop();
-  if (told.ok()) {
-    client_.member.Leave(told->asked_under);
-    return absl::OkStatus();
-  }
-  // A restarted scheduler can hear of the goodbye from one server before the others have answered.
-  const Completion& ended = *client_.member.ended();
-  return drained.ok() && ended.done() ? ended.status() : told.status();
+  return collectives_->Leave();
 }
 
 void DistBackend::GiveUp(const std::string& why) {

@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "ndarray/element.h"
 #include "protocol/control.h"
+#include "protocol/memory_budget.h"
 
 namespace kvstore {
 namespace {
@@ -38,14 +39,14 @@ absl::StatusOr<ServerMemory::Needs> ServerMemory::With(const KeySpec& key,
     needs.parked += parked;
   }
   for (const ServerId server : LiveServers(map_->proto())) {
-    const proto::Node& node = map_->server(server).node();
-    if (needs.by_server[server] <= node.memory()) continue;
+    const std::uint64_t limit = MemoryBudget::Of(map_->proto(), map_->server(server).node()).limit;
+    if (needs.by_server[server] <= limit) continue;
     return absl::ResourceExhaustedError(absl::StrFormat(
         "%s does not fit: with it, %s could need %.1f MiB for values, optimizer "
         "state, backups and %d waiting push(es) of each key, and has %.1f MiB. Add servers, or "
         "raise KVSTORE_SERVER_MEMORY there.",
         key.Label(), Describe(Role::kServer, map_->server(server)),
-        Mebibytes(needs.by_server[server]), parked_pushes_, Mebibytes(node.memory())));
+        Mebibytes(needs.by_server[server]), parked_pushes_, Mebibytes(limit)));
   }
   return needs;
 }
@@ -58,11 +59,12 @@ absl::Status ServerMemory::CheckSurvivesADeath() const {
   const std::uint64_t share = (copies * needs_.one_copy + needs_.parked) / survivors;
   for (const ServerId server : servers) {
     const proto::Seat& seat = map_->server(server);
-    if (share <= seat.node().memory()) continue;
+    const std::uint64_t limit = MemoryBudget::Of(map_->proto(), seat.node()).limit;
+    if (share <= limit) continue;
     return absl::ResourceExhaustedError(absl::StrFormat(
         "the keys fit, but leave no room for a failover: after another server's death, %s could "
         "need %.1f MiB, and has %.1f MiB. Add a server, or give them more memory.",
-        Describe(Role::kServer, seat), Mebibytes(share), Mebibytes(seat.node().memory())));
+        Describe(Role::kServer, seat), Mebibytes(share), Mebibytes(limit)));
   }
   return absl::OkStatus();
 }

@@ -28,7 +28,8 @@ proto::JobMap FirstMap(const char* store_type) {
   map.set_on_worker_death(static_cast<std::uint32_t>(WorkerPolicy::kShrink));
   map.set_primary(0, 0);
   map.set_backup(0, 1);
-  for (proto::Seat& seat : *map.mutable_servers()) seat.mutable_node()->set_memory(1 << 20);
+  for (proto::Seat& seat : *map.mutable_servers())
+    seat.mutable_node()->add_memory()->set_bytes(1 << 20);
   return map;
 }
 

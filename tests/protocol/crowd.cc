@@ -115,13 +115,15 @@ std::vector<Phase> Crowd::Run() {
   Play("start-up", at_rest);
 
   for (const Duration after : {0ms, 500ms})
-    Spread(Living(), [&](Node& node) { Beat(node); }, after);
+    Spread(
+        Living(), [&](Node& node) { Beat(node); }, after);
   Play("heartbeats, 1 s", at_rest);
 
   Spread(Living(Role::kWorker), [&](Node& node) { Meet(node, proto::Barrier::WHOLE); });
   Play("Barrier", [&] { return all_met(1); });
   Spread(Living(Role::kWorker), [&](Node& node) { Meet(node, proto::Barrier::OPEN); });
-  Spread(Living(Role::kWorker), [&](Node& node) { Meet(node, proto::Barrier::CLOSE); }, 500ms);
+  Spread(
+      Living(Role::kWorker), [&](Node& node) { Meet(node, proto::Barrier::CLOSE); }, 500ms);
   Play("Allreduce", [&] { return all_met(3) && last_meeting_.completed_calls() == 2; });
 
   PlayDeaths(Role::kServer, 1, "a server dies", "its replacement");
@@ -280,7 +282,7 @@ void Crowd::SayHello(Node& node) {
   if (node.role == Role::kServer) {
     self.set_address(absl::StrFormat("10.0.%d.%d:40000", node.rank / 256, node.rank % 256));
     self.set_shm_address(std::string(32, 'f'));
-    self.set_memory(std::uint64_t{256} << 30);
+    self.add_memory()->set_bytes(std::uint64_t{256} << 30);
   } else {
     hello.set_store_type("dist_sync");
   }

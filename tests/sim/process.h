@@ -66,6 +66,8 @@ class Process final : public Host {
   std::uint64_t CalendarMicroseconds() override { return world_.age() / 1us + 1; }
   std::uint64_t Random() override { return world_.dice().Bits(); }
   std::uint64_t ResidentBytes() override { return 0; }
+  std::vector<MemoryGauge> MemoryGauges() override { return {}; }
+  std::uint64_t Machine() override { return 0; }
   int Cores() override { return 1; }
   std::unique_ptr<Van> MakeControlVan(const std::string& secret) override;
   // Each loop gets a strand, so lanes interleave in more ways than they can on a shared thread.

@@ -4,6 +4,8 @@
 #include <new>
 #include <system_error>
 
+#include "base/address_space.h"
+
 namespace kvstore {
 namespace {
 
@@ -46,7 +48,7 @@ absl::Status CurrentExceptionStatus() {
   } catch (const Error& error) {
     return ToStatus(error);
   } catch (const std::bad_alloc&) {
-    return absl::ResourceExhaustedError("out of memory");
+    return absl::ResourceExhaustedError(MemoryRemedy().insert(0, "out of memory. "));
   } catch (const std::exception& error) {
     return absl::AbortedError(error.what());
   } catch (...) {

@@ -5,6 +5,8 @@
 #include <tuple>
 #include <utility>
 
+#include "base/address_space.h"
+#include "base/resources.h"
 #include "base/status.h"
 #include "base/time.h"
 
@@ -30,9 +32,11 @@ ThreadPool::~ThreadPool() {
 void ThreadPool::StartHelpers() {
   process_of_helpers_ = getpid();
   helpers_ = std::make_unique<std::vector<std::jthread>>();
-  // Those that do start take the others' share.
+  ConserveAddressSpace();
+  // Those that do start take the others' share. Under `ulimit -v`, their stacks leave half of the
+  // limit to the data.
   Catching([&] {
-    for (int thread = 1; thread < threads_; ++thread)
+    for (int thread = 1; thread < threads_ && HasAddressSpaceFor(AddressSpaceLimit() / 2); ++thread)
       helpers_->emplace_back([this, thread](const std::stop_token& stop) { Help(stop, thread); });
   }).IgnoreError();
 }

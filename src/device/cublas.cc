@@ -7,7 +7,7 @@ namespace kvstore {
 namespace {
 
 struct Functions {
-  SharedLibrary library{absl::StrCat("libcublas.so.", CUBLAS_VER_MAJOR)};
+  SharedLibrary library{absl::StrCat("libcublas.so.", CUBLAS_VER_MAJOR), "a part of CUDA"};
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member.
 #define KV_FIND(symbol) decltype(&::symbol) symbol = library.Find<decltype(::symbol)>(#symbol)
   KV_FIND(cublasCreate_v2);

@@ -57,7 +57,7 @@ class OnGpu {
 
  private:
   struct Contexts {
-    SharedLibrary library{"libcuda.so.1"};
+    SharedLibrary library{"libcuda.so.1", "a part of CUDA"};
     decltype(&cuCtxGetCurrent) get = library.Find<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
     decltype(&cuCtxSetCurrent) set = library.Find<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
   };

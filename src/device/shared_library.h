@@ -5,15 +5,17 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
+#include "base/address_space.h"
 #include "kvstore/error.h"
 
 namespace kvstore {
 
-// One of NVIDIA's libraries, loaded for good when first needed: a machine with no GPU has none of
-// them, and must still start. Failures throw kNotFound.
+// A library that is loaded for good when first needed. A machine with no GPU has none of NVIDIA's,
+// and must still start. Failures throw kNotFound, and name `what`.
 class SharedLibrary {
  public:
-  explicit SharedLibrary(const std::string& name) : handle_(dlopen(name.c_str(), RTLD_NOW)) {
+  SharedLibrary(const std::string& path, const char* what)
+      : what_(what), handle_(dlopen(path.c_str(), RTLD_NOW)) {
     if (handle_ == nullptr) Fail();
   }
 
@@ -25,12 +27,16 @@ class SharedLibrary {
   }
 
  private:
-  [[noreturn]] static void Fail() {
-    throw Error(ErrorCode::kNotFound,
-                absl::StrCat("cannot load a part of CUDA (", dlerror(),
-                             "). Install it, or add its folder to LD_LIBRARY_PATH."));
+  [[noreturn]] void Fail() const {
+    const std::string cause = dlerror();
+    const char* install = "Install it, or add its folder to LD_LIBRARY_PATH.";
+    // The loader gives no error number.
+    const bool unmapped = cause.find(" map ") != std::string::npos;
+    throw Error(ErrorCode::kNotFound, absl::StrCat("cannot load ", what_, " (", cause, "). ",
+                                                   unmapped ? MemoryRemedy() : install));
   }
 
+  const char* what_;
   void* handle_;
 };
 

@@ -7,13 +7,14 @@
 #include <utility>
 
 #include "base/status.h"
+#include "base/thread.h"
 
 namespace kvstore {
 
 void Watcher::When(Event event, Callback callback) {
   const std::lock_guard lock(mutex_);
+  if (!thread_.joinable() && !stopped_) thread_ = StartThread([this] { Run(); });
   arrivals_.push_back({std::move(event), std::move(callback)});
-  if (!thread_.joinable() && !stopped_) thread_ = std::thread([this] { Run(); });
   changed_.notify_one();
 }
 

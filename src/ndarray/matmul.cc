@@ -1,5 +1,3 @@
-#include <cblas.h>
-
 #include <algorithm>
 #include <limits>
 
@@ -7,6 +5,7 @@
 #include "kvstore/ops.h"
 #include "ndarray/checks.h"
 #include "ndarray/convert.h"
+#include "ndarray/openblas.h"
 #include "ndarray/work.h"
 
 namespace kvstore {
@@ -36,14 +35,6 @@ Shape ProductShape(const NDArray& a, const NDArray& b, MatMulOptions options) {
   return {a.shape()[options.transpose_a ? 1 : 0], b.shape()[options.transpose_b ? 0 : 1]};
 }
 
-template <typename T, typename Gemm>
-void MultiplyOnCpu(Gemm gemm, const MatrixProduct& p) {
-  gemm(CblasRowMajor, p.transpose_a ? CblasTrans : CblasNoTrans,
-       p.transpose_b ? CblasTrans : CblasNoTrans, p.rows, p.columns, p.depth, T{1},
-       reinterpret_cast<const T*>(p.a), p.a_row_length(), reinterpret_cast<const T*>(p.b),
-       p.b_row_length(), T{0}, reinterpret_cast<T*>(p.out), p.columns);
-}
-
 // All three are float32 or all float64, and `out` overlaps neither factor.
 void Gemm(NDArray out, const NDArray& a, const NDArray& b, MatMulOptions options) {
   // BLAS rejects a row length of 0.
@@ -60,10 +51,8 @@ void Gemm(NDArray out, const NDArray& a, const NDArray& b, MatMulOptions options
                                  .out = work.Write<std::byte>(out)};
   if (work.stream().on_gpu()) {
     TheDriver().Multiply(work.stream(), product);
-  } else if (out.dtype() == DType::kFloat32) {
-    MultiplyOnCpu<float>(cblas_sgemm, product);
   } else {
-    MultiplyOnCpu<double>(cblas_dgemm, product);
+    MultiplyOnCpu(product);
   }
 }
 
@@ -92,7 +81,7 @@ void MatMulInto(const NDArray& out, const NDArray& a, const NDArray& b, MatMulOp
 
 void SetMatMulThreads(int threads) {
   if (threads < 1) Refuse("SetMatMulThreads got ", threads, " threads. Give at least 1.");
-  openblas_set_num_threads(threads);
+  SetOpenBlasThreads(threads);
 }
 
 }  // namespace kvstore

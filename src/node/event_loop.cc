@@ -10,6 +10,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/str_format.h"
+#include "base/address_space.h"
 #include "base/status.h"
 #include "protocol/frame.h"
 
@@ -55,6 +56,7 @@ class EventLoop::VanReceiver final : public Van::Receiver {
   }
 
   void OnLost(Van::Connection connection, std::string_view reason) override {
+    if (IsOutOfMemory(reason)) loop_.NoteOutOfMemory(reason);
     loop_.Forget({van_, connection});
     handler_.OnLost({van_, connection}, absl::UnavailableError(std::string(reason)), loop_.Now());
   }
@@ -219,6 +221,20 @@ absl::Status EventLoop::Dispatch(Handler& handler, Peer from, Message message, I
     request.mapped()(std::move(control));
   }
   return absl::OkStatus();
+}
+
+// A van drops the connection of a message that it has no memory for. The peer then connects and
+// sends it again, and neither would ever learn why they get nowhere.
+void EventLoop::NoteOutOfMemory(std::string_view reason) {
+  constexpr int kMostShortages = 3;
+  if (const Instant now = Now();
+      shortages_ == 0 || now - first_shortage_ > std::chrono::minutes(1)) {
+    shortages_ = 0;
+    first_shortage_ = now;
+  }
+  const std::string message = "cannot receive a message: " + std::string(reason);
+  if (++shortages_ == kMostShortages) throw Error(ErrorCode::kResourceExhausted, message);
+  LOG(WARNING) << message;
 }
 
 void EventLoop::Forget(Peer peer) {

@@ -113,6 +113,7 @@ class EventLoop {
   static void Rest(std::span<const Task> tasks);
   absl::Status Dispatch(Handler& handler, Peer from, Message message, Instant now);
   void Forget(Peer peer);
+  void NoteOutOfMemory(std::string_view reason);
 
   std::function<Instant()> clock_;
   Duration spin_;
@@ -130,6 +131,9 @@ class EventLoop {
   std::uint64_t last_request_id_ = 0;
   std::map<std::pair<Peer, std::uint64_t>, ReplyCallback> requests_;
   std::map<Peer, std::vector<Message>> held_;
+  // Connections that were lost for want of memory, since the first of them.
+  int shortages_ = 0;
+  Instant first_shortage_;
   RareLog dropped_{"dropped a message"};
   std::uint64_t sent_bytes_ = 0;
   std::uint64_t received_bytes_ = 0;

@@ -7,6 +7,7 @@
 
 #include "base/endpoint.h"
 #include "base/resources.h"
+#include "base/thread.h"
 #include "van/catalog.h"
 
 namespace kvstore {
@@ -17,7 +18,7 @@ class SystemThread final : public Host::Thread {
   explicit SystemThread(std::function<void()> work) {
     std::promise<void> ending;
     ended_ = ending.get_future();
-    thread_ = std::thread([work = std::move(work), ending = std::move(ending)]() mutable {
+    thread_ = StartThread([work = std::move(work), ending = std::move(ending)]() mutable {
       work();
       ending.set_value();
     });

@@ -76,9 +76,9 @@ Lane::Threads Lane::Start(const std::vector<Lane*>& lanes,
     if (started.ok()) continue;
     for (const EventLoop::Task& task : loops) {
       task.loop->Shut();
-      task.done(absl::ResourceExhaustedError(absl::StrFormat(
-          "cannot start a thread (%s). Raise ulimit -u, or lower KVSTORE_%s_THREADS.",
-          started.message(), node.self.role == Role::kServer ? "SERVER" : "WORKER")));
+      task.done(absl::ResourceExhaustedError(
+          absl::StrFormat("%s Or lower KVSTORE_%s_THREADS.", started.message(),
+                          node.self.role == Role::kServer ? "SERVER" : "WORKER")));
     }
   }
   return threads;

@@ -63,8 +63,10 @@ absl::StatusOr<Listening> Listen(Van& van, const Config& config) {
   KV_RETURN_IF_ERROR(host.status());
 
   Listening listening;
-  const absl::Status status =
-      Catching([&] { listening.bound = van.Listen(Endpoint{*host, config.bind.port}.ToString()); });
+  const absl::Status status = Catching([&] {
+    listening.bound = van.Listen(Endpoint{*host, config.bind.port}.ToString());
+  });
+  if (absl::IsResourceExhausted(status)) return status;
   if (!status.ok()) {
     return absl::Status(status.code(),
                         absl::StrFormat("%s The %s's address comes from %s.", status.message(),

@@ -1,3 +1,5 @@
+#include <new>
+
 #include "base/completion.h"
 #include "base/config.h"
 #include "base/status.h"
@@ -12,8 +14,12 @@ bool RunServiceRole(const Registry& registry, const Options& config) {
   if (role == Role::kWorker) return false;
   ThrowIfError(CheckMayBlock());
   const Config parsed = ValueOrThrow(ReadConfig(config));
-  ThrowIfError(role == Role::kScheduler ? RunScheduler(parsed, ThisMachine())
-                                        : RunServer(parsed, registry, ThisMachine()));
+  try {
+    ThrowIfError(role == Role::kScheduler ? RunScheduler(parsed, ThisMachine())
+                                          : RunServer(parsed, registry, ThisMachine()));
+  } catch (const std::bad_alloc&) {
+    ThrowIfError(CurrentExceptionStatus());
+  }
   return true;
 }
 

@@ -7,7 +7,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "base/close_on_fork.h"
 #include "base/status.h"
+#include "base/thread.h"
 #include "status/metrics.h"
 #include "van/address.h"
 #include "van/tcp_socket.h"
@@ -74,10 +76,12 @@ absl::StatusOr<std::unique_ptr<StatusPage>> StatusPage::Open(const Endpoint& add
   std::optional<TcpSocket> socket;
   const absl::Status bound = Catching([&] { socket = TcpSocket::Listen({*host, address.port}); });
   if (!bound.ok()) return refuse(bound);
+  KV_RETURN_IF_ERROR(Catching(&RequireRoomForThread));
 
   std::unique_ptr<StatusPage> page(new StatusPage(socket->LocalAddress(), std::move(source)));
   // The daemon closes its own.
   if (const int listener = fcntl(socket->fd(), F_DUPFD_CLOEXEC, 0); listener >= 0) {
+    CloseOnFork(listener);
     page->daemon_ = MHD_start_daemon(MHD_USE_EPOLL_INTERNAL_THREAD | MHD_USE_ITC, 0, nullptr,
                                      nullptr, &OnRequest, page.get(), MHD_OPTION_LISTEN_SOCKET,
                                      listener, MHD_OPTION_CONNECTION_LIMIT, kMostConnections,

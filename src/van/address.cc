@@ -5,11 +5,10 @@
 
 #include <cerrno>
 #include <mutex>
-#include <system_error>
-#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "base/thread.h"
 #include "van/poller.h"
 
 namespace kvstore {
@@ -62,18 +61,12 @@ struct NameLookup::State {
 };
 
 NameLookup::NameLookup(const std::string& name) : state_(std::make_shared<State>()) {
-  try {
-    std::thread([state = state_, name] {
-      absl::StatusOr<std::string> result = ResolveHost(name);
-      const std::lock_guard lock(state->mutex);
-      state->result = std::move(result);
-      eventfd_write(state->done.get(), 1);
-    }).detach();
-  } catch (const std::system_error& error) {
-    throw Error(ErrorCode::kResourceExhausted,
-                absl::StrCat("cannot start a thread to resolve '", name, "': ", error.what(),
-                             ". Raise the limit on threads (ulimit -u)."));
-  }
+  StartThread([state = state_, name] {
+    absl::StatusOr<std::string> result = ResolveHost(name);
+    const std::lock_guard lock(state->mutex);
+    state->result = std::move(result);
+    eventfd_write(state->done.get(), 1);
+  }).detach();
 }
 
 int NameLookup::fd() const { return state_->done.get(); }

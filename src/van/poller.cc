@@ -9,6 +9,7 @@
 
 #include "absl/base/dynamic_annotations.h"
 #include "absl/strings/str_cat.h"
+#include "base/address_space.h"
 #include "base/status.h"
 #include "glog/logging.h"
 
@@ -23,9 +24,10 @@ UniqueFd AdoptOrThrow(int fd, const char* what) {
 }
 
 void ThrowExhausted(const char* action, int error_number) {
+  const std::string remedy =
+      error_number == ENOMEM ? MemoryRemedy() : "Raise the limit on open files (ulimit -n).";
   throw Error(ErrorCode::kResourceExhausted,
-              absl::StrCat("cannot ", action, ": ", ErrnoText(error_number),
-                           ". Raise the limit on open files (ulimit -n), or free some memory."));
+              absl::StrCat("cannot ", action, ": ", ErrnoText(error_number), ". ", remedy));
 }
 
 Poller::Watch::Watch(Poller& poller, int fd, Tag tag) : epoll_(poller.fd()), fd_(fd), tag_(tag) {

@@ -1,8 +1,8 @@
 #include "van/shm_arenas.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -14,6 +14,7 @@
 #include "base/status.h"
 #include "van/incoming_body.h"
 #include "van/poller.h"
+#include "van/shm_mapping.h"
 
 namespace kvstore {
 namespace {
@@ -76,7 +77,7 @@ struct ArenaView::Windows {
   std::map<std::uint64_t, std::shared_ptr<HostRegion>> mapped;
 };
 
-Buffer ArenaView::At(std::uint64_t offset, std::size_t size) {
+std::optional<Buffer> ArenaView::At(std::uint64_t offset, std::size_t size) {
   if (!windows_) windows_ = {new Windows{socket_->TakeLaterFile()}, Windows::Delete};
   if (!CanBeLent(offset, size) || !windows_->Has(offset, size)) {
     throw Error(ErrorCode::kUnavailable,
@@ -86,16 +87,25 @@ Buffer ArenaView::At(std::uint64_t offset, std::size_t size) {
   const std::uint64_t begin = offset - offset % kWindowBytes;
   auto window = windows_->mapped.find(begin);
   if (window == windows_->mapped.end()) {
-    void* mapped = mmap(nullptr, kWindowBytes, PROT_READ, MAP_SHARED, windows_->file.get(),
-                        static_cast<off_t>(begin));
-    if (mapped == MAP_FAILED) ThrowExhausted("map a peer's memory", errno);
-    auto region = HostRegion::Declare({static_cast<std::byte*>(mapped), kWindowBytes, false},
-                                      {mapped, [](void* gone) { munmap(gone, kWindowBytes); }});
+    const std::shared_ptr<void> mapping = MapArenaWindow(windows_->file.get(), begin, kWindowBytes);
+    if (!mapping) return std::nullopt;
+    auto region =
+        HostRegion::Declare({static_cast<std::byte*>(mapping.get()), kWindowBytes, false}, mapping);
     window = windows_->mapped.emplace(begin, std::move(region)).first;
   }
   HostRegion& region = *window->second;
   region.backed_bytes = std::min<std::uint64_t>(kWindowBytes, windows_->file_bytes - begin);
-  return {region.layout.begin + (offset - begin), size, windows_};
+  return Buffer{region.layout.begin + (offset - begin), size, windows_};
+}
+
+void ArenaView::Read(std::uint64_t offset, const Buffer& target) const {
+  for (std::size_t done = 0; done < target.size;) {
+    const ssize_t count =
+        TEMP_FAILURE_RETRY(pread(windows_->file.get(), target.data + done, target.size - done,
+                                 static_cast<off_t>(offset + done)));
+    if (count <= 0) ThrowExhausted("read a peer's memory", errno);
+    done += count;
+  }
 }
 
 }  // namespace kvstore

@@ -51,8 +51,11 @@ class ArenaView {
  public:
   explicit ArenaView(std::shared_ptr<ShmSocket> socket) : socket_(std::move(socket)) {}
 
-  // Not writable. The owner keeps the mapping. Throws Error if the arena has no such bytes.
-  Buffer At(std::uint64_t offset, std::size_t size);
+  // Not writable. The owner keeps the mapping. Nothing if there is no room to map the bytes, which
+  // Read can then copy. Throws Error if the arena has no such bytes.
+  std::optional<Buffer> At(std::uint64_t offset, std::size_t size);
+  // Fills `target` with bytes for which At has not thrown. Throws Error.
+  void Read(std::uint64_t offset, const Buffer& target) const;
 
  private:
   struct Windows;

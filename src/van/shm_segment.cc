@@ -6,9 +6,11 @@
 
 #include <cerrno>
 
+#include "base/close_on_fork.h"
 #include "base/host_region.h"
 #include "kvstore/error.h"
 #include "van/poller.h"
+#include "van/shm_mapping.h"
 
 namespace kvstore {
 namespace {
@@ -16,19 +18,10 @@ namespace {
 constexpr std::size_t kControlBytes = ShmSegment::kControlBytes;
 static_assert(sizeof(RingControl) <= kControlBytes && kRingBytes % kControlBytes == 0);
 
-std::byte* MapOrThrow(void* at, std::size_t size, int flags, int file, std::size_t offset) {
-  void* mapped = mmap(at, size, PROT_READ | PROT_WRITE, flags, file, static_cast<off_t>(offset));
-  if (mapped == MAP_FAILED) ThrowExhausted("map shared memory", errno);
-  return static_cast<std::byte*>(mapped);
-}
-
 RingMemory MapRing(int file, std::size_t offset) {
-  constexpr std::size_t kSpan = kControlBytes + 2 * kRingBytes;
-  // The first mapping is too long, to reserve the addresses that the second then takes over.
-  std::byte* base = MapOrThrow(nullptr, kSpan, MAP_SHARED, file, offset);
-  std::shared_ptr<void> owner(base, [](void* mapped) { munmap(mapped, kSpan); });
+  std::shared_ptr<void> owner = MapRingMemory(file, offset, kControlBytes, kRingBytes);
+  auto* base = static_cast<std::byte*>(owner.get());
   std::byte* data = base + kControlBytes;
-  MapOrThrow(data + kRingBytes, kRingBytes, MAP_SHARED | MAP_FIXED, file, offset + kControlBytes);
   return {reinterpret_cast<RingControl*>(base), data,
           HostRegion::Declare({data, kRingBytes, /*writable=*/true, /*mirrored=*/true},
                               std::move(owner))};
@@ -39,6 +32,7 @@ RingMemory MapRing(int file, std::size_t offset) {
 UniqueFd ShmSegment::CreateFile() {
   UniqueFd file =
       AdoptOrThrow(memfd_create("kvstore", MFD_CLOEXEC | MFD_ALLOW_SEALING), "shared memory");
+  CloseOnFork(file.get());
   if (TEMP_FAILURE_RETRY(ftruncate(file.get(), kFileBytes)) != 0 ||
       fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     ThrowExhausted("size shared memory", errno);

@@ -12,6 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/close_on_fork.h"
 #include "base/status.h"
 #include "van/poller.h"
 
@@ -25,7 +26,9 @@ constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 constexpr int kBacklog = 65535;  // The kernel lowers it to its own limit.
 
 UniqueFd OpenSocket() {
-  return AdoptOrThrow(socket(AF_UNIX, SOCK_STREAM | kSocketFlags, 0), "a Unix socket");
+  UniqueFd opened = AdoptOrThrow(socket(AF_UNIX, SOCK_STREAM | kSocketFlags, 0), "a Unix socket");
+  CloseOnFork(opened.get());
+  return opened;
 }
 
 class AbstractAddress {
@@ -64,7 +67,9 @@ struct FileEnvelope {
         rights->cmsg_len == CMSG_LEN(sizeof(received))) {
       std::memcpy(&received, CMSG_DATA(rights), sizeof(received));
     }
-    return UniqueFd(received);
+    UniqueFd file(received);
+    CloseOnFork(received);
+    return file;
   }
 };
 
@@ -177,6 +182,7 @@ std::shared_ptr<ShmSocket> ShmListener::Accept() {
     spare_ = UniqueFd(socket(AF_UNIX, SOCK_STREAM | kSocketFlags, 0));
   }
   if (!peer.valid() || !IsSameUser(peer.get())) return nullptr;
+  CloseOnFork(peer.get());
   return std::make_shared<ShmSocket>(std::move(peer));
 }
 

@@ -123,12 +123,15 @@ ShmReceiver::Progress ShmReceiver::ReceiveWhole(const ShmLayout& layout,
   Message message;
   message.header.assign(reinterpret_cast<char*>(unread.data()) + sizeof(layout),
                         layout.header_size);
-  Buffer body = {unread.data() + layout.body_offset(), layout.body_size};
+  std::optional<Buffer> found = Buffer{unread.data() + layout.body_offset(), layout.body_size};
   if (layout.lent()) {
-    const absl::Status found = Catching([&] { body = arena_.At(layout.arena_offset, body.size); });
-    if (!found.ok()) return {.failure = std::string(found.message())};
+    const absl::Status valid =
+        Catching([&] { found = arena_.At(layout.arena_offset, layout.body_size); });
+    if (!valid.ok()) return {.failure = std::string(valid.message())};
   }
-  if (body.size > 0) message.body = AskPlace(place, message.header, body.size);
+  if (layout.body_size > 0) message.body = AskPlace(place, message.header, layout.body_size);
+  if (!found) return ReadFromArena(layout, std::move(message));
+  Buffer& body = *found;
   if (message.body.size == body.size) {
     CopyToColdMemory(message.body.data, body.data, body.size);
     ring_.Consume(layout.total());
@@ -136,6 +139,16 @@ ShmReceiver::Progress ShmReceiver::ReceiveWhole(const ShmLayout& layout,
     message.body = {body.data, body.size, ring_.Lend(layout.total(), std::move(body.owner))};
   }
   return {.bytes = layout.body_offset() + body.size, .message = std::move(message)};
+}
+
+ShmReceiver::Progress ShmReceiver::ReadFromArena(const ShmLayout& layout, Message message) {
+  const absl::Status read = Catching([&] {
+    if (message.body.size != layout.body_size) message.body = pool_.Take(layout.body_size);
+    arena_.Read(layout.arena_offset, message.body);
+  });
+  if (!read.ok()) return {.failure = std::string(read.message())};
+  ring_.Consume(layout.total());
+  return {.bytes = layout.body_offset() + layout.body_size, .message = std::move(message)};
 }
 
 ShmReceiver::Progress ShmReceiver::ReceivePiece(std::span<std::byte> unread, Placer place) {

@@ -98,6 +98,7 @@ class ShmReceiver {
   };
 
   Progress ReceiveWhole(const ShmLayout& layout, std::span<std::byte> unread, Placer place);
+  Progress ReadFromArena(const ShmLayout& layout, Message message);
   Progress ReceivePiece(std::span<std::byte> unread, Placer place);
 
   RingReader ring_;

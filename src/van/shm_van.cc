@@ -64,9 +64,10 @@ class ShmVan final : public Van {
     ShmLink& link = AddLink();
     link.shown = true;
     try {
-      Attach(link, ShmSocket::Connect(OfThisLane(address)));
+      // First, since a peer that is called and then gets no rings cannot tell why.
       const UniqueFd file = ShmSegment::CreateFile();
       ShmSegment segment = ShmSegment::Map(file.get());
+      Attach(link, ShmSocket::Connect(OfThisLane(address)));
       link.socket->SendFile(file.get());
       OpenRings(link, std::move(segment.to_listener), std::move(segment.to_dialer));
     } catch (const Error& error) {
@@ -197,7 +198,7 @@ class ShmVan final : public Van {
 
   // The receiver has not seen the connection and the peer learns no cause, so only the log has it.
   void TurnAway(ShmLink& link, const Error& cause) {
-    LOG(WARNING) << "Refused a shared-memory connection: " << cause.what();
+    LOG(WARNING) << "A peer on this host must use the network van: " << cause.what();
     Forget(link);
   }
 

@@ -5,11 +5,10 @@
 #include <sys/socket.h>
 
 #include <cerrno>
-#include <system_error>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "base/thread.h"
 #include "van/address.h"
 
 namespace kvstore {
@@ -62,13 +61,7 @@ TcpListener::TcpListener(const std::string& address, const std::shared_ptr<Calle
       stop_watch_(poller_, stop_event_.get(), stop_event_.get()),
       spare_(MakeEvent()),
       lanes_{first_lane} {
-  try {
-    thread_ = std::thread([this] { Run(); });
-  } catch (const std::system_error& error) {
-    throw Error(ErrorCode::kResourceExhausted,
-                absl::StrCat("cannot start a thread to listen at ", address_, ": ", error.what(),
-                             ". Raise the limit on threads (ulimit -u)."));
-  }
+  thread_ = StartThread([this] { Run(); });
 }
 
 TcpListener::~TcpListener() {

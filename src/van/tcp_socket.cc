@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "base/close_on_fork.h"
 #include "base/status.h"
 #include "van/dialing.h"
 
@@ -39,7 +40,7 @@ std::optional<Endpoint> AddressFrom(int (*query)(int, sockaddr*, socklen_t*), in
   socklen_t size = sizeof(storage);
   std::array<char, NI_MAXHOST> host;
   std::array<char, NI_MAXSERV> port;
-  if (query(socket, address, &size) != 0 ||
+  if (query(socket, address, &size) != 0 || storage.ss_family == AF_UNIX ||
       getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
                   NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
     return {};
@@ -69,6 +70,12 @@ TcpSocket::Moved Outcome(ssize_t result) {
 
 }  // namespace
 
+std::optional<Endpoint> LocalAddressOf(int socket) { return AddressFrom(&getsockname, socket); }
+
+std::optional<Endpoint> PeerAddressOf(int socket) { return AddressFrom(&getpeername, socket); }
+
+TcpSocket::TcpSocket(UniqueFd socket) : socket_(std::move(socket)) { CloseOnFork(fd()); }
+
 TcpSocket TcpSocket::Listen(const Endpoint& address) {
   const SocketAddress local = ToSocketAddress(address);
   TcpSocket socket = Open(local);
@@ -95,11 +102,9 @@ TcpSocket TcpSocket::Dial(const Endpoint& address) {
   return socket;
 }
 
-Endpoint TcpSocket::LocalAddress() const {
-  return AddressFrom(&getsockname, fd()).value_or(Endpoint{});
-}
+Endpoint TcpSocket::LocalAddress() const { return LocalAddressOf(fd()).value_or(Endpoint{}); }
 
-std::optional<Endpoint> TcpSocket::PeerAddress() const { return AddressFrom(&getpeername, fd()); }
+std::optional<Endpoint> TcpSocket::PeerAddress() const { return PeerAddressOf(fd()); }
 
 void TcpSocket::Tune() {
   SetOption(fd(), IPPROTO_TCP, TCP_NODELAY, 1);

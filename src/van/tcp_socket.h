@@ -11,6 +11,10 @@
 
 namespace kvstore {
 
+// Numeric. Nothing unless the descriptor is a socket with such an address.
+std::optional<Endpoint> LocalAddressOf(int socket);
+std::optional<Endpoint> PeerAddressOf(int socket);
+
 // A TCP socket. No call blocks.
 class TcpSocket {
  public:
@@ -25,7 +29,8 @@ class TcpSocket {
   static TcpSocket Listen(const Endpoint& address);
   static TcpSocket Dial(const Endpoint& address);
 
-  explicit TcpSocket(UniqueFd socket) : socket_(std::move(socket)) {}
+  // A forked child does not get it.
+  explicit TcpSocket(UniqueFd socket);
 
   int fd() const { return socket_.get(); }
   Endpoint LocalAddress() const;

@@ -1,9 +1,9 @@
 #include "van/zmq_curve.h"
 
 #include <array>
-#include <system_error>
 #include <utility>
 
+#include "base/thread.h"
 #include "van/zmq_socket.h"
 
 namespace kvstore {
@@ -65,7 +65,7 @@ Doorkeeper::Doorkeeper(zmq::context_t& context, const Key256& admitted) : contex
     zmq::socket_t socket(context, zmq::socket_type::rep);
     socket.set(zmq::sockopt::linger, 0);
     Uninterrupted([&] { socket.bind("inproc://zeromq.zap.01"); });
-    thread_ = std::thread([socket = std::move(socket), admitted]() mutable {
+    thread_ = StartThread([socket = std::move(socket), admitted]() mutable {
       try {
         while (true) AnswerRequest(socket, admitted);
       } catch (const zmq::error_t& error) {
@@ -75,8 +75,6 @@ Doorkeeper::Doorkeeper(zmq::context_t& context, const Key256& admitted) : contex
     });
   } catch (const zmq::error_t& error) {
     ThrowExhausted("create a ZeroMQ socket", error.num());
-  } catch (const std::system_error& error) {
-    ThrowExhausted("start a thread", error.code().value());
   }
 }
 

@@ -4,7 +4,9 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
+#include "base/close_on_fork.h"
 #include "kvstore/error.h"
+#include "van/tcp_socket.h"
 
 namespace kvstore {
 namespace {
@@ -14,6 +16,9 @@ constexpr int kConnectTimeoutMs = std::chrono::milliseconds(kConnectTimeout).cou
 // With reconnection switched off outright, libzmq discards a lost peer's unread messages, and is
 // silent about some failures. So it is put off for days, and the owner closes the socket first.
 constexpr int kNeverMs = 1 << 29;
+
+// These tell of libzmq's own TCP sockets.
+constexpr int kOpeningEvents = ZMQ_EVENT_CONNECTED | ZMQ_EVENT_LISTENING | ZMQ_EVENT_ACCEPTED;
 
 // What CURVE adds to a frame.
 constexpr std::int64_t kCurveOverhead = 33;
@@ -55,7 +60,8 @@ ZmqSocket::ZmqSocket(zmq::context_t& context, zmq::socket_type type, int events,
     data.set(zmq::sockopt::zap_domain, "kvstore");
     const std::string endpoint = absl::StrCat("inproc://monitor-", tag);
     Uninterrupted([&] {
-      if (zmq_socket_monitor(sockets_.data.handle(), endpoint.c_str(), events) != 0) {
+      if (zmq_socket_monitor(sockets_.data.handle(), endpoint.c_str(), events | kOpeningEvents) !=
+          0) {
         throw zmq::error_t();
       }
     });
@@ -79,11 +85,12 @@ int ZmqSocket::Bind(const Endpoint& address, const std::optional<CurveKeys>& key
     ThrowCannotListen(address, error.num());
   }
   const std::string bound = socket.get(zmq::sockopt::last_endpoint);
-  return std::stoi(bound.substr(bound.rfind(':') + 1));
+  return port_ = std::stoi(bound.substr(bound.rfind(':') + 1));
 }
 
 void ZmqSocket::Connect(const Endpoint& address, const std::optional<CurveKeys>& keys) {
   zmq::socket_t& socket = sockets_.data;
+  port_ = address.port;
   // TCP can connect a socket to itself if nothing listens on the port, which then lingers for a
   // minute. Given a source, libzmq sets SO_REUSEADDR, so the real listener can still bind it.
   const char* any_source = IsIpv6(address) ? "[::]:0;" : "0.0.0.0:0;";
@@ -126,14 +133,26 @@ bool ZmqSocket::SendTo(const std::string& routing_id, Frames frames) {
 std::optional<Frames> ZmqSocket::Receive() { return ReceiveFrom(sockets_.data); }
 
 std::optional<ZmqSocket::Event> ZmqSocket::NextEvent() {
-  const std::optional<Frames> frames = ReceiveFrom(sockets_.monitor);
-  if (!frames) return {};
-  std::uint16_t type = 0;
-  std::int32_t value = 0;
-  const char* bytes = frames->front().data<char>();
-  std::memcpy(&type, bytes, sizeof(type));
-  std::memcpy(&value, bytes + sizeof(type), sizeof(value));
-  return Event{.type = type, .fd = value};
+  while (const std::optional<Frames> frames = ReceiveFrom(sockets_.monitor)) {
+    std::uint16_t type = 0;
+    std::int32_t value = 0;
+    const char* bytes = frames->front().data<char>();
+    std::memcpy(&type, bytes, sizeof(type));
+    std::memcpy(&value, bytes + sizeof(type), sizeof(value));
+    const Event event = {.type = type, .fd = value};
+    if ((type & kOpeningEvents) == 0) return event;
+    KeepFromChildren(event);
+  }
+  return {};
+}
+
+void ZmqSocket::KeepFromChildren(const Event& opening) const {
+  CloseOnForkIf(opening.fd, [&] {
+    const std::optional<Endpoint> listener = opening.type == ZMQ_EVENT_CONNECTED
+                                                 ? PeerAddressOf(opening.fd)
+                                                 : LocalAddressOf(opening.fd);
+    return listener && listener->port == port_;
+  });
 }
 
 }  // namespace kvstore

@@ -67,6 +67,7 @@ class ZmqSocket {
 
  private:
   bool SendFrame(zmq::message_t& frame, bool more);
+  void KeepFromChildren(const Event& opening) const;
 
   // Stops the monitor before it closes: libzmq's thread would wait for ever to tell it more.
   struct Sockets {
@@ -76,6 +77,8 @@ class ZmqSocket {
   };
 
   Sockets sockets_;
+  // The one that it listens at, or has dialled.
+  int port_ = 0;
   std::optional<Poller::Watch> monitor_watch_;
   std::optional<Poller::Watch> data_watch_;
 };

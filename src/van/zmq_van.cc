@@ -1,3 +1,4 @@
+#include <cerrno>
 #include <cstdlib>
 #include <memory>
 #include <mutex>
@@ -7,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "base/status.h"
+#include "base/thread.h"
 #include "glog/logging.h"
 #include "van/catalog.h"
 #include "van/zmq_dialer.h"
@@ -40,12 +42,23 @@ class Context : public zmq::context_t {
   Context& operator=(const Context&) = delete;
 
  private:
+  // libzmq aborts if it cannot start its two threads. Theirs then reuse the stacks of these.
+  static void RequireTwoThreads() {
+    std::thread first = StartThread([] {});
+    const absl::Status second = Catching([] { StartThread([] {}).join(); });
+    first.join();
+    ThrowIfError(second);
+  }
+
   static zmq::context_t Make() {
     const std::lock_guard lock(mutex_);
+    RequireTwoThreads();
     try {
       zmq::context_t context;
       // With its monitor, a connection takes three.
       context.set(zmq::ctxopt::max_sockets, context.get(zmq::ctxopt::socket_limit));
+      // Asking for a socket, even of no type, starts the threads while the room is still there.
+      if (zmq_socket(context.handle(), -1) == nullptr && errno != EINVAL) throw zmq::error_t();
       return context;
     } catch (const zmq::error_t& error) {
       ThrowExhausted("start ZeroMQ", error.num());

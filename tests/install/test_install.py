@@ -104,6 +104,11 @@ def test_the_library_starts_without_any_part_of_cuda(library):
     assert not re.search(r"libcu|libnv", needed)
 
 
+def test_openblas_is_left_to_a_module_beside_the_library(library):
+    assert "blas" not in run("readelf", "--dynamic", library)
+    assert "libopenblas" in run("readelf", "--dynamic", library.parent / "libkvstore_blas.so")
+
+
 def test_the_library_defines_the_c_functions_that_the_header_declares(prefix, library):
     header = (prefix / "include" / "kvstore" / "c_api.h").read_text()
     listing = run("nm", "--dynamic", "--defined-only", library)

@@ -1,5 +1,8 @@
-add_executable(scenario scenario.cc)
-set_target_properties(scenario PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
-target_link_libraries(scenario PRIVATE kvstore::kvstore)
+foreach(program IN ITEMS limited scenario)
+  add_executable(${program} ${program}.cc)
+  set_target_properties(${program} PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+  target_link_libraries(${program} PRIVATE kvstore::kvstore)
+endforeach()
 
 add_subdirectory(survivor)

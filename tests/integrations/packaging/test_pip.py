@@ -78,7 +78,8 @@ def test_an_installation_trains_from_another_folder(source, request, run, tmp_pa
         "import kvstore, importlib.metadata as m; print(m.version('libkvstore'), *kvstore.__path__)"
     )
     version, package = run(python, "-c", script, **elsewhere).stdout.strip().split(" ", 1)
-    assert version in run(kvstored, "--version").stdout
+    # NumPy cannot be imported in so little.
+    assert version in run("prlimit", f"--as={64 << 20}", kvstored, "--version").stdout
     loaded = libraries_of(run, next(Path(package).glob("_core*.so")))
     assert any(path.is_relative_to(environment) and "libkvstore" in path.name for path in loaded)
 
@@ -93,7 +94,9 @@ def test_the_wheel_carries_its_native_libraries(wheel, unpacked_wheel, run):
     assert "manylinux" in wheel.name
     package = unpacked_wheel / "kvstore"
     programs = [package / "bin" / name for name in ("kvbench", "kvctl", "kvstored")]
-    for binary in [*programs, *package.glob("_core*.so"), *package.glob("lib/*.so.*")]:
+    blas = package / "lib" / "libkvstore_blas.so"
+    assert any("openblas" in path.name for path in libraries_of(run, blas))
+    for binary in [*programs, *package.glob("_core*.so"), *package.glob("lib/*.so.*"), blas]:
         outside = [p for p in libraries_of(run, binary) if not p.is_relative_to(unpacked_wheel)]
         assert [path for path in outside if not HOSTS_OWN.match(path.name)] == [], binary
 

@@ -13,7 +13,8 @@
 namespace ps {
 
 // Pushes to and pulls from the KVServers of its `app_id`. Each call contacts the servers that own
-// one of its keys, and returns at once with a timestamp for Wait.
+// one of its keys, and returns a timestamp for Wait. It first blocks while one of those servers has
+// yet to handle KVSTORE_QUEUE_BYTES (16 MiB) of this app's requests.
 //
 // An empty output is resized, and any other must fit exactly. Outputs are written when every server
 // has responded, so one may be the array that was pushed. Then the callback runs.

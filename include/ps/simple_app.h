@@ -41,7 +41,8 @@ class SimpleApp {
   SimpleApp(const SimpleApp&) = delete;
   SimpleApp& operator=(const SimpleApp&) = delete;
 
-  // Sends to a node, or to each node of a group, this one included. Returns a timestamp at once.
+  // Sends to a node, or to each node of a group, this one included. Returns a timestamp, and blocks
+  // only as a KVWorker's calls do.
   virtual int Request(int head, const std::string& body, int recipients) {
     std::vector<shim::Packet> requests;
     shim::Packet request = Pack(head, body);

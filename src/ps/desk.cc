@@ -13,7 +13,7 @@ namespace {
 // A timestamp is the low bits of a request's number.
 constexpr std::uint64_t kTimestampMask = std::numeric_limits<int>::max();
 
-thread_local const Desk* this_threads_desk = nullptr;
+thread_local Desk* this_threads_desk = nullptr;
 
 }  // namespace
 
@@ -33,6 +33,14 @@ const char* NameOf(Packet::Kind kind) {
       break;
   }
   return "Request";
+}
+
+Desk::Waiting::Waiting() {
+  if (this_threads_desk != nullptr) this_threads_desk->waiting_ = true;
+}
+
+Desk::Waiting::~Waiting() {
+  if (this_threads_desk != nullptr) this_threads_desk->waiting_ = false;
 }
 
 std::shared_ptr<Desk> Desk::Make(Address address, std::uint64_t first_number, Reporter report) {
@@ -60,12 +68,12 @@ std::shared_ptr<const Handler> Desk::SetHandler(Event event, Handler handler) {
   return std::exchange(handlers_[event], std::move(shared));
 }
 
-bool Desk::TakeRequest(const Packet& request) {
+bool Desk::TakeRequest(const Packet& request, const Receipt& receipt) {
   const std::lock_guard lock(mutex_);
   const auto handler = handlers_.find(request.kind == Packet::Kind::kSimple ? Event::kSimpleRequest
                                                                             : Event::kKVRequest);
   if (handler == handlers_.end()) return false;
-  Enqueue(request.priority, {handler->second, request});
+  Enqueue(request.priority, {handler->second, request, receipt});
   return true;
 }
 
@@ -131,6 +139,7 @@ absl::Status Desk::Wait(int timestamp) {
     found->second.waited_for = true;
     awaited_.insert(*number);
   }
+  const Waiting waiting;
   return done->Wait();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -34,6 +35,9 @@ struct Address {
   auto operator<=>(const Address&) const = default;
 };
 
+// Kept until a request has been handled or dropped. Its sender then gets credit.
+using Receipt = std::shared_ptr<const void>;
+
 // "Push", for messages.
 const char* NameOf(Packet::Kind kind);
 
@@ -50,6 +54,15 @@ class Desk {
     int wire_timestamp;
   };
 
+  // While this lives, the calling thread's desk, if it has one, waits for another app.
+  class Waiting {
+   public:
+    Waiting();
+    ~Waiting();
+    Waiting(const Waiting&) = delete;
+    Waiting& operator=(const Waiting&) = delete;
+  };
+
   // A desk numbers its requests on from its predecessor's at that address, so that it cannot take
   // a late response for its own. The thread keeps it until Stop.
   static std::shared_ptr<Desk> Make(Address address, std::uint64_t first_number, Reporter report);
@@ -58,11 +71,12 @@ class Desk {
   static bool IsAnyDesksThread();
   const Address& address() const { return address_; }
   std::uint64_t next_number() const;
+  bool is_waiting() const { return waiting_; }
 
   // Returns the one that it replaces.
   std::shared_ptr<const Handler> SetHandler(Event event, Handler handler);
   // Returns false if there is no handler for it.
-  bool TakeRequest(const Packet& request);
+  bool TakeRequest(const Packet& request, const Receipt& receipt);
   void TakeResponse(Packet response);
 
   // `from` has the process of each response that is to come.
@@ -99,6 +113,7 @@ class Desk {
   struct Task {
     std::shared_ptr<const Handler> handler;
     Packet packet;
+    Receipt receipt;
     std::uint64_t number = 0;
   };
   // Descending by priority, and then ascending by arrival.
@@ -116,6 +131,7 @@ class Desk {
   const Address address_;
   const std::uint64_t first_number_;
   const Reporter report_;
+  std::atomic<bool> waiting_ = false;
 
   mutable std::mutex mutex_;
   absl::Status state_;

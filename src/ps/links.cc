@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "base/address_space.h"
 #include "base/status.h"
 #include "glog/logging.h"
 #include "node/guarded_van.h"
@@ -18,10 +19,20 @@ namespace {
 // The peer is known to be listening: only name services and forwarders can still be on their way.
 constexpr Duration kLongestDialling = std::chrono::seconds(60);
 
+std::uint64_t WindowBytes(const Config& config) {
+  return config.queue_bytes.value_or(std::uint64_t{16} << 20);
+}
+
 }  // namespace
 
 Links::Links(const Config& config, Owner& owner)
-    : config_(config), owner_(owner), loop_(ThisMachine().clock(), EventLoop::kDataPathSpin) {}
+    : config_(config),
+      owner_(owner),
+      loop_(ThisMachine().clock(), EventLoop::kDataPathSpin),
+      windows_(WindowBytes(config)),
+      // A receipt can outlive this, and the mailbox then drops the task.
+      credits_(WindowBytes(config),
+               [this, mailbox = loop_.mailbox()] { mailbox->Post([this] { SendCredits(); }); }) {}
 
 Links::~Links() {
   if (!thread_) return;
@@ -69,10 +80,16 @@ void Links::Stop() {
 }
 
 void Links::NoteDepartures(std::shared_ptr<const JobMap> map) {
-  loop_.mailbox()->Post([this, map = std::move(map)] { directory_->NoteDepartures(*map); });
+  loop_.mailbox()->Post([this, map = std::move(map)] {
+    directory_->NoteDepartures(*map);
+    for (const auto& [process, link] : links_) {
+      if (directory_->HasLeft(process)) windows_.Forgive(*directory_, process);
+    }
+  });
 }
 
 void Links::Send(const Packet& packet) {
+  if (packet.is_request) windows_.Charge(packet);
   loop_.mailbox()->Post([this, to = packet.peer, is_request = packet.is_request,
                          messages = EncodePacket(packet, pool_)]() mutable {
     has_sent_ = true;
@@ -85,6 +102,8 @@ void Links::Send(const Packet& packet) {
 }
 
 void Links::SendRequest(int process, std::vector<Message> messages) {
+  // That is a failure only for a request that is awaited.
+  if (directory_->HasLeft(process)) return windows_.Forgive(*directory_, process);
   const auto [found, is_new] = links_.try_emplace(process);
   Link& link = found->second;
   if (is_new) {
@@ -163,6 +182,8 @@ Buffer Links::Place(Peer from, std::string_view /*header*/, std::size_t size) {
 void Links::OnPacketMessage(Peer from, const Message& message) {
   const auto channel = channels_.find(from);
   if (channel == channels_.end()) return loop_.Disconnect(from);
+  if (const std::optional<FlowNotice> notice = ParseNotice(message.header))
+    return OnNotice(*notice);
   const int process = channel->second.process;
   absl::StatusOr<std::optional<Packet>> taken = channel->second.reader.Take(message);
   if (!taken.ok())
@@ -171,12 +192,43 @@ void Links::OnPacketMessage(Peer from, const Message& message) {
   Packet& packet = **taken;
   if (const auto link = links_.find(process); !packet.is_request && link != links_.end())
     link->second.unanswered -= link->second.unanswered > 0 ? 1 : 0;
+  Receipt receipt = packet.is_request ? credits_.Receive(process, packet) : nullptr;
   const int recipient = std::exchange(packet.peer, process);
-  owner_.OnPacket(std::move(packet), recipient);
+  owner_.OnPacket(std::move(packet), recipient, std::move(receipt));
+}
+
+void Links::OnNotice(const FlowNotice& notice) {
+  if (notice.prober == 0) return windows_.OnCredit(notice.route, notice.number);
+  if (!owner_.IsWaiting(notice.route)) return;
+  if (notice.prober == directory_->self()) return windows_.OnProbeReturned(notice.number);
+  std::uint64_t& newest = probes_seen_[notice.prober];
+  if (notice.number <= newest) return;
+  newest = notice.number;
+  // That app may wait for another of this process, and so for any app that one of them calls.
+  for (const Route& route : windows_.routes()) SendProbe({notice.number, route, notice.prober});
+}
+
+void Links::SendCredits() {
+  for (const auto& [process, credit] : credits_.Take()) {
+    if (const auto caller = callers_.find(process); caller != callers_.end())
+      loop_.Send(caller->second, EncodeNotice(credit));
+  }
+}
+
+void Links::SendProbe(const FlowNotice& probe) {
+  const auto link = links_.find(directory_->ProcessOf(probe.route.recipient));
+  if (link != links_.end() && link->second.up) loop_.Send(*link->second.peer, EncodeNotice(probe));
 }
 
 void Links::OnLost(Peer peer, const absl::Status& reason, Instant now) {
   if (const auto channel = channels_.extract(peer)) {
+    // The message is not sent again, and only this end knows the cause.
+    if (const std::string cause(reason.message()); IsOutOfMemory(cause)) {
+      const int self = directory_->self();
+      owner_.Report(
+          {absl::ResourceExhaustedError(NameOfNode(self) + " cannot receive a message: " + cause),
+           Culprit(self)});
+    }
     const auto caller = callers_.find(channel.mapped().process);
     if (caller != callers_.end() && caller->second == peer) callers_.erase(caller);
   }
@@ -192,7 +244,8 @@ void Links::OnLost(Peer peer, const absl::Status& reason, Instant now) {
     link.broken = true;
     link.patience.NoteProgress(now);
   } else {
-    // The next request dials again.
+    // The next request dials again. The last credit may have been lost.
+    windows_.Forgive(*directory_, process);
     links_.erase(process);
   }
 }
@@ -224,12 +277,15 @@ Instant Links::OnTurn(Instant now) {
     if (!link.up) CheckLink(process, link, now);
   }
   for (const auto& [peer, channel] : channels_) CheckFlush(channel, now);
+  SendCredits();
+  for (const FlowNotice& probe : windows_.MakeProbes(directory_->self())) SendProbe(probe);
+  if (std::optional<Failure> stall = windows_.Check(*directory_, config_.timeout, now))
+    owner_.Report(*std::move(stall));
   owner_.OnTick(now, std::exchange(has_sent_, false));
   return ticker_.next();
 }
 
 void Links::CheckLink(int process, Link& link, Instant now) {
-  // That is a failure only for a request that is awaited.
   if (directory_->HasLeft(process)) {
     link.queue.clear();
     link.flushes.clear();

@@ -14,6 +14,7 @@
 #include "node/host.h"
 #include "node/ticker.h"
 #include "ps/directory.h"
+#include "ps/flow_control.h"
 #include "ps/packet_stream.h"
 
 namespace kvstore::pslite {
@@ -31,7 +32,9 @@ class Links final : private EventLoop::Handler {
    public:
     virtual ~Owner() = default;
     // `recipient` is the one of this process's nodes to which it was sent.
-    virtual void OnPacket(Packet packet, int recipient) = 0;
+    virtual void OnPacket(Packet packet, int recipient, Receipt receipt) = 0;
+    // Whether the app that takes this route's requests waits for another.
+    virtual bool IsWaiting(const Route& route) const = 0;
     // `has_sent` since the last tick.
     virtual void OnTick(Instant now, bool has_sent) = 0;
     virtual void Report(Failure failure) = 0;
@@ -49,6 +52,8 @@ class Links final : private EventLoop::Handler {
   void Run(Directory& directory, const proto::Pass& pass);
 
   // The rest is thread-safe.
+  SendWindows& windows() { return windows_; }
+  // Does not wait for room.
   void Send(const Packet& packet);
   // Blocks until what has been sent has arrived, or never can.
   void Flush();
@@ -89,6 +94,9 @@ class Links final : private EventLoop::Handler {
 
   std::size_t AddVan(std::unique_ptr<Van> van);
   void OnPacketMessage(Peer from, const Message& message);
+  void OnNotice(const FlowNotice& notice);
+  void SendCredits();
+  void SendProbe(const FlowNotice& probe);
   absl::Status Accept(Peer from, const proto::Attach& attach);
   void SendRequest(int process, std::vector<Message> messages);
   void Transmit(Peer to, std::vector<Message> messages);
@@ -102,6 +110,7 @@ class Links final : private EventLoop::Handler {
   Owner& owner_;
   BufferPool pool_;
   EventLoop loop_;
+  SendWindows windows_;
   // From Listen until Run.
   std::unique_ptr<Van> network_;
   std::unique_ptr<Van> shm_;
@@ -117,6 +126,9 @@ class Links final : private EventLoop::Handler {
   // By process: where its requests came from.
   std::map<int, Peer> callers_;
   std::map<Peer, Channel> channels_;
+  Credits credits_;
+  // By prober: the newest probe that has been passed on.
+  std::map<int, std::uint64_t> probes_seen_;
 
   std::unique_ptr<Host::Thread> thread_;
 };

@@ -32,6 +32,9 @@ struct Envelope {
   std::uint16_t last_array;
 };
 static_assert(std::has_unique_object_representations_v<Envelope>, "it has padding");
+// A notice is told by its length.
+static_assert(std::has_unique_object_representations_v<FlowNotice> &&
+              sizeof(FlowNotice) != sizeof(Envelope));
 
 std::size_t Aligned(std::size_t offset) {
   return (offset + kAlignment - 1) / kAlignment * kAlignment;
@@ -82,6 +85,17 @@ std::vector<Message> EncodePacket(const Packet& packet, BufferPool& pool) {
   }
   messages.push_back({HeaderOf(envelope, 0, kArrays.size() - 1), body});
   return messages;
+}
+
+Message EncodeNotice(const FlowNotice& notice) {
+  return {std::string(kMagic).append(reinterpret_cast<const char*>(&notice), sizeof(notice))};
+}
+
+std::optional<FlowNotice> ParseNotice(std::string_view header) {
+  FlowNotice notice = {};
+  if (header.size() != kMagic.size() + sizeof(notice)) return std::nullopt;
+  std::memcpy(&notice, &header[kMagic.size()], sizeof(notice));
+  return notice;
 }
 
 bool IsOfPacket(std::string_view header) { return header.starts_with(kMagic); }

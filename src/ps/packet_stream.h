@@ -1,5 +1,7 @@
 #pragma once
 
+#include <compare>
+#include <cstdint>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -17,7 +19,34 @@ using ps::shim::Packet;
 // each of its arrays, which are sent from where they lie. Changing this needs a new kWireVersion.
 std::vector<Message> EncodePacket(const Packet& packet, BufferPool& pool);
 
-// The other messages on a connection are the event loop's.
+// The requests of one app to one node.
+struct Route {
+  std::int32_t recipient;
+  std::int32_t app_id;
+  std::int32_t customer_id;
+
+  auto operator<=>(const Route&) const = default;
+};
+
+// Of a request whose `peer` is its recipient.
+inline Route RouteOf(const Packet& request) {
+  return {request.peer, request.app_id, request.customer_id};
+}
+
+// A credit or a probe; see flow_control.h.
+struct FlowNotice {
+  // The bytes that have been handled, or which of its prober's probes this is.
+  std::uint64_t number;
+  Route route;
+  // The process that started the probe, and 0 in a credit.
+  std::int32_t prober = 0;
+};
+
+Message EncodeNotice(const FlowNotice& notice);
+// Nothing if it is another kind of message.
+std::optional<FlowNotice> ParseNotice(std::string_view header);
+
+// Holds for notices too. The other messages on a connection are the event loop's.
 bool IsOfPacket(std::string_view header);
 
 // Puts one connection's messages together again.

@@ -315,14 +315,16 @@ int Customer::Send(std::vector<shim::Packet> requests, shim::Finisher finish, bo
   }
   std::vector<int> processes;
   processes.reserve(requests.size());
-  for (const shim::Packet& request : requests)
-    processes.push_back(session->directory()->ProcessOf(request.peer));
-  const impl::Desk::Ticket ticket = Require(state_->desk->Expect(
-      requests.front().kind, std::move(processes), std::move(finish), has_callback));
   for (shim::Packet& request : requests) {
     request.is_request = true;
     request.app_id = app_id_;
     request.customer_id = customer_id_;
+    processes.push_back(session->directory()->ProcessOf(request.peer));
+    session->AwaitRoom(request);
+  }
+  const impl::Desk::Ticket ticket = Require(state_->desk->Expect(
+      requests.front().kind, std::move(processes), std::move(finish), has_callback));
+  for (shim::Packet& request : requests) {
     request.timestamp = ticket.wire_timestamp;
     session->Send(request);
   }

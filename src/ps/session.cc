@@ -236,19 +236,26 @@ absl::Status Session::AwaitFailure() {
   return Finalized();
 }
 
-void Session::OnPacket(Packet packet, int recipient) {
-  Address to = {packet.app_id, packet.customer_id};
-  if (packet.is_request && config_.role != Role::kWorker) to.customer_id = packet.app_id;
-  if (const auto further = further_customers_.find(recipient);
-      packet.is_request && further != further_customers_.end()) {
-    to.customer_id = further->second;
-  }
-  switchboard_.Deliver(to, std::move(packet));
+// Of the desk that takes the route's requests.
+Address Session::AddressOf(const Route& route) const {
+  if (config_.role != Role::kWorker) return {route.app_id, route.app_id};
+  const auto further = further_customers_.find(route.recipient);
+  return {route.app_id, further != further_customers_.end() ? further->second : route.customer_id};
+}
+
+void Session::OnPacket(Packet packet, int recipient, Receipt receipt) {
+  const Address to = packet.is_request ? AddressOf({recipient, packet.app_id, packet.customer_id})
+                                       : Address{packet.app_id, packet.customer_id};
+  switchboard_.Deliver(to, std::move(packet), std::move(receipt));
+}
+
+bool Session::IsWaiting(const Route& route) const {
+  return switchboard_.IsWaiting(AddressOf(route));
 }
 
 void Session::OnTick(Instant now, bool has_sent) {
   // A request's wait has its own deadline, with a better message than a barrier's.
-  const bool working = has_sent || switchboard_.IsAwaiting();
+  const bool working = has_sent || switchboard_.IsAwaiting() || links_.windows().HasWaiters();
   const std::vector<std::shared_ptr<Seat>> seats = JoinedSeats();
   for (const auto& seat : seats) {
     if (working) seat->member.NoteProgress();
@@ -284,6 +291,7 @@ void Session::OnStopped(const absl::Status& thrown) {
     if (scheduler_) scheduler_->AwaitEnd().IgnoreError();
   }
   switchboard_.SetState(failure.ok() ? Finalized() : failure);
+  links_.windows().Close();
   stopped_.Finish(failure);
   if (failure.ok()) return;
   std::this_thread::sleep_for(config_.heartbeat_timeout);

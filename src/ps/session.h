@@ -40,6 +40,9 @@ class Session final : private Links::Owner {
   // Returns whether that was this process's end in the job.
   absl::StatusOr<bool> Finalize(int customer_id, bool do_barrier);
 
+  // Blocks while the request's recipient is a window behind. If the job fails, so has each desk by
+  // the time that this returns.
+  void AwaitRoom(const Packet& request) { links_.windows().AwaitRoom(RouteOf(request)); }
   void Send(const Packet& packet) { links_.Send(packet); }
   void Report(Failure failure) override;
 
@@ -68,7 +71,9 @@ class Session final : private Links::Owner {
   void Fail(const absl::Status& status);
   absl::Status AwaitFailure();
 
-  void OnPacket(Packet packet, int recipient) override;
+  Address AddressOf(const Route& route) const;
+  void OnPacket(Packet packet, int recipient, Receipt receipt) override;
+  bool IsWaiting(const Route& route) const override;
   void OnTick(Instant now, bool has_sent) override;
   void OnStopped(const absl::Status& thrown) override;
   void CheckScheduler(const Member& member, Instant now);

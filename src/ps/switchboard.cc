@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "base/status.h"
 #include "glog/logging.h"
 
 namespace kvstore::pslite {
@@ -27,7 +28,9 @@ absl::StatusOr<std::shared_ptr<Desk>> Switchboard::Add(Address address) {
         absl::StrFormat("this process already has %s. Give each app its own app_id or customer_id.",
                         address.ToString()));
   }
-  std::shared_ptr<Desk> desk = Desk::Make(address, next_numbers_[address], report_);
+  std::shared_ptr<Desk> desk;
+  KV_RETURN_IF_ERROR(
+      Catching([&] { desk = Desk::Make(address, next_numbers_[address], report_); }));
   desk->SetState(state_);
   return desks_[address] = desk;
 }
@@ -60,20 +63,27 @@ void Switchboard::SetHandler(Desk& desk, Event event, Handler handler) {
 void Switchboard::Release(Desk& desk) {
   const auto held = held_.find(desk.address());
   if (held == held_.end()) return;
-  std::erase_if(held->second.requests,
-                [&](const Packet& request) { return desk.TakeRequest(request); });
+  std::erase_if(held->second.requests, [&](const Request& request) {
+    return desk.TakeRequest(request.packet, request.receipt);
+  });
   if (held->second.requests.empty()) held_.erase(held);
 }
 
-void Switchboard::Deliver(Address to, Packet packet) {
+void Switchboard::Deliver(Address to, Packet packet, Receipt receipt) {
   const std::lock_guard lock(mutex_);
   const auto found = desks_.find(to);
   Desk* desk = found != desks_.end() ? found->second.get() : nullptr;
   if (!packet.is_request) {
     if (desk != nullptr) desk->TakeResponse(std::move(packet));
-  } else if (desk == nullptr || !desk->TakeRequest(packet)) {
-    held_[to].requests.push_back(std::move(packet));
+  } else if (desk == nullptr || !desk->TakeRequest(packet, receipt)) {
+    held_[to].requests.push_back({std::move(packet), std::move(receipt)});
   }
+}
+
+bool Switchboard::IsWaiting(Address address) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = desks_.find(address);
+  return found != desks_.end() && found->second->is_waiting();
 }
 
 void Switchboard::SetState(const absl::Status& state) {
@@ -103,7 +113,7 @@ std::optional<Failure> Switchboard::Check(const Directory& directory, Duration t
     if (std::optional<Failure> stall = desk->Check(directory, timeout, now)) return stall;
   }
   for (auto& [address, held] : held_) {
-    const Packet& request = held.requests.front();
+    const Packet& request = held.requests.front().packet;
     const bool has_desk = desks_.contains(address);
     if (has_desk && IsSimple(request)) continue;
     if (!held.patience) held.patience.emplace(now);
@@ -125,7 +135,7 @@ std::optional<Failure> Switchboard::Check(const Directory& directory, Duration t
 }
 
 void Switchboard::AnswerByDefault(Desk& desk, Held& held, Instant now) {
-  if (std::ranges::none_of(held.requests, IsSimple)) return;
+  if (std::ranges::none_of(held.requests, IsSimple, &Request::packet)) return;
   if (!held.unhandled_since) held.unhandled_since = now;
   if (now - *held.unhandled_since < kTimeToSetHandle) return;
   desk.SetHandler(Event::kSimpleRequest, [this](Packet packet) {

@@ -26,7 +26,10 @@ class Switchboard {
   std::vector<std::shared_ptr<Desk>> desks() const;
   void SetHandler(Desk& desk, Event event, Handler handler);
 
-  void Deliver(Address to, Packet packet);
+  // A response has no receipt.
+  void Deliver(Address to, Packet packet, Receipt receipt);
+  // See Desk::Waiting.
+  bool IsWaiting(Address address) const;
   // See Desk::SetState. It holds for later desks too.
   void SetState(const absl::Status& state);
   void StopAwaitingCallbacks();
@@ -35,8 +38,12 @@ class Switchboard {
   std::optional<Failure> Check(const Directory& directory, Duration timeout, Instant now);
 
  private:
+  struct Request {
+    Packet packet;
+    Receipt receipt;
+  };
   struct Held {
-    std::deque<Packet> requests;
+    std::deque<Request> requests;
     // From the first check.
     std::optional<Patience> patience;
     // Since a check first found the desk there, with no handler.

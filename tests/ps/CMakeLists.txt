@@ -8,7 +8,7 @@ function(ps_program name)
   target_link_libraries(${name} PRIVATE kvstore::ps)
 endfunction()
 
-ps_program(ps_scenario scenario.cc calls.cc faults.cc)
+ps_program(ps_scenario scenario.cc calls.cc faults.cc floods.cc)
 
 ps_program(ps_with_glog glog_after.cc glog_before.cc)
 set_target_properties(ps_with_glog PROPERTIES UNITY_BUILD OFF)

@@ -203,12 +203,14 @@ int main(int argc, char** argv) {
     Say("done");
     return 0;
   }
-  for (const auto& fault : Faults()) {
-    if (fault.first != name) continue;
+  Scenarios in_a_job = Faults();
+  for (const auto& flood : Floods()) in_a_job.push_back(flood);
+  for (const auto& scenario : in_a_job) {
+    if (scenario.first != name) continue;
     ServeUntilExit();
     ps::Start(0);
     Say("started");
-    fault.second();
+    scenario.second();
     ps::Finalize(0);
     Say("done");
     return 0;

@@ -13,6 +13,8 @@ using Scenarios = std::vector<std::pair<std::string, void (*)()>>;
 Scenarios Calls();
 // Each runs on every node of a started job, and makes it fail or waits for the test to.
 Scenarios Faults();
+// The same, with senders that outrun their recipients.
+Scenarios Floods();
 
 inline void Say(const std::string& line) { std::cout << line + "\n" << std::flush; }
 inline void Meet(int group) { ps::Postoffice::Get()->Barrier(0, group); }

@@ -138,6 +138,12 @@ void ServerLinks::OnAttemptFailed(ServerId server, Link& link, Instant now) {
   const Duration limit =
       link.was_up ? config_.heartbeat_timeout : std::min(config_.timeout, kLongestFirstConnect);
   if (now - link.last_contact < limit) return;
+  if (self_.role == Role::kReader && JobIsGone(now)) {
+    return member_.Report({absl::UnavailableError(absl::StrFormat(
+        "the job has ended or is cut off: neither %s nor any server has answered for %s (%s). "
+        "Connect again once it runs; to ride out longer gaps, raise KVSTORE_HEARTBEAT_TIMEOUT.",
+        member_.SchedulerName(), FormatSeconds(now - link.last_contact), link.error))});
+  }
   // One that could never be reached in a job that has not changed is set up wrongly, not dead.
   if (!link.was_up && (map_->version().number == 1 || self_.role == Role::kReader)) {
     member_.Report({absl::UnavailableError(CannotReach(server, link)),
@@ -146,6 +152,13 @@ void ServerLinks::OnAttemptFailed(ServerId server, Link& link, Instant now) {
     link.reported = true;
     member_.ReportUnreachable(server, CannotReach(server, link));
   }
+}
+
+// A job outlives its scheduler and any of its servers, but not all of them at once.
+bool ServerLinks::JobIsGone(Instant now) const {
+  return member_.scheduler_away() && std::ranges::all_of(links_, [&](const auto& each) {
+           return !each.second.up && now - each.second.last_contact >= config_.heartbeat_timeout;
+         });
 }
 
 void ServerLinks::NoteHeard(ServerId server, Instant now) {

@@ -83,6 +83,7 @@ class ServerLinks {
   void Hang(ServerId server, Link& link);
   void EndProbe(Link& link);
   void OnAttemptFailed(ServerId server, Link& link, Instant now);
+  bool JobIsGone(Instant now) const;
   void Probe(ServerId server, Link& link, Instant now);
   std::string CannotReach(ServerId server, const Link& link) const;
   std::string DescribeSilence(ServerId server, const Link& link, Instant now);

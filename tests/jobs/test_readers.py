@@ -81,3 +81,20 @@ def test_reader_hears_of_the_end_with_no_scheduler(watched, shm):
     job.kill("scheduler")
     job.finish()
     assert_hears_of_the_end(reader)
+
+
+@pytest.mark.parametrize("shm", [1, 0])
+def test_reader_outlasts_the_scheduler_but_not_the_whole_job(new_job, shm):
+    job = new_job("count", WatchedJob, KVSTORE_SHM=shm).begin()
+    job.write_job_file(KVSTORE_HEARTBEAT_TIMEOUT=1)
+    reader = start_reader(job, job.job_file)
+    await_steps(reader)
+    # The reader has no scheduler and lacks a server for longer than its timeout.
+    job.kill("scheduler")
+    job.kill("server 0")
+    reader.await_log("Failover needs")
+    job.start("scheduler")
+    await_steps(reader)
+    for name in ("scheduler", "server 1", "worker 0", "worker 1"):
+        job.kill(name)
+    reader.await_log("the job has ended or is cut off")

@@ -137,11 +137,15 @@ void Member::Remember(const proto::Meeting& meeting) {
   *(same != meetings.end() ? &*same : meetings.Add()) = meeting;
 }
 
-void Member::Leave(MapVersion told) {
+std::optional<Failure> Member::Leave(MapVersion told) {
   proto::Control request;
   *request.mutable_goodbye()->mutable_told() = ToProto(told);
-  if (Ask(std::move(request)).ok()) Quit(absl::OkStatus());
+  request.mutable_goodbye()->set_steps(steps());
+  const absl::StatusOr<proto::Control> reply = Ask(std::move(request));
+  if (reply.ok()) Quit(absl::OkStatus());
   ended_->Wait().IgnoreError();
+  if (!reply.ok() || !reply->has_failure()) return std::nullopt;
+  return FromProto(reply->failure());
 }
 
 void Member::Quit(absl::Status outcome) {
@@ -389,6 +393,7 @@ void Member::SendHeartbeat(Instant now) {
   proto::Control heartbeat;
   *heartbeat.mutable_heartbeat() = hello_.standing();
   heartbeat.mutable_heartbeat()->set_progress(progress_.load(std::memory_order_relaxed));
+  heartbeat.mutable_heartbeat()->set_steps(steps());
   *heartbeat.mutable_heartbeat()->mutable_vitals() = CurrentVitals();
   if (answered_ || map_) Tell(heartbeat);
 }

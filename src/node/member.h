@@ -60,6 +60,9 @@ class Member final : private EventLoop::Handler {
 
   // Tells a barrier that waits for this node that it is still working.
   void NoteProgress() { progress_.fetch_add(1, std::memory_order_relaxed); }
+  // A worker's steps, as proto::Barrier counts them.
+  void SetSteps(std::uint64_t steps) { steps_.store(steps, std::memory_order_relaxed); }
+  std::uint64_t steps() const { return steps_.load(std::memory_order_relaxed); }
   // What a server's heartbeats say from now on, once every lane has spoken.
   void SetStanding(int lane, proto::Heartbeat standing);
 
@@ -79,8 +82,9 @@ class Member final : private EventLoop::Handler {
   void ReportUnreachable(ServerId server, std::string message);
 
   // After a goodbye to all servers of the map `told`. With that the worker has left, whatever a
-  // scheduler that has not heard of it goes on to say.
-  void Leave(MapVersion told);
+  // scheduler that has not heard of it goes on to say. Returns the job's failure only if
+  // this goodbye has brought it to light.
+  std::optional<Failure> Leave(MapVersion told);
   // Hangs up with no word.
   void Quit(absl::Status outcome);
 
@@ -123,6 +127,7 @@ class Member final : private EventLoop::Handler {
   const std::uint64_t incarnation_;
   const std::shared_ptr<Completion> ended_ = std::make_shared<Completion>();
   std::atomic<std::uint64_t> progress_ = 0;
+  std::atomic<std::uint64_t> steps_ = 0;
   std::atomic<bool> reported_ = false;
   // No scheduler has welcomed this node since it last lost one.
   std::atomic<bool> away_ = true;

@@ -16,6 +16,9 @@ constexpr Duration kTimeToHangUp = std::chrono::seconds(2);
 // Each map goes to every node. With one for each death or newcomer, a rack's failure would cost
 // messages by the square, so a large job gathers them for a while after each map.
 constexpr Duration kGatherPerHundredNodes = std::chrono::milliseconds(10);
+// Long enough for a new job's workers to load their libraries. A restarted scheduler whose job is
+// lost takes this long to say so.
+constexpr Duration kLongestDoubt = std::chrono::seconds(45);
 
 proto::Control VerdictOf(const Failure& outcome) {
   proto::Control verdict;
@@ -57,7 +60,9 @@ absl::Status Coordinator::OnMessage(Peer from, const proto::Control& message, In
     if (recovery_ && node->role() != Role::kReader)
       return recovery_->Hear(node->incarnation(), message.map());
   } else if (message.has_failure() && node->role() != Role::kReader) {
-    End(FromProto(message.failure()), now);
+    // It may be an earlier job's, which must not end a new one.
+    recovery_ && node->returning ? recovery_->NoteFailure(FromProto(message.failure()))
+                                 : End(FromProto(message.failure()), now);
   } else if (message.has_withdrawal()) {
     effects_.messages.push_back({from, VerdictOf(FromProto(message.withdrawal()))});
     OnLost(from, message.withdrawal().message(), now);
@@ -69,7 +74,7 @@ absl::Status Coordinator::OnMessage(Peer from, const proto::Control& message, In
     const absl::Status arrived = meetings_.Arrive(node->id(), from, message, now);
     if (absl::IsInternal(arrived)) End({arrived}, now);
     KV_RETURN_IF_ERROR(arrived);
-    meetings_.Release();
+    ReleaseMeetings(now);
   } else if (message.has_goodbye() && node->seat && node->role() == Role::kWorker) {
     OnGoodbye(*node, from, message, now);
   } else {
@@ -124,12 +129,13 @@ absl::Status Coordinator::CheckHello(const proto::Hello& hello, Instant now) {
       memory.map().founding_servers() != config_.num_servers) {
     return OfAnotherJob();
   }
-  if (!recovery_) {
+  if (!recovery_ || recovery_->IsSupersededBy(memory.map())) {
     KV_RETURN_IF_ERROR(JobMap::FromProto(memory.map()).status());
+    AbandonRecovery();
     recovery_.emplace(now);
   }
   KV_RETURN_IF_ERROR(recovery_->Hear(hello.node().incarnation(), memory.map()));
-  pass_ = memory.pass();
+  recovery_->set_pass(memory.pass());
   for (const proto::Meeting& meeting : memory.meetings()) meetings_.Recall(meeting);
   return absl::OkStatus();
 }
@@ -157,11 +163,70 @@ void Coordinator::Start(Instant now) {
   Settle(/*changed=*/false, now);
 }
 
+// Nothing tells a restarted scheduler from a new job's, which the survivors of an earlier job dial
+// too. So unless the job can plainly go on, this one gives a new job's nodes time to come.
+void Coordinator::ContinueRecovery(Instant now) {
+  if (recovery_->HeardAll(roster_)) return Recover(now);
+  if (StartNewJobInstead(now) || recovery_->waited(now) <= config_.heartbeat_timeout) return;
+  const std::optional<std::string> doubt = recovery_->FindDoubt(roster_);
+  const Duration limit = std::min(config_.timeout / 2, kLongestDoubt);
+  const Patience::Verdict verdict =
+      recovery_->patience().Check(now, limit, config_.heartbeat_timeout);
+  if (!doubt || verdict == Patience::Verdict::kGiveUp) return Recover(now);
+  if (verdict != Patience::Verdict::kWarn) return;
+  effects_.warnings.push_back(absl::StrFormat(
+      "nodes of a job that had this address have come, but %s. Waiting up to %s for the rest of "
+      "that job, or for all the nodes of a new one.",
+      *doubt, FormatSeconds(limit)));
+  proto::Control waiting;
+  waiting.mutable_waiting()->set_missing(effects_.warnings.back());
+  Broadcast(waiting);
+}
+
+// Replacements are never a whole job: one that has lost every worker with its scheduler is over.
+bool Coordinator::StartNewJobInstead(Instant now) {
+  Roster lobby(config_);
+  std::vector<std::pair<const Entry*, absl::Status>> misfits;
+  for (const Entry& node : roster_.entries()) {
+    if (node.returning || node.role() == Role::kReader) continue;
+    const absl::Status fits =
+        recovery_->HasSeatFor(node) ? OfAnotherJob() : CheckFitsLobby(config_, lobby, node.hello);
+    if (!fits.ok() || node.peers.empty()) {
+      misfits.emplace_back(&node, fits);
+      continue;
+    }
+    proto::Control request;
+    *request.mutable_hello() = node.hello;
+    lobby.Connect(*node.peers.begin(), request, now);
+  }
+  if (!CanStart(config_, lobby)) return false;
+  for (const auto& [node, why] : misfits) {
+    if (!why.ok()) Refuse(*node, why);
+    roster_.Remove(*node);
+  }
+  AbandonRecovery();
+  Start(now);
+  return true;
+}
+
+void Coordinator::AbandonRecovery() {
+  if (!std::exchange(recovery_, std::nullopt)) return;
+  meetings_.ForgetRecalled();
+  for (auto it = roster_.entries().begin(); it != roster_.entries().end();) {
+    const Entry& node = *it++;
+    if (!node.returning || node.role() == Role::kReader) continue;
+    Refuse(node, OfAnotherJob());
+    roster_.Remove(node);
+  }
+}
+
 void Coordinator::Recover(Instant now) {
   const Recovery recovery = *std::exchange(recovery_, std::nullopt);
+  if (recovery.failure()) return End(*recovery.failure(), now);
   absl::Status recoverable = recovery.CheckLineage();
   recoverable.Update(recovery.CheckMeetingsAreKnown(roster_));
   if (!recoverable.ok()) return End({std::move(recoverable)}, now);
+  pass_ = recovery.pass();
   map_ = recovery.newest();
   *map_.mutable_recovered_from() = map_.version();
   term_ = std::max(term_, map_.version().term() + 1);
@@ -182,6 +247,8 @@ void Coordinator::Recover(Instant now) {
         may_be_closing_ |= SaidGoodbye(roster_, seats[index].node().incarnation());
         deaths.push_back({role, index, "has not come back to the restarted scheduler",
                           "Look at its log", recovery.waited(now)});
+        if (const auto steps = StepsAtGoodbye(roster_, seats[index].node().incarnation()))
+          meetings_.step_counts().NoteClosed(index, *steps);
       }
     }
   }
@@ -195,7 +262,8 @@ void Coordinator::Settle(bool changed, Instant now) {
   if (outcome_) return;
   if (changed) Publish(now);
   // Without the dead, a call may be over, and that lets new workers in.
-  meetings_.Release();
+  ReleaseMeetings(now);
+  if (outcome_) return;
   AdmitNewcomers(now);
   WelcomeAll();
   AnswerDrains();
@@ -209,6 +277,10 @@ void Coordinator::Settle(bool changed, Instant now) {
            Describe(Role::kWorker, last))),
        NodeId{Role::kWorker, last.rank()}},
       now);
+}
+
+void Coordinator::ReleaseMeetings(Instant now) {
+  if (auto failure = meetings_.Release()) End(*std::move(failure), now);
 }
 
 bool Coordinator::HasWorkers() {
@@ -278,6 +350,8 @@ void Coordinator::OnHeartbeat(Entry& node, Peer from, const proto::Heartbeat& he
   effects_.messages.push_back({from, echo});
   if (node.seat && heartbeat.progress() != node.standing.progress())
     meetings_.NoteProgress(node.id(), now);
+  if (node.seat && node.role() == Role::kWorker)
+    meetings_.step_counts().NoteSteps(node.rank, heartbeat.steps());
   const bool news = FromProto(heartbeat.settled()) != FromProto(node.standing.settled()) ||
                     FromProto(heartbeat.adopted()) != FromProto(node.standing.adopted());
   node.standing = heartbeat;
@@ -287,12 +361,16 @@ void Coordinator::OnHeartbeat(Entry& node, Peer from, const proto::Heartbeat& he
 void Coordinator::OnGoodbye(const Entry& node, Peer from, const proto::Control& request,
                             Instant now) {
   map_.mutable_workers(node.rank)->set_state(proto::Seat::LEFT);
+  meetings_.step_counts().NoteClosed(node.rank, request.goodbye().steps());
+  const std::size_t reply = effects_.messages.size();
   effects_.messages.push_back({from, ReplyTo(request.request_id())});
   // A server that came later has not heard it. Many workers leave at once, so that can wait a tick.
   const auto& servers = map_.servers();  // In the order that they came.
   const auto newest = std::find_if(servers.rbegin(), servers.rend(), IsLive);
   stale_ |= newest != servers.rend() && newest->since() > request.goodbye().told().number();
-  meetings_.Release();
+  ReleaseMeetings(now);
+  // A worker that has said goodbye ignores the verdict, so the reply has to tell it.
+  if (outcome_) *effects_.messages[reply].own.mutable_failure() = ToProto(*outcome_);
   if (!HasWorkers()) Settle(/*changed=*/false, now);
 }
 
@@ -313,8 +391,8 @@ void Coordinator::OnTick(Instant now) {
     if (auto stall = meetings_.CheckStalls(config_.timeout, now)) End(*std::move(stall), now);
   } else if (!recovery_) {
     CheckStartUp(now);
-  } else if (recovery_->HeardAll(roster_) || recovery_->waited(now) > config_.heartbeat_timeout) {
-    Recover(now);
+  } else {
+    ContinueRecovery(now);
   }
 }
 

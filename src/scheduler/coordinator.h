@@ -76,6 +76,9 @@ class Coordinator {
   absl::Status CheckHello(const proto::Hello& hello, Instant now);
   void Refuse(const Entry& entry, const absl::Status& why);
   void Start(Instant now);
+  void ContinueRecovery(Instant now);
+  bool StartNewJobInstead(Instant now);
+  void AbandonRecovery();
   void Recover(Instant now);
   void AdmitNewcomers(Instant now);
   void WelcomeAll();
@@ -100,6 +103,7 @@ class Coordinator {
 
   // Draws the consequences of a change: a new map if it is `changed`, welcomes, meetings, the end.
   void Settle(bool changed, Instant now);
+  void ReleaseMeetings(Instant now);
   // Counting those whose replacements the job waits for.
   bool HasWorkers();
   void Publish(Instant now);

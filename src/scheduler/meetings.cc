@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 
 namespace kvstore {
 namespace {
+
+constexpr auto kWorkers = static_cast<std::uint32_t>(Role::kWorker);
 
 bool InGroup(std::uint32_t roles, Role role) {
   return (roles & static_cast<std::uint32_t>(role)) != 0;
@@ -32,6 +35,7 @@ absl::Status Meetings::Arrive(NodeId node, Peer from, const proto::Control& requ
     const auto [latest, is_new] = group.arrivals.try_emplace(node, arrival);
     if (arrival.request > latest->second.request) latest->second = arrival;
     if (is_new) group.patience.NoteProgress(now);
+    if (node.role == Role::kWorker) step_counts_.NoteSteps(node.rank, barrier.steps());
   } else if (barrier.epoch() + 1 == group.epoch()) {
     Answer(arrival, Share(*group.last));
   } else if (barrier.epoch() > group.epoch()) {
@@ -74,15 +78,29 @@ std::vector<NodeId> Meetings::Missing(std::uint32_t roles, const Group& group) c
   return missing;
 }
 
-void Meetings::Release() {
+std::optional<Failure> Meetings::Release() {
   for (auto& [roles, group] : groups_) {
+    if (roles == kWorkers && group.last) {
+      if (auto alone = step_counts_.CheckNobodyTrainsOnAlone(*group.last)) return alone;
+    }
     // A call must be closed even if all who opened it have died.
     if ((group.arrivals.empty() && !group.closing()) || AnyIsMissing(roles, group)) continue;
-    group.last = Conclude(roles, group);
+    proto::Meeting concluded = Conclude(roles, group);
+    if (roles == kWorkers) {
+      if (auto lone_call = CountSteps(group, concluded)) return lone_call;
+    }
+    group.last = std::move(concluded);
     const Letter::Shared meeting = Share(*group.last);
     for (const auto& [node, arrival] : group.arrivals) Answer(arrival, meeting);
     group.arrivals.clear();
   }
+  return std::nullopt;
+}
+
+std::optional<Failure> Meetings::CountSteps(const Group& group, proto::Meeting& meeting) const {
+  StepCounts::Calls calls;
+  for (const auto& [node, arrival] : group.arrivals) calls[node.rank] = &arrival.barrier;
+  return step_counts_.Conclude(group.last.value_or(proto::Meeting()), calls, meeting);
 }
 
 proto::Meeting Meetings::Conclude(std::uint32_t roles, const Group& group) const {

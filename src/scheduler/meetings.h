@@ -8,6 +8,7 @@
 #include "node/lookout.h"
 #include "protocol/job_map.h"
 #include "scheduler/effects.h"
+#include "scheduler/step_counts.h"
 #include "scheduler/straggler.h"
 
 namespace kvstore {
@@ -22,8 +23,10 @@ class Meetings {
   absl::Status Arrive(NodeId node, Peer from, const proto::Control& request, Instant now);
   // The node has died.
   void Withdraw(NodeId node);
-  // Answers the barriers that are complete under the map.
-  void Release();
+  // Answers the barriers that are complete under the map. Fails instead if the workers' steps show
+  // that only some of them have made a call.
+  std::optional<Failure> Release();
+  StepCounts& step_counts() { return step_counts_; }
 
   void NoteProgress(NodeId node, Instant now);
   std::optional<Failure> CheckStalls(Duration timeout, Instant now);
@@ -32,6 +35,7 @@ class Meetings {
 
   // What a node remembers from an earlier scheduler.
   void Recall(const proto::Meeting& meeting);
+  void ForgetRecalled() { groups_.clear(); }
   void AddLastTo(proto::Welcome& welcome) const;
   // Workers are between the two meetings of a call. A new one would disturb their work.
   bool CallIsOpen() const;
@@ -58,11 +62,13 @@ class Meetings {
   std::vector<NodeId> Missing(std::uint32_t roles, const Group& group) const;
   proto::Meeting Conclude(std::uint32_t roles, const Group& group) const;
   void ConcludeWork(const Group& group, proto::Meeting& meeting) const;
+  std::optional<Failure> CountSteps(const Group& group, proto::Meeting& meeting) const;
   void Answer(const Arrival& arrival, const Letter::Shared& meeting);
 
   const proto::JobMap& map_;
   SchedulerEffects& effects_;
   std::map<std::uint32_t, Group> groups_;
+  StepCounts step_counts_{map_};
 };
 
 }  // namespace kvstore

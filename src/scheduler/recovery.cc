@@ -25,6 +25,50 @@ bool Recovery::HeardAll(Roster& roster) {
          !worker_.IsAmong(newest().workers(), unheard);
 }
 
+bool Recovery::IsSupersededBy(const proto::JobMap& map) const {
+  return map.job_id() != newest().job_id() && map.version().term() > newest().version().term();
+}
+
+bool Recovery::HasSeatFor(const Roster::Entry& node) const {
+  return FindSeat(newest(), node.role(), node.incarnation()).has_value();
+}
+
+std::optional<std::string> Recovery::FindDoubt(Roster& roster) const {
+  const auto has_come = [&](const proto::Seat& seat) {
+    return IsLive(seat) && roster.Find(seat.node().incarnation()) != nullptr;
+  };
+  bool needs_servers = false;
+  for (const proto::Seat& seat : newest().workers()) {
+    if (!IsLive(seat) || SaidGoodbye(roster, seat.node().incarnation())) continue;
+    needs_servers = true;
+    if (!has_come(seat) && newest_->on_worker_death() == WorkerPolicy::kFail)
+      return Describe(Role::kWorker, seat) + " has not";
+  }
+  if (!CheckMeetingsAreKnown(roster).ok()) return "none of its workers has";
+  if (!needs_servers) return std::nullopt;
+  for (int shard = 0; shard < newest().primary_size(); ++shard) {
+    const Copies copies = CopiesOf(newest(), shard);
+    const proto::Seat& primary = newest().servers(copies.primary);
+    if (has_come(primary)) continue;
+    if (copies.backup == kNoServer || !has_come(newest().servers(copies.backup)))
+      return Describe(Role::kServer, primary) + " has not, nor has another copy of its shards";
+  }
+  for (const Roster::Entry& node : roster.entries()) {
+    if (node.returning || node.rank < 0 || node.role() == Role::kReader || HasSeatFor(node))
+      continue;
+    for (const proto::Seat& seat :
+         node.role() == Role::kWorker ? newest().workers() : newest().servers()) {
+      if (seat.rank() == node.rank && has_come(seat))
+        return node.Name() + " is new, and has the rank of one of them";
+    }
+  }
+  return std::nullopt;
+}
+
+void Recovery::NoteFailure(Failure failure) {
+  if (!failure_) failure_ = std::move(failure);
+}
+
 absl::Status Recovery::CheckLineage() const {
   for (const auto* seats : {&newest().servers(), &newest().workers()}) {
     for (const proto::Seat& seat : *seats) {
@@ -60,9 +104,19 @@ bool SaidGoodbye(const Roster& roster, std::uint64_t incarnation) {
   });
 }
 
+std::optional<std::uint64_t> StepsAtGoodbye(const Roster& roster, std::uint64_t incarnation) {
+  for (const auto& [key, server] : roster.Of(Role::kServer)) {
+    for (const proto::Heartbeat::FinalSteps& worker : server->standing.final_steps()) {
+      if (worker.incarnation() == incarnation) return worker.steps();
+    }
+  }
+  return std::nullopt;
+}
+
 absl::Status OfAnotherJob() {
   return absl::FailedPreconditionError(
-      "it belongs to another job, whose scheduler had this address. End that job's processes.");
+      "it belongs to another job, whose scheduler had this address earlier. End that job's "
+      "processes.");
 }
 
 }  // namespace kvstore

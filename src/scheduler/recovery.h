@@ -3,8 +3,12 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
+#include <string>
+#include <utility>
 
 #include "absl/status/status.h"
+#include "base/patience.h"
 #include "protocol/job_map.h"
 #include "scheduler/roster.h"
 #include "scheduler/straggler.h"
@@ -16,13 +20,27 @@ namespace kvstore {
 // map, by which a backup is no longer whole.
 class Recovery {
  public:
-  explicit Recovery(Instant now) : began_(now) {}
+  explicit Recovery(Instant now) : patience_(now) {}
 
   // Fails if the map is malformed or another job's.
   absl::Status Hear(std::uint64_t incarnation, const proto::JobMap& map);
 
   bool HeardAll(Roster& roster);
-  Duration waited(Instant now) const { return now - began_; }
+  Duration waited(Instant now) const { return patience_.waited(now); }
+  Patience& patience() { return patience_; }
+
+  // Whether the map is of a job that began after this one.
+  bool IsSupersededBy(const proto::JobMap& map) const;
+  // A node has no memory of its seat if the scheduler died before its welcome.
+  bool HasSeatFor(const Roster::Entry& node) const;
+  // Why the job could not go on with the nodes that have come, or may not be the one that is meant.
+  std::optional<std::string> FindDoubt(Roster& roster) const;
+
+  // The first failure that a node has reported meanwhile.
+  void NoteFailure(Failure failure);
+  const std::optional<Failure>& failure() const { return failure_; }
+  void set_pass(proto::Pass pass) { pass_ = std::move(pass); }
+  const proto::Pass& pass() const { return pass_; }
 
   const proto::JobMap& newest() const { return newest_->proto(); }
   // Whether every node that stays in the job has a map that the newest follows.
@@ -32,7 +50,9 @@ class Recovery {
   absl::Status CheckMeetingsAreKnown(Roster& roster) const;
 
  private:
-  Instant began_;
+  Patience patience_;
+  std::optional<Failure> failure_;
+  proto::Pass pass_;
   std::shared_ptr<const JobMap> newest_;
   std::map<std::uint64_t, std::shared_ptr<const JobMap>> by_incarnation_;
   Straggler server_;
@@ -41,6 +61,8 @@ class Recovery {
 
 // Whether a server has had this worker's goodbye.
 bool SaidGoodbye(const Roster& roster, std::uint64_t incarnation);
+// The steps that it had taken then.
+std::optional<std::uint64_t> StepsAtGoodbye(const Roster& roster, std::uint64_t incarnation);
 
 absl::Status OfAnotherJob();
 

@@ -37,14 +37,11 @@ absl::StatusOr<proto::Meeting> Collectives::Make(const Call& call) {
 absl::Status Collectives::Leave() {
   const absl::Status drained = engine_.SitOut(/*for_good=*/true);
   proto::Control goodbye;
-  goodbye.mutable_goodbye();
+  goodbye.mutable_goodbye()->set_steps(member_.steps());
   const absl::StatusOr<Questions::Replies> told =
       drained.ok() ? engine_.AskInEveryLane(goodbye) : drained;
   engine_.Stop();
-  if (told.ok()) {
-    member_.Leave(told->asked_under);
-    return absl::OkStatus();
-  }
+  if (told.ok()) return member_.Leave(told->asked_under).value_or(Failure{}).status;
   // A restarted scheduler can hear of the goodbye from one server before the others have answered.
   const Completion& ended = *member_.ended();
   return drained.ok() && ended.done() ? ended.status() : told.status();
@@ -81,6 +78,7 @@ absl::StatusOr<proto::Meeting> Collectives::Meet(proto::Barrier barrier) {
   KV_RETURN_IF_ERROR(engine_.SitOut(/*for_good=*/false));
   barrier.set_group(static_cast<std::uint32_t>(Role::kWorker));
   barrier.set_epoch(epoch_);
+  barrier.set_steps(member_.steps());
   proto::Control request;
   *request.mutable_barrier() = std::move(barrier);
   absl::StatusOr<proto::Control> reply = member_.Ask(std::move(request));

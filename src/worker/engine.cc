@@ -102,6 +102,7 @@ absl::StatusOr<std::shared_ptr<Completion>> Engine::Start(std::span<Call> calls)
   KV_RETURN_IF_ERROR(refusal_);
   absl::StatusOr<std::vector<Event>> gpu_work = PrepareArrays(calls);
   KV_RETURN_IF_ERROR(gpu_work.status());
+  CountSteps(calls);
   Ledger::Completions kernels;
   for (Event& event : *gpu_work) {
     watcher_.When(std::move(event),
@@ -144,6 +145,15 @@ absl::StatusOr<std::shared_ptr<Completion>> Engine::Start(std::span<Call> calls)
     });
   }
   return whole;
+}
+
+void Engine::CountSteps(std::span<const Call> calls) {
+  std::uint64_t most = 0;
+  for (const Call& call : calls) {
+    if (EntersRound(call.op) && !IsScratch(call.key->id()))
+      most = std::max(most, ++steps_[call.key->id()]);
+  }
+  if (most > node_.member.steps()) node_.member.SetSteps(most);
 }
 
 void Engine::CheckNotHeldUp(const Transfer& transfer, const Ledger::Completions& after) {
@@ -239,6 +249,17 @@ void Engine::Resume() {
 
 void Engine::SetSequences(Sequences sequences) {
   const std::lock_guard lock(mutex_);
+  std::uint64_t most = node_.member.steps();
+  bool turned_back = false;
+  for (const auto& [key, sequence] : sequences) {
+    turned_back |= std::exchange(steps_[key], sequence) > sequence;
+    most = std::max(most, sequence);
+  }
+  if (turned_back) {
+    most = 0;
+    for (const auto& [key, steps] : steps_) most = std::max(most, steps);
+  }
+  node_.member.SetSteps(most);
   PostInOrder([all = std::make_shared<Sequences>(std::move(sequences))](Pipeline& pipeline) {
     for (const auto& [key, sequence] : *all) pipeline.SetSequence(key, sequence);
   });

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "base/shared_arena.h"
 #include "device/watcher.h"
 #include "worker/backend.h"
@@ -81,7 +82,8 @@ class Engine final : private ClientLane::Listener {
   void OnLaneStopped(ClientLane& lane, const absl::Status& thrown);
   void FailUnfinished();
 
-  // These three need the mutex. Later transfers follow the task.
+  // These four need the mutex. Later transfers follow the task.
+  void CountSteps(std::span<const Call> calls);
   void CheckNotHeldUp(const Transfer& transfer, const Ledger::Completions& after);
   void Enqueue(const std::shared_ptr<Transfer>& transfer, const Ledger::Completions& after);
   void PostInOrder(const std::function<void(Pipeline&)>& task);
@@ -102,6 +104,8 @@ class Engine final : private ClientLane::Listener {
   // see one order.
   std::mutex mutex_;
   Ledger ledger_;
+  // By key, this rank's pushes and skips. The member has the highest count.
+  absl::flat_hash_map<KeyId, std::uint64_t> steps_;
   // By lane: posted to it, and open to more transfers until it comes to them.
   std::vector<std::shared_ptr<Arrivals>> arrivals_;
   // Why no more transfers are taken.

@@ -1,6 +1,8 @@
 // Join, the collective calls, and workers whose amounts of work differ.
 
+#include <filesystem>
 #include <latch>
+#include <map>
 #include <thread>
 
 #include "ndarray/helpers.h"
@@ -9,7 +11,9 @@
 namespace kvstore {
 namespace {
 
+using testing::AllOf;
 using testing::ElementsAre;
+using testing::HasSubstr;
 
 TEST(Uneven, TwoEpochsOfTenTenAndThirteenBatches) {
   Cluster({.workers = 3}).Run([](KVStore& kv) {
@@ -92,6 +96,156 @@ TEST(Uneven, JoinOutlastsTheTimeoutWhileOthersWork) {
     }
     kv.Join();
     EXPECT_EQ(Pulled(kv, "w", {1}).Item(), 30);
+  });
+}
+
+// Calls that only one of three workers makes, as under `if (rank == 0)`.
+class LoneCall : public testing::Test {
+ protected:
+  static constexpr int kSteps = 10;
+  using Work = Cluster::Work;
+
+  static void Train(KVStore& kv, int steps) {
+    const NDArray one = Make({1}, {1});
+    kv.SetOptimizer("add");
+    kv.Init("w", one * 0);
+    for (int step = 0; step < steps; ++step) kv.PushPull("w", Make({1}, {1}), one).Wait();
+  }
+
+  // Worker `caller` makes `call` after three steps, and every worker ends with `ending`. Returns
+  // the scheduler's verdict, which the caller must have had too.
+  static std::string Verdict(
+      ClusterOptions options, int caller, const Work& call, const Work& ending = [](KVStore&) {}) {
+    options.workers = 3;
+    const std::vector<std::string> outcomes = Cluster(options).Try([&](KVStore& kv) {
+      Train(kv, 3);
+      if (kv.rank() == caller) call(kv);
+      Train(kv, kSteps - 3);
+      // This waits for the others' goodbyes, so the caller is there to hear the verdict.
+      if (kv.rank() == caller) kv.Barrier();
+      ending(kv);
+    });
+    EXPECT_EQ(outcomes[caller], outcomes[3]);
+    return outcomes[3];
+  }
+
+  const ScratchFolder folder_;
+  const std::string path_ = folder_ / "model";
+  const Work save_ = [this](KVStore& kv) { kv.Save(path_); };
+};
+
+TEST_F(LoneCall, FailsTheJobWhenTheOthersCloseAndSavesNothing) {
+  const std::map<std::string, Work> calls = {
+      {"Save()", save_},
+      {"Load()", [&](KVStore& kv) { kv.Load(path_); }},
+      {"Barrier()", [](KVStore& kv) { kv.Barrier(); }},
+      {"Allreduce(float32[1], sum)", [](KVStore& kv) { kv.Allreduce(Make({1}, {1})); }},
+      {"Broadcast(float32[1], root 1)", [](KVStore& kv) { kv.Broadcast(Make({1}, {1}), 1); }},
+      {"SaveEvery()", [&](KVStore& kv) { kv.SaveEvery(3, 3, path_); }}};
+  for (const char* policy : {"fail", "wait", "shrink"}) {
+    for (const auto& [name, call] : calls) {
+      EXPECT_THAT(Verdict({.variables = {{"KVSTORE_ON_WORKER_DEATH", policy}}}, 1, call),
+                  AllOf(HasSubstr("worker 1 called " + name + " after 3 steps, but workers 0, 2"),
+                        HasSubstr("Make every collective call on every worker")));
+    }
+  }
+  EXPECT_FALSE(std::filesystem::exists(path_));
+}
+
+TEST_F(LoneCall, IsNotExcusedByAJoinThatOnlyOneSideMakes) {
+  const Work join = [](KVStore& kv) { kv.Join(); };
+  const Work join_and_save = [&](KVStore& kv) {
+    kv.Join();
+    kv.Join();
+    kv.Save(path_);
+  };
+  EXPECT_THAT(Verdict({}, 0, save_, join), HasSubstr("worker 0 called Save() after 3 steps"));
+  EXPECT_THAT(Verdict({}, 0, join_and_save), HasSubstr("worker 0 called Save() after 3 steps"));
+  EXPECT_FALSE(std::filesystem::exists(path_));
+}
+
+TEST_F(LoneCall, PeriodicSaveFailsWhenTheOthersReachTheirLastCall) {
+  for (const char* type : {"dist_sync", "dist_async"}) {
+    EXPECT_THAT(Verdict(
+                    {.type = type}, 0, [&](KVStore& kv) { kv.SaveEvery(3, 3, path_); }, save_),
+                HasSubstr("worker 0 called SaveEvery() after 3 steps"));
+  }
+  EXPECT_FALSE(std::filesystem::exists(path_));
+}
+
+TEST_F(LoneCall, ThatMeetsTheOthersLastCallFailsWhenItsCallerTrainsOn) {
+  for (const char* type : {"dist_sync", "dist_async", "dist_ssp"}) {
+    EXPECT_THAT(Verdict({.type = type}, 2, save_, save_),
+                HasSubstr("worker 2 called Save() after 3 steps, waited there while workers 0"));
+    Cluster({.workers = 1}).Run([&](KVStore& kv) {
+      kv.Load(path_);
+      kv.Init("w", Make({1}, {0}));
+      EXPECT_EQ(Pulled(kv, "w", {1}).Item(), 2 * kSteps + 3);
+    });
+  }
+}
+
+TEST_F(LoneCall, AsynchronousOneFailsOnlyIfItsCallerTrainsOn) {
+  for (const char* type : {"dist_async", "dist_ssp"}) {
+    EXPECT_THAT(Verdict({.type = type}, 0, save_), HasSubstr("and then trained on alone"));
+    Cluster({.type = type}).Run([&](KVStore& kv) {
+      Train(kv, kv.rank() == 0 ? 3 : kSteps);
+      if (kv.rank() == 0) kv.Save(path_);
+    });
+  }
+}
+
+TEST_F(LoneCall, WorksAfterTheLastStep) {
+  // Worker 0 is the short one where all meet first.
+  const std::vector<std::pair<int, Work>> endings = {{kSteps, [](KVStore&) {}},
+                                                     {kSteps + 2, [](KVStore&) {}},
+                                                     {3, [](KVStore& kv) { kv.Join(); }},
+                                                     {3, [](KVStore& kv) { kv.Barrier(); }}};
+  for (const auto& ending : endings) {
+    std::filesystem::remove_all(path_);
+    Cluster().Run([&](KVStore& kv) {
+      Train(kv, kv.rank() == 0 ? ending.first : kSteps);
+      ending.second(kv);
+      if (kv.rank() != 0) return;
+      kv.Init("note", Make({1}, {0}));
+      kv.Push("note", Make({1}, {1}));
+      kv.Save(path_);
+    });
+    EXPECT_TRUE(std::filesystem::exists(path_));
+  }
+}
+
+TEST_F(LoneCall, WorksAfterALoadHasLevelledUnevenWorkers) {
+  Cluster().Run([&](KVStore& kv) {
+    Train(kv, 1);
+    kv.Save(path_);
+    Train(kv, kv.rank() == 0 ? kSteps : 3);
+    kv.Barrier();
+    kv.Load(path_);
+    Train(kv, 5);
+    if (kv.rank() == 0) kv.Save(path_);
+  });
+}
+
+TEST_F(LoneCall, WorkerThatHasJoinedMayGoOnAlone) {
+  Cluster().Run([&](KVStore& kv) {
+    Train(kv, kv.rank() == 0 ? 3 : kSteps);
+    if (kv.rank() != 0) return;
+    kv.Join();
+    for (int epoch = 0; epoch < 2; ++epoch) {
+      Train(kv, 1);
+      kv.Save(path_);
+    }
+  });
+}
+
+TEST_F(LoneCall, MostWorkersMayGoOnAfterTheFurthestHasClosed) {
+  Cluster({.workers = 3}).Run([&](KVStore& kv) {
+    Train(kv, kv.rank() == 2 ? kSteps : 3);
+    kv.Barrier();
+    if (kv.rank() == 2) return;
+    Train(kv, 3);
+    kv.Save(path_);
   });
 }
 

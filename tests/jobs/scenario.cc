@@ -26,7 +26,8 @@ void Expect(bool condition) {
 void Say(const char* word) { std::cout << word << '\n' << std::flush; }
 
 // Returns the weights.
-NDArray Train(KVStore& kv, int steps, const std::function<void(int)>& after_step = [](int) {}) {
+NDArray Train(
+    KVStore& kv, int steps, const std::function<void(int)>& after_step = [](int) {}) {
   const NDArray ones = NDArray::Full({kSize}, 1);
   NDArray weight = NDArray::Zeros({kSize});
   kv.SetOptimizer("add", {{"mean", true}});
@@ -53,6 +54,15 @@ void Uneven(KVStore& kv) {
   kv.Join();
   kv.Pull("w", weight);
   Expect(Sum(weight) == 13. * kSize);
+}
+
+// Worker 0 alone calls Barrier before the last step. The others stop there until they are woken.
+void LoneBarrier(KVStore& kv) {
+  Train(kv, 4, [&](int step) {
+    if (step != 3) return;
+    Say("step 3");
+    kv.rank() == 0 ? kv.Barrier() : void(std::raise(SIGSTOP));
+  });
 }
 
 // Worker 1 ends as told, with a push on its way.
@@ -117,6 +127,7 @@ int main(int argc, char** argv) {
       {"short", [](KVStore& kv) { Train(kv, 3); }},
       {"train_on", TrainOn},
       {"uneven", Uneven},
+      {"lone_barrier", LoneBarrier},
       {"exit_3", Ending([] { std::_Exit(3); })},
       {"exit_0", Ending([] { std::_Exit(0); })},
       {"killed", Ending([] { std::raise(SIGKILL); })},

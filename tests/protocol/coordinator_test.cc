@@ -197,7 +197,58 @@ TEST_F(CoordinatorTest, RecoveryFailsIfNoWorkerRemembersTheMeetings) {
   EXPECT_EQ(Hello(map.servers(0).node().incarnation(), Role::kServer, 0), "");
   Heartbeat(map.servers(0).node().incarnation(), 4s);
   coordinator_.OnTick(At(5s));
+  EXPECT_EQ(Verdict(), "none");
+  Heartbeat(map.servers(0).node().incarnation(), 45s);
+  coordinator_.OnTick(At(45s));
   EXPECT_THAT(Verdict(), HasSubstr("the scheduler and every worker have died together"));
+}
+
+// A scheduler that may be a new job's, or an earlier job's successor.
+class EarlierJobTest : public CoordinatorTest {
+ protected:
+  // The job's workers have the connections `id` and `id` + 1, and its server `id` + 2.
+  void Return(Van::Connection id, Role role, int rank) {
+    proto::JobMap& map = *memory_.mutable_map() = MapOf(2, 1);
+    map.set_job_id(id);
+    map.mutable_version()->set_term(id);
+    for (const int worker : {0, 1})
+      map.mutable_workers(worker)->mutable_node()->set_incarnation(id + worker);
+    map.mutable_servers(0)->mutable_node()->set_incarnation(id + 2);
+    Hello(id + (role == Role::kServer ? 2 : rank), role, rank);
+    memory_.Clear();
+  }
+};
+
+TEST_F(EarlierJobTest, ItsWorkersFailureDoesNotEndTheNewJob) {
+  Return(10, Role::kWorker, 0);
+  proto::Control report;
+  *report.mutable_failure() = ToProto(Failure{absl::UnavailableError("no server")});
+  EXPECT_TRUE(coordinator_.OnMessage({0, 10}, report, At(0s)).ok());
+  StartJob();
+  // This one's rank is taken, which could not be said while it might have been a replacement.
+  EXPECT_EQ(Hello(4, Role::kWorker, 1), "");
+  coordinator_.OnTick(At(100ms));
+  EXPECT_EQ(Verdict(), "none");
+  EXPECT_EQ(coordinator_.map().job_id(), 42);
+  EXPECT_EQ(coordinator_.roster().entries().size(), 3);
+}
+
+TEST_F(EarlierJobTest, ItsWorkerDoesNotKeepALaterJobFromBeingRecovered) {
+  Return(10, Role::kWorker, 0);
+  for (const int rank : {0, 1}) Return(20, Role::kWorker, rank);
+  Return(20, Role::kServer, 0);
+  EXPECT_EQ(coordinator_.map().job_id(), 20);
+  EXPECT_EQ(coordinator_.roster().entries().size(), 3);
+}
+
+TEST_F(EarlierJobTest, IsRecoveredIfTheServerThatItNeedsComesLate) {
+  for (const int rank : {0, 1}) Return(10, Role::kWorker, rank);
+  for (const Van::Connection worker : {10, 11}) Heartbeat(worker, 20s);
+  coordinator_.OnTick(At(20s));
+  hello_time_ = 20s;
+  Return(10, Role::kServer, 0);
+  EXPECT_EQ(Verdict(), "none");
+  EXPECT_EQ(coordinator_.map().job_id(), 10);
 }
 
 // A second server has come, and the newest map names it as every shard's joining copy.

@@ -19,13 +19,19 @@ class Worker {
     for (; step->kind == Step::kInit; ++step) Init(step->operand);
     const ResumePoint resume = Resume();
     model_.set_up |= 1U << rank_;
+    // Since the last collective call.
+    bool has_trained = false;
     for (std::int64_t calls = 0; step != plan_.steps.end(); ++step) {
       const bool done = step->kind >= Step::kBarrier ? calls++ < resume.collective_calls
                                                      : step->round < resume.steps;
       if (done || !step->Involves(rank_)) continue;
       Take(*step);
+      if (step->kind == Step::kTrain) has_trained = true;
+      if (step->kind >= Step::kBarrier) has_trained = false;
       model_.last_progress = world_.now();
     }
+    // To close with no step after a call would make the others' call look like a lone one.
+    if (!has_trained && !plan_.steps.back().Involves(rank_)) kv_.Join();
     // The others wait for one that has run out of data until it closes.
     if (plan_.outlasts_faults && plan_.steps.back().Involves(rank_)) OutlastFaults();
     if (dice_.OneIn(2)) kv_.WaitAll();

@@ -24,8 +24,12 @@ def train(
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total_iters=steps)
 
     optimizer.track(scheduler=scheduler)
-    if (checkpoint / "kvstore-manifest.json").exists():
+    try:
         optimizer.load(checkpoint)
+    except kvstore.Error as error:
+        # A damaged checkpoint has another code, and must not be taken for a first run.
+        if error.code != kvstore.ErrorCode.NOT_FOUND:
+            raise
     if optimizer.steps > 0:
         print(f"resuming at step {optimizer.steps}")
     scalars = None

@@ -24,7 +24,7 @@ extern "C" {
 #endif
 
 // Rises with each addition.
-#define KVSTORE_C_API_VERSION 1
+#define KVSTORE_C_API_VERSION 2
 // That of the library that is loaded.
 KVSTORE_API int32_t kvstore_c_api_version(void);
 
@@ -259,6 +259,33 @@ KVSTORE_API KVStoreStatus kvstore_save_every(KVStoreWorker* kv, int64_t period, 
 KVSTORE_API KVStoreStatus kvstore_load(KVStoreWorker* kv, const char* path, char** blob,
                                        size_t* blob_size);
 KVSTORE_API void kvstore_blob_free(char* blob);
+
+// The same three with the options of kvstore/checkpoint.h. A `keep` of 0 takes the default.
+
+// The bits of `flags`: the first for a save, and the second for a load.
+enum { KVSTORE_ALLOW_NAN = 1, KVSTORE_ALLOW_UNRELATED = 2 };
+
+KVSTORE_API KVStoreStatus kvstore_save_with(KVStoreWorker* kv, const char* path, const void* blob,
+                                            size_t blob_size, int32_t keep, uint32_t flags);
+KVSTORE_API KVStoreStatus kvstore_save_every_with(KVStoreWorker* kv, int64_t period, int64_t step,
+                                                  const char* path, const void* blob,
+                                                  size_t blob_size, int32_t keep, uint32_t flags,
+                                                  int32_t* saved);
+
+// It owns all that it points to.
+typedef struct KVStoreLoadResult {
+  size_t struct_size;
+  const char* blob;
+  size_t blob_size;
+  const char* const* missing_keys;
+  size_t num_missing_keys;
+  const char* const* unexpected_keys;
+  size_t num_unexpected_keys;
+} KVStoreLoadResult;
+
+KVSTORE_API KVStoreStatus kvstore_load_with(KVStoreWorker* kv, const char* path, uint32_t flags,
+                                            KVStoreLoadResult** result);
+KVSTORE_API void kvstore_load_result_free(KVStoreLoadResult* result);
 
 // `collective_calls` is optional.
 KVSTORE_API KVStoreStatus kvstore_resume(KVStoreWorker* kv, const char* const* keys,

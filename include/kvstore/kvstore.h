@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "kvstore/checkpoint.h"
 #include "kvstore/error.h"
 #include "kvstore/export.h"
 #include "kvstore/future.h"
@@ -92,6 +93,7 @@ class KVSTORE_API KVStore {
   // Options left out take their defaults. A key keeps its optimizer's state unless the name
   // changes. Every optimizer takes {"mean", true}, to divide a round's sum by its contributors.
   // With no optimizer, a round's sum replaces the value, and stores without rounds refuse pushes.
+  // So does any store for a key that was loaded with an optimizer's training.
   void SetOptimizer(const std::string& name, const Options& options = {});
   // The same for one key, before or after its Init.
   void SetOptimizer(const Key& key, const std::string& name, const Options& options);
@@ -180,20 +182,25 @@ class KVSTORE_API KVStore {
   // Overwrites `array` with the element-wise reduction over the workers, taken in rank order.
   void Allreduce(const NDArray& array, ReduceOp op = ReduceOp::kSum);
 
-  // Collective calls too. `path` is a directory that every server sees. If the storage refuses or a
-  // file is damaged, every worker throws, and the store and the last checkpoint stay as they were.
+  // Collective calls too, in which the lowest rank's arguments apply. `path` is a directory that
+  // every server sees; it may begin with `~`, and is no URL. If the call is refused, the storage
+  // fails or a file is damaged, every worker throws, and the store and the checkpoint stay as they
+  // were.
 
-  // Replaces the checkpoint at `path` with every key's value, optimizer state and step counts, and
-  // the lowest rank's `blob` of up to 8 MiB. Returns once that is durable.
-  void Save(const std::string& path, const std::string& blob = "");
+  // Adds a generation to the checkpoint at `path`, with every key's value, optimizer state and step
+  // counts, and a `blob` of up to 8 MiB. Returns once that is durable.
+  void Save(const std::string& path, const std::string& blob = "", const SaveOptions& options = {});
   // For the top of each step: saves, and returns true, if `step` is a positive multiple of
   // `period`. Workers that wait in Join or another collective call meanwhile need not make this
   // call.
   bool SaveEvery(std::int64_t period, std::int64_t step, const std::string& path,
-                 const std::string& blob = "");
-  // Overwrites or creates the checkpoint's keys, and returns its blob. Workers still call Init and
-  // SetOptimizer, before or after.
+                 const std::string& blob = "", const SaveOptions& options = {});
+  // Overwrites or creates the keys of the newest generation, or of the one whose folder `path` is,
+  // and returns its blob. Workers still call Init and SetOptimizer, before or after. Keys that only
+  // one side has are logged.
   std::string Load(const std::string& path);
+  // The same, and also returns those keys.
+  LoadResult Load(const std::string& path, const LoadOptions& options);
 
   // Where to begin training: at 0 steps in a new job, the saved number after Load, and in a
   // restarted worker the first step that any of `keys` still lacks from its rank. What its

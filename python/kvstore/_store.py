@@ -34,6 +34,15 @@ class ResumePoint(NamedTuple):
     """The job's finished calls of barrier, broadcast, allreduce, save and load."""
 
 
+class LoadResult(bytes):
+    """A checkpoint's blob, which also tells the keys that only one side had."""
+
+    missing_keys: Sequence[str] = ()
+    """This worker has made them, and the checkpoint lacks them. They keep their values."""
+    unexpected_keys: Sequence[str] = ()
+    """The checkpoint has them, and this worker has not made them so far."""
+
+
 def create(
     type: str = "local",
     *,
@@ -380,27 +389,54 @@ class KVStore:
         """Overwrites `array` with its reduction over the workers, in rank order. Collective."""
         self._native.allreduce(targets([array]), member_named("op", op, _core.ReduceOp))
 
-    def save(self, path: Path, blob: bytes = b"") -> None:
-        """Replaces the checkpoint at `path`, a directory that every server sees. Collective.
+    def save(
+        self, path: Path, blob: bytes = b"", *, keep: int = 2, allow_nan: bool = False
+    ) -> None:
+        """Adds a generation to the checkpoint at `path`, which every server sees. Collective.
 
         It holds every key's value, optimizer state and step counts, and the lowest rank's `blob` of
         up to 8 MiB, and is durable when this returns.
-        """
-        self._native.save(os.fsencode(path), _blob(blob))
 
-    def save_every(self, period: int, step: int, path: Path, blob: bytes = b"") -> bool:
+        Args:
+            keep: How many generations stay, with the new one.
+            allow_nan: Otherwise NaN in a key that an optimizer trains raises, and nothing is saved.
+        """
+        keep = check_range("keep", keep, 1, 31)
+        self._native.save(os.fsencode(path), _blob(blob), keep, allow_nan)
+
+    def save_every(
+        self,
+        period: int,
+        step: int,
+        path: Path,
+        blob: bytes = b"",
+        *,
+        keep: int = 2,
+        allow_nan: bool = False,
+    ) -> bool:
         """For the top of each step: saves, and returns True, at positive multiples of `period`.
 
         Workers that wait in `join` or another collective call meanwhile need not call it.
         """
-        return self._native.save_every(period, step, os.fsencode(path), _blob(blob))
+        keep = check_range("keep", keep, 1, 31)
+        where = os.fsencode(path)
+        return self._native.save_every(period, step, where, _blob(blob), keep, allow_nan)
 
-    def load(self, path: Path) -> bytes:
+    def load(self, path: Path, *, allow_unrelated: bool = False) -> LoadResult:
         """Overwrites or creates a checkpoint's keys, and returns its blob. Collective.
 
         Workers still call `init`, `table` and `set_optimizer`, before or after.
+
+        Args:
+            path: A checkpoint, for its newest generation, or the folder of one generation.
+            allow_unrelated: Otherwise it raises if the checkpoint has none of the store's keys. If
+                those are made later, their first push raises.
         """
-        return self._native.load(os.fsencode(path))
+        blob, missing, unexpected = self._native.load(os.fsencode(path), allow_unrelated)
+        result = LoadResult(blob)
+        result.missing_keys = [key.decode(errors="surrogateescape") for key in missing]
+        result.unexpected_keys = [key.decode(errors="surrogateescape") for key in unexpected]
+        return result
 
     def resume(self, keys: Keys) -> ResumePoint:
         """Says at which step to begin, given keys that every step pushes or skips.

@@ -209,7 +209,8 @@ void BindSetUp(nb::class_<Store>& type) {
 
 Started Push(Store& self, const Keys& keys, const Arrays& sources, int priority, bool in_place) {
   const auto start = [&](KVStore& kv, const NDArrays& inputs) {
-    return Dispatch(keys, [&](const auto&... all) { return kv.Push(all..., priority); }, inputs);
+    return Dispatch(
+        keys, [&](const auto&... all) { return kv.Push(all..., priority); }, inputs);
   };
   return StartPush(self, in_place, start, sources);
 }
@@ -273,19 +274,31 @@ void BindCollectives(nb::class_<Store>& type) {
   type.def("allreduce", [](Store& self, const Arrays& array, ReduceOp op) {
     CallInto(self, array, [&](KVStore& kv, const NDArray& out) { kv.Allreduce(out, op); });
   });
-  type.def("save", [](Store& self, const nb::bytes& path, const nb::bytes& blob) {
-    self.Call([to = ToString(path), data = ToString(blob)](KVStore& kv) { kv.Save(to, data); });
-  });
-  type.def("save_every", [](Store& self, std::int64_t period, std::int64_t step,
-                            const nb::bytes& path, const nb::bytes& blob) {
-    return self.Call([&, to = ToString(path), data = ToString(blob)](KVStore& kv) {
-      return kv.SaveEvery(period, step, to, data);
+  type.def("save",
+           [](Store& self, const nb::bytes& path, const nb::bytes& blob, int keep, bool allow_nan) {
+             self.Call([&, to = ToString(path), data = ToString(blob)](KVStore& kv) {
+               kv.Save(to, data, {.keep = keep, .allow_nan = allow_nan});
+             });
+           });
+  type.def("save_every",
+           [](Store& self, std::int64_t period, std::int64_t step, const nb::bytes& path,
+              const nb::bytes& blob, int keep, bool allow_nan) {
+             return self.Call([&, to = ToString(path), data = ToString(blob)](KVStore& kv) {
+               return kv.SaveEvery(period, step, to, data, {.keep = keep, .allow_nan = allow_nan});
+             });
+           });
+  type.def("load", [](Store& self, const nb::bytes& path, bool allow_unrelated) {
+    const LoadResult loaded = self.Call([&, from = ToString(path)](KVStore& kv) {
+      return kv.Load(from, {.allow_unrelated = allow_unrelated});
     });
-  });
-  type.def("load", [](Store& self, const nb::bytes& path) {
-    const std::string blob =
-        self.Call([from = ToString(path)](KVStore& kv) { return kv.Load(from); });
-    return nb::bytes(blob.data(), blob.size());
+    // Another language's key need not be UTF-8.
+    const auto as_bytes = [](const std::vector<std::string>& names) {
+      nb::list list;
+      for (const std::string& name : names) list.append(nb::bytes(name.data(), name.size()));
+      return list;
+    };
+    return nb::make_tuple(nb::bytes(loaded.blob.data(), loaded.blob.size()),
+                          as_bytes(loaded.missing_keys), as_bytes(loaded.unexpected_keys));
   });
   type.def("resume", [](Store& self, const Keys& keys) {
     const ResumePoint point = self.Call([&](KVStore& kv) { return kv.Resume(keys.all()); });

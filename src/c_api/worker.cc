@@ -25,6 +25,33 @@ kvstore::Registry OrEmpty(const KVStoreRegistry* registry) {
   return registry != nullptr ? registry->registry : kvstore::Registry();
 }
 
+kvstore::SaveOptions ToSaveOptions(int32_t keep, uint32_t flags) {
+  if (flags > KVSTORE_ALLOW_NAN) Refuse("flags is ", flags, ". Give 0 or KVSTORE_ALLOW_NAN.");
+  return {.keep = keep != 0 ? keep : kvstore::SaveOptions().keep,
+          .allow_nan = flags == KVSTORE_ALLOW_NAN};
+}
+
+// The struct that C sees, with the memory that it points to.
+class OwnedLoadResult : public KVStoreLoadResult {
+ public:
+  explicit OwnedLoadResult(kvstore::LoadResult result)
+      : KVStoreLoadResult{.struct_size = sizeof(KVStoreLoadResult)}, result_(std::move(result)) {
+    for (const std::string& key : result_.missing_keys) missing_.push_back(key.c_str());
+    for (const std::string& key : result_.unexpected_keys) unexpected_.push_back(key.c_str());
+    blob = result_.blob.c_str();
+    blob_size = result_.blob.size();
+    missing_keys = missing_.data();
+    num_missing_keys = missing_.size();
+    unexpected_keys = unexpected_.data();
+    num_unexpected_keys = unexpected_.size();
+  }
+
+ private:
+  const kvstore::LoadResult result_;
+  std::vector<const char*> missing_;
+  std::vector<const char*> unexpected_;
+};
+
 kvstore::TableOptions ToTableOptions(const KVStoreTableOptions& given) {
   if (given.struct_size < sizeof(given)) {
     Refuse("struct_size is ", given.struct_size, ". Set it to sizeof(KVStoreTableOptions).");
@@ -246,15 +273,28 @@ KVStoreStatus kvstore_allreduce(KVStoreWorker* kv, KVStoreArray* array, int32_t 
 
 KVStoreStatus kvstore_save(KVStoreWorker* kv, const char* path, const void* blob,
                            size_t blob_size) {
-  return c::Guarded([&] { Of(kv).Save(c::Text(path, "path"), ToBlob(blob, blob_size)); });
+  return kvstore_save_with(kv, path, blob, blob_size, 0, 0);
+}
+
+KVStoreStatus kvstore_save_with(KVStoreWorker* kv, const char* path, const void* blob,
+                                size_t blob_size, int32_t keep, uint32_t flags) {
+  return c::Guarded([&] {
+    Of(kv).Save(c::Text(path, "path"), ToBlob(blob, blob_size), ToSaveOptions(keep, flags));
+  });
 }
 
 KVStoreStatus kvstore_save_every(KVStoreWorker* kv, int64_t period, int64_t step, const char* path,
                                  const void* blob, size_t blob_size, int32_t* saved) {
+  return kvstore_save_every_with(kv, period, step, path, blob, blob_size, 0, 0, saved);
+}
+
+KVStoreStatus kvstore_save_every_with(KVStoreWorker* kv, int64_t period, int64_t step,
+                                      const char* path, const void* blob, size_t blob_size,
+                                      int32_t keep, uint32_t flags, int32_t* saved) {
   c::SetIfWanted(saved, 0);
   return c::Guarded([&] {
-    c::SetIfWanted(saved,
-                   Of(kv).SaveEvery(period, step, c::Text(path, "path"), ToBlob(blob, blob_size)));
+    c::SetIfWanted(saved, Of(kv).SaveEvery(period, step, c::Text(path, "path"),
+                                           ToBlob(blob, blob_size), ToSaveOptions(keep, flags)));
   });
 }
 
@@ -272,6 +312,20 @@ KVStoreStatus kvstore_load(KVStoreWorker* kv, const char* path, char** blob, siz
 }
 
 void kvstore_blob_free(char* blob) { delete[] blob; }
+
+KVStoreStatus kvstore_load_with(KVStoreWorker* kv, const char* path, uint32_t flags,
+                                KVStoreLoadResult** result) {
+  return c::Returning(result, [&] {
+    if (flags != 0 && flags != KVSTORE_ALLOW_UNRELATED) {
+      Refuse("flags is ", flags, ". Give 0 or KVSTORE_ALLOW_UNRELATED.");
+    }
+    return new OwnedLoadResult(Of(kv).Load(c::Text(path, "path"), {.allow_unrelated = flags != 0}));
+  });
+}
+
+void kvstore_load_result_free(KVStoreLoadResult* result) {
+  delete static_cast<OwnedLoadResult*>(result);
+}
 
 KVStoreStatus kvstore_resume(KVStoreWorker* kv, const char* const* keys, size_t num_keys,
                              int64_t* steps, int64_t* collective_calls) {

@@ -5,6 +5,9 @@
 
 #include "absl/strings/str_format.h"
 #include "base/status.h"
+#include "checkpoint/checksum.h"
+#include "checkpoint/errors.h"
+#include "checkpoint/writer.h"
 
 namespace kvstore::checkpoint {
 namespace {
@@ -30,12 +33,24 @@ std::optional<std::string> FindFlaw(const std::vector<Piece>& pieces) {
 
 }  // namespace
 
+absl::StatusOr<std::string> ReadBlob(const std::string& directory, const FileRecord& record) {
+  const absl::StatusOr<InputFile> file = InputFile::Open(directory + "/" + record.name);
+  KV_RETURN_IF_ERROR(file.status());
+  KV_RETURN_IF_ERROR(file->CheckSize(record.bytes));
+  if (record.bytes > kMaxBlobBytes) return Damaged(file->path(), "it is larger than any blob");
+  absl::StatusOr<std::string> blob = file->ReadStart(record.bytes);
+  if (blob.ok() && ChecksumOf(BytesOf(*blob)) != record.checksum) {
+    return Damaged(file->path(), "it does not match its checksum");
+  }
+  return blob;
+}
+
 absl::StatusOr<Contents> OpenContents(
-    const Generation& generation, const std::vector<FileRecord>& parts,
+    const std::string& directory, const std::vector<FileRecord>& parts,
     const std::function<absl::Status(const std::string&)>& refuse) {
   Contents contents;
   for (const FileRecord& part : parts) {
-    absl::StatusOr<std::vector<Piece>> pieces = OpenPart(generation.PathOf(part.name), part);
+    absl::StatusOr<std::vector<Piece>> pieces = OpenPart(directory + "/" + part.name, part);
     KV_RETURN_IF_ERROR(pieces.status());
     // A part's keys are in order, so the place after the last one is a good hint.
     auto hint = contents.end();

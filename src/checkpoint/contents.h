@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "checkpoint/generations.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/part_reader.h"
 
@@ -15,9 +14,11 @@ namespace kvstore::checkpoint {
 // Each key's blocks, in order.
 using Contents = std::map<std::string, std::vector<Piece>>;
 
+absl::StatusOr<std::string> ReadBlob(const std::string& directory, const FileRecord& record);
+
 // Opens the parts of a save. Returns refuse(cause) unless they hold every block of their keys once.
 absl::StatusOr<Contents> OpenContents(
-    const Generation& generation, const std::vector<FileRecord>& parts,
+    const std::string& directory, const std::vector<FileRecord>& parts,
     const std::function<absl::Status(const std::string&)>& refuse);
 
 }  // namespace kvstore::checkpoint

@@ -10,6 +10,7 @@
 #include "checkpoint/errors.h"
 #include "checkpoint/file.h"
 #include "checkpoint/generations.h"
+#include "checkpoint/history.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/table_export.h"
@@ -25,7 +26,7 @@ std::string DirectoryOf(const fs::path& file) {
   return file.has_parent_path() ? file.parent_path() : ".";
 }
 
-absl::Status CheckOutput(const std::string& path, const std::string& folder, const fs::path& out) {
+absl::Status CheckOutput(const std::string& path, const fs::path& out) {
   std::error_code ignored;
   // The rename would replace a device, or a link such as /dev/stdout, instead of writing to it.
   const fs::file_status existing = fs::symlink_status(out, ignored);
@@ -35,7 +36,8 @@ absl::Status CheckOutput(const std::string& path, const std::string& folder, con
         out.string()));
   }
   if (fs::equivalent(out, ManifestPath(path), ignored) ||
-      fs::equivalent(DirectoryOf(out), fs::path(path) / folder, ignored)) {
+      (fs::equivalent(DirectoryOf(out), path, ignored) && !CheckNotAGeneration(path).ok()) ||
+      IsFolderName(fs::canonical(DirectoryOf(out), ignored).filename())) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "'%s' is among the checkpoint's own files. Export to another place.", out.string()));
   }
@@ -116,7 +118,7 @@ absl::Status WriteMainFile(const Checkpoint& source, const TableExporter& export
 absl::Status Export(const std::string& path, const std::string& out, const ExportOptions& options) {
   const absl::StatusOr<Checkpoint> source = Checkpoint::Open(path);
   KV_RETURN_IF_ERROR(source.status());
-  KV_RETURN_IF_ERROR(CheckOutput(path, source->folder(), out));
+  KV_RETURN_IF_ERROR(CheckOutput(path, out));
   KV_RETURN_IF_ERROR(CheckNames(*source));
   const std::string directory = DirectoryOf(out);
   absl::StatusOr<StagedFile> file = StagedFile::Create(directory, out);

@@ -198,6 +198,18 @@ absl::Status WriteWholeFile(const std::string& staging, const std::string& targe
   return file->Commit();
 }
 
+bool IsAbsent(const std::string& path) {
+  const auto is_missed = [&] { return access(path.c_str(), F_OK) != 0 && errno == ENOENT; };
+  if (!is_missed()) return false;
+  // Opening a directory fetches its attributes, and a change in them drops the remembered misses.
+  fs::path above;
+  for (const fs::path& name : fs::path(path).parent_path()) {
+    above /= name;
+    const UniqueFd fd(open(above.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  }
+  return is_missed();
+}
+
 bool IsRealDirectory(const std::string& path) {
   std::error_code ignored;
   return fs::is_directory(fs::symlink_status(path, ignored));

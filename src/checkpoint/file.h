@@ -93,6 +93,9 @@ class ScratchFile {
 absl::Status WriteWholeFile(const std::string& staging, const std::string& target,
                             const std::string& contents);
 
+// True only if nothing has that name. NFS remembers a miss, so before it believes one, this has the
+// host check the directories above with the server.
+bool IsAbsent(const std::string& path);
 // False for a symbolic link to one.
 bool IsRealDirectory(const std::string& path);
 absl::StatusOr<std::vector<std::string>> ListDirectory(const std::string& path);

@@ -126,6 +126,8 @@ absl::StatusOr<Generation> Generation::Begin(const std::string& path) {
   return all.status();
 }
 
+bool Generation::HasManifest() const { return !IsAbsent(ManifestPath(Directory())); }
+
 absl::Status Generation::CheckUnsealed() const {
   if (access(Directory().c_str(), F_OK) != 0 && errno != ENOENT) {
     return FileError(errno, "write in", Directory());
@@ -160,12 +162,15 @@ absl::Status Generation::Seal() const {
 
 void Generation::RemoveFilesExcept(const std::vector<std::string>& kept) const {
   RemoveFiles(Directory(), [&](const std::string& name) {
-    return IsDataFileName(name) && std::ranges::find(kept, name) == kept.end();
+    return StagedFile::IsTemporaryName(name) ||
+           (IsDataFileName(name) && std::ranges::find(kept, name) == kept.end());
   });
 }
 
 void Generation::Remove() const {
-  if (!Seal().ok()) return;
+  if (!IsRealDirectory(Directory()) || !Seal().ok()) return;
+  // First, so that a folder which is half removed is no generation.
+  if (unlink(ManifestPath(Directory()).c_str()) != 0 && errno != ENOENT) return;
   RemoveFilesExcept({});
   rmdir(Directory().c_str());
 }

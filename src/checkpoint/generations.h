@@ -7,9 +7,9 @@
 
 // The names in a checkpoint's directory, and the life of each save's folder.
 //
-// Every file of a save, the manifest too, is written in the folder's staging directory and renamed
-// into place. Sealing the folder takes that directory away, so that a writer which was frozen at
-// any point can change nothing when it wakes.
+// Every file of a save, the top manifest too, is written in the folder's staging directory and
+// renamed into place. Sealing the folder takes that directory away, so that a writer which was
+// frozen at any point can change nothing when it wakes.
 
 namespace kvstore::checkpoint {
 
@@ -38,8 +38,11 @@ class Generation {
   std::string Staging() const { return Directory() + "/staging"; }
   std::string PathOf(const std::string& file) const { return Directory() + "/" + file; }
 
+  // Whether it has its own copy of the manifest, as only a published one does. True if in doubt.
+  bool HasManifest() const;
+
   absl::Status CheckUnsealed() const;
-  // Once this has succeeded, no file is added to the folder and no manifest comes from it.
+  // Once this has succeeded, no data is added to the folder and no manifest comes from it.
   absl::Status Seal() const;
 
   // These leave whatever a save would not have written.

@@ -11,7 +11,8 @@
 namespace kvstore::checkpoint {
 namespace {
 
-absl::StatusOr<std::string> ReadHeader(const InputFile& file, const std::string& checksum) {
+absl::StatusOr<std::string> ReadHeader(const InputFile& file, const FileRecord& record) {
+  KV_RETURN_IF_ERROR(file.CheckSize(record.bytes));
   const absl::StatusOr<std::string> start = file.ReadStart(kLengthBytes);
   KV_RETURN_IF_ERROR(start.status());
   const std::uint64_t length = DecodeLength(*start);
@@ -19,7 +20,7 @@ absl::StatusOr<std::string> ReadHeader(const InputFile& file, const std::string&
     return Damaged(file.path(), "its header has an impossible length");
   }
   absl::StatusOr<std::string> header = file.ReadStart(kLengthBytes + length);
-  if (header.ok() && ChecksumOf(BytesOf(*header)) != checksum) {
+  if (header.ok() && ChecksumOf(BytesOf(*header)) != record.checksum) {
     return Damaged(file.path(), "its header does not match its checksum");
   }
   return header;
@@ -58,12 +59,16 @@ absl::Status Piece::Read(std::size_t array, std::uint64_t offset, std::span<std:
   return absl::OkStatus();
 }
 
+absl::Status CheckPart(const std::string& path, const FileRecord& record) {
+  const absl::StatusOr<InputFile> file = InputFile::Open(path);
+  return file.ok() ? ReadHeader(*file, record).status() : file.status();
+}
+
 absl::StatusOr<std::vector<Piece>> OpenPart(const std::string& path, const FileRecord& record) {
   absl::StatusOr<InputFile> opened = InputFile::Open(path);
   KV_RETURN_IF_ERROR(opened.status());
   const auto file = std::make_shared<const InputFile>(*std::move(opened));
-  KV_RETURN_IF_ERROR(file->CheckSize(record.bytes));
-  const absl::StatusOr<std::string> header = ReadHeader(*file, record.checksum);
+  const absl::StatusOr<std::string> header = ReadHeader(*file, record);
   KV_RETURN_IF_ERROR(header.status());
   absl::StatusOr<std::vector<StoredBlock>> blocks = DecodePartHeader(path, *header, file->size());
   KV_RETURN_IF_ERROR(blocks.status());

@@ -23,7 +23,8 @@ struct Piece : StoredBlock {
   absl::Status Read(std::size_t array, std::uint64_t offset, std::span<std::byte> out) const;
 };
 
-// Verifies the part's size and header.
+// Both verify the part's size and header.
+absl::Status CheckPart(const std::string& path, const FileRecord& record);
 absl::StatusOr<std::vector<Piece>> OpenPart(const std::string& path, const FileRecord& record);
 
 }  // namespace kvstore::checkpoint

@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "checkpoint/checksum.h"
 #include "checkpoint/file.h"
+#include "checkpoint/nan_scan.h"
 #include "checkpoint/part_header.h"
 #include "checkpoint/safetensors.h"
 #include "ndarray/element.h"
@@ -104,17 +105,32 @@ absl::StatusOr<StoredBlock> DescribeImage(const SavedBlock& block) {
   return stored;
 }
 
+absl::Status RefuseNan(const std::string& where) {
+  return absl::FailedPreconditionError(
+      where +
+      ", so nothing was saved, and the last checkpoint is as it was. Load that one, and look for "
+      "the cause, such as a learning rate that is too high. To save all the same, pass allow_nan.");
+}
+
 // Checks the block and takes its checksums.
-absl::StatusOr<StoredBlock> Describe(const SavedBlock& block, const Progress& progress) {
+absl::StatusOr<StoredBlock> Describe(const SavedBlock& block, const Progress& progress,
+                                     const SaveOptions& options) {
   if (block.block >= block.key->num_blocks()) return BadBlock(block, "the key has no such block");
   absl::StatusOr<StoredBlock> stored =
       block.key->table() ? DescribePartition(block) : DescribeImage(block);
   KV_RETURN_IF_ERROR(stored.status());
   for (std::size_t array = 0; array < stored->arrays.size(); ++array) {
     if (!stored->arrays[array]) continue;
-    KV_RETURN_IF_ERROR(ForEachChunk(ArrayOf(block, array), progress, [&](std::size_t, Bytes chunk) {
+    const Buffer buffer = ArrayOf(block, array);
+    const NanScan scan(*stored, array);
+    KV_RETURN_IF_ERROR(ForEachChunk(buffer, progress, [&](std::size_t offset, Bytes chunk) {
       stored->arrays[array]->checksums += ChecksumOf(chunk);
-      return absl::OkStatus();
+      if (options.allow_nan) return absl::OkStatus();
+      // The records that end in this chunk, while it is in the cache.
+      const std::size_t start = offset / scan.stride() * scan.stride();
+      const std::size_t end = (offset + chunk.size()) / scan.stride() * scan.stride();
+      const std::optional<std::string> nan = scan.Find({buffer.data + start, end - start});
+      return nan ? RefuseNan(*nan) : absl::OkStatus();
     }));
   }
   return stored;
@@ -156,7 +172,8 @@ absl::StatusOr<FileRecord> WriteFile(const Generation& generation, int writer,
 
 absl::StatusOr<std::vector<FileRecord>> WritePartFiles(const Generation& generation, int writer,
                                                        std::span<const SavedBlock> blocks,
-                                                       const Progress& progress) {
+                                                       const Progress& progress,
+                                                       const SaveOptions& options) {
   const absl::StatusOr<std::vector<const SavedBlock*>> sorted = Sorted(blocks);
   KV_RETURN_IF_ERROR(sorted.status());
   std::vector<FileRecord> records;
@@ -164,7 +181,7 @@ absl::StatusOr<std::vector<FileRecord>> WritePartFiles(const Generation& generat
     std::vector<StoredBlock> stored;
     for (std::size_t header_bytes = 0;
          stored.size() < left.size() && header_bytes < kHeaderBudget;) {
-      absl::StatusOr<StoredBlock> block = Describe(*left[stored.size()], progress);
+      absl::StatusOr<StoredBlock> block = Describe(*left[stored.size()], progress, options);
       KV_RETURN_IF_ERROR(block.status());
       header_bytes += HeaderBytesBound(*block);
       stored.push_back(*std::move(block));

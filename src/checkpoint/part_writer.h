@@ -13,6 +13,7 @@ namespace kvstore::checkpoint {
 // Checks `blocks`, and writes them durably in as many files as their headers need.
 absl::StatusOr<std::vector<FileRecord>> WritePartFiles(const Generation& generation, int writer,
                                                        std::span<const SavedBlock> blocks,
-                                                       const Progress& progress);
+                                                       const Progress& progress,
+                                                       const SaveOptions& options);
 
 }  // namespace kvstore::checkpoint

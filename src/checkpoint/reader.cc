@@ -5,11 +5,12 @@
 #include "absl/strings/str_format.h"
 #include "base/memory.h"
 #include "base/status.h"
-#include "checkpoint/checksum.h"
 #include "checkpoint/contents.h"
 #include "checkpoint/errors.h"
 #include "checkpoint/generations.h"
+#include "checkpoint/history.h"
 #include "checkpoint/manifest.h"
+#include "checkpoint/nan_scan.h"
 #include "checkpoint/reassemble.h"
 #include "checkpoint/record_reader.h"
 #include "checkpoint/repartition.h"
@@ -20,6 +21,10 @@ namespace checkpoint {
 namespace {
 
 absl::Status NoManifest(const std::string& path) {
+  if (!ListPublished(path).empty()) {
+    return absl::DataLossError(
+        absl::StrFormat("checkpoint file '%s' is missing. %s", ManifestPath(path), kRestoreRemedy));
+  }
   const absl::StatusOr<std::vector<Generation>> generations = Generation::List(path);
   if (generations.ok() && !generations->empty()) {
     return absl::NotFoundError(absl::StrFormat(
@@ -33,16 +38,10 @@ absl::Status NoManifest(const std::string& path) {
       path, ManifestPath(path)));
 }
 
-absl::StatusOr<std::string> ReadBlob(const Generation& generation, const FileRecord& record) {
-  const absl::StatusOr<InputFile> file = InputFile::Open(generation.PathOf(record.name));
-  KV_RETURN_IF_ERROR(file.status());
-  KV_RETURN_IF_ERROR(file->CheckSize(record.bytes));
-  if (record.bytes > kMaxBlobBytes) return Damaged(file->path(), "it is larger than any blob");
-  absl::StatusOr<std::string> blob = file->ReadStart(record.bytes);
-  if (blob.ok() && ChecksumOf(BytesOf(*blob)) != record.checksum) {
-    return Damaged(file->path(), "it does not match its checksum");
-  }
-  return blob;
+const absl::Status& StatusIn(const absl::Status& status) { return status; }
+template <typename T>
+const absl::Status& StatusIn(const absl::StatusOr<T>& result) {
+  return result.status();
 }
 
 SavedKey Summarize(const std::vector<Piece>& pieces) {
@@ -74,12 +73,30 @@ absl::Status StreamArray(const Piece& piece, std::size_t array, const Buffer& sc
   return absl::OkStatus();
 }
 
+// Returns where the block has NaN, as NanScan does. Throws Error.
+std::optional<std::string> VerifyArrays(const Piece& piece, const Buffer& scratch) {
+  std::optional<std::string> nan;
+  for (std::size_t array = 0; array < piece.arrays.size(); ++array) {
+    const NanScan scan(piece, array);
+    ThrowIfError(StreamArray(piece, array, scratch, [&](std::span<const std::byte> chunk) {
+      if (!nan) nan = scan.Find(chunk);
+      return absl::OkStatus();
+    }));
+  }
+  return nan;
+}
+
 }  // namespace
 }  // namespace checkpoint
 
 using checkpoint::Guarded;
-using checkpoint::Manifest;
 using checkpoint::Piece;
+using checkpoint::Published;
+
+std::string SavedKey::TrainedBy() const {
+  const auto found = std::ranges::find_if(rules, Trains);
+  return found != rules.end() ? *found : "";
+}
 
 struct Checkpoint::State {
   std::string path;
@@ -88,13 +105,12 @@ struct Checkpoint::State {
   checkpoint::Contents contents;
   std::vector<SavedKey> keys;
 
-  static absl::StatusOr<Checkpoint> Open(const std::string& path, const Manifest& manifest) {
-    const auto generation = checkpoint::Generation::At(path, manifest.folder);
-    KV_RETURN_IF_ERROR(generation.status());
-    absl::StatusOr<std::string> blob = checkpoint::ReadBlob(*generation, manifest.blob);
+  static absl::StatusOr<Checkpoint> Open(const std::string& path, const Published& published) {
+    const auto& [manifest, directory] = published;
+    absl::StatusOr<std::string> blob = checkpoint::ReadBlob(directory, manifest.blob);
     KV_RETURN_IF_ERROR(blob.status());
     absl::StatusOr<checkpoint::Contents> contents =
-        checkpoint::OpenContents(*generation, manifest.parts, [&](const std::string& cause) {
+        checkpoint::OpenContents(directory, manifest.parts, [&](const std::string& cause) {
           return checkpoint::Damaged(checkpoint::ManifestPath(path), cause);
         });
     KV_RETURN_IF_ERROR(contents.status());
@@ -105,6 +121,15 @@ struct Checkpoint::State {
       state.keys.push_back(checkpoint::Summarize(pieces));
     }
     return Checkpoint(std::make_shared<const State>(std::move(state)));
+  }
+
+  // Guarded, for a function that reads arrays.
+  template <typename Function>
+  auto Reading(const Function& function) const -> decltype(function()) {
+    auto result = Guarded(function);
+    const absl::Status& status = checkpoint::StatusIn(result);
+    if (!absl::IsDataLoss(status)) return result;
+    return checkpoint::NamingEarlier(status, path, folder);
   }
 
   absl::StatusOr<std::span<const Piece>> PiecesOf(const std::string& name, bool is_table) const {
@@ -139,18 +164,25 @@ struct Checkpoint::State {
 absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path) {
   return Guarded([&]() -> absl::StatusOr<Checkpoint> {
     KV_RETURN_IF_ERROR(checkpoint::CheckPath(path));
-    absl::StatusOr<Manifest> manifest = checkpoint::ReadManifest(path);
-    while (manifest.ok()) {
-      absl::StatusOr<Checkpoint> opened = State::Open(path, *manifest);
+    absl::StatusOr<Published> found = checkpoint::FindPublished(path);
+    while (found.ok()) {
+      absl::StatusOr<Checkpoint> opened = State::Open(path, *found);
       if (opened.ok()) return opened;
       // A save may have replaced the files since the manifest was read.
-      const Manifest tried = *std::exchange(manifest, checkpoint::ReadManifest(path));
-      if (manifest.ok() && *manifest == tried) return opened;
+      const Published tried = *std::exchange(found, checkpoint::FindPublished(path));
+      if (!found.ok() || found->manifest != tried.manifest) continue;
+      if (!absl::IsNotFound(opened.status()) && !absl::IsDataLoss(opened.status())) return opened;
+      // A program may take NotFound to mean that it has never saved, and begin anew.
+      return checkpoint::NamingEarlier(absl::DataLossError(opened.status().message()), path,
+                                       tried.manifest.folder);
     }
-    return absl::IsNotFound(manifest.status()) ? checkpoint::NoManifest(path) : manifest.status();
+    const absl::Status failure =
+        absl::IsNotFound(found.status()) ? checkpoint::NoManifest(path) : found.status();
+    return absl::IsDataLoss(failure) ? checkpoint::NamingEarlier(failure, path, "") : failure;
   });
 }
 
+const std::string& Checkpoint::path() const { return state_->path; }
 const std::string& Checkpoint::blob() const { return state_->blob; }
 const std::string& Checkpoint::folder() const { return state_->folder; }
 const std::vector<SavedKey>& Checkpoint::keys() const { return state_->keys; }
@@ -162,7 +194,7 @@ const SavedKey* Checkpoint::Find(const std::string& name) const {
 }
 
 absl::StatusOr<BlockImage> Checkpoint::Read(const KeySpec& layout, std::uint32_t block) const {
-  return Guarded([&]() -> absl::StatusOr<BlockImage> {
+  return state_->Reading([&]() -> absl::StatusOr<BlockImage> {
     const auto pieces = state_->PiecesFor(layout, block, /*is_table=*/false);
     KV_RETURN_IF_ERROR(pieces.status());
     return checkpoint::Reassemble(*pieces, layout, block);
@@ -170,7 +202,7 @@ absl::StatusOr<BlockImage> Checkpoint::Read(const KeySpec& layout, std::uint32_t
 }
 
 absl::Status Checkpoint::StreamValue(const std::string& name, const Sink& sink) const {
-  return Guarded([&]() -> absl::Status {
+  return state_->Reading([&]() -> absl::Status {
     const auto pieces = state_->PiecesOf(name, /*is_table=*/false);
     KV_RETURN_IF_ERROR(pieces.status());
     const Buffer scratch =
@@ -184,7 +216,7 @@ absl::Status Checkpoint::StreamValue(const std::string& name, const Sink& sink) 
 
 absl::StatusOr<Partition> Checkpoint::ReadPartition(const std::shared_ptr<const KeySpec>& table,
                                                     std::uint32_t block) const {
-  return Guarded([&]() -> absl::StatusOr<Partition> {
+  return state_->Reading([&]() -> absl::StatusOr<Partition> {
     const auto pieces = state_->PiecesFor(*table, block, /*is_table=*/true);
     KV_RETURN_IF_ERROR(pieces.status());
     return checkpoint::Repartition(*pieces, table, block);
@@ -192,7 +224,7 @@ absl::StatusOr<Partition> Checkpoint::ReadPartition(const std::shared_ptr<const 
 }
 
 absl::Status Checkpoint::StreamRows(const std::string& name, const RowSink& sink) const {
-  return Guarded([&]() -> absl::Status {
+  return state_->Reading([&]() -> absl::Status {
     const auto pieces = state_->PiecesOf(name, /*is_table=*/true);
     KV_RETURN_IF_ERROR(pieces.status());
     for (const Piece& piece : *pieces) {
@@ -209,21 +241,27 @@ absl::Status Checkpoint::StreamRows(const std::string& name, const RowSink& sink
 }
 
 absl::Status Checkpoint::Verify() const {
-  return Guarded([&]() -> absl::Status {
+  return state_->Reading([&]() -> absl::Status {
     const Buffer scratch = AllocateBuffer(checkpoint::kChunkBytes);
-    const Sink drop = [](std::span<const std::byte>) { return absl::OkStatus(); };
+    std::vector<std::string> nans;
     for (const auto& [name, pieces] : state_->contents) {
+      std::optional<std::string> first;
       for (const Piece& piece : pieces) {
-        if (piece.partition) {
-          checkpoint::VerifyRecords(piece);
-          continue;
-        }
-        for (std::size_t array = 0; array < piece.arrays.size(); ++array) {
-          KV_RETURN_IF_ERROR(checkpoint::StreamArray(piece, array, scratch, drop));
-        }
+        std::optional<std::string> nan = piece.partition ? checkpoint::VerifyRecords(piece)
+                                                         : checkpoint::VerifyArrays(piece, scratch);
+        if (!first) first = std::move(nan);
       }
+      if (first) nans.push_back(*std::move(first));
     }
-    return absl::OkStatus();
+    if (nans.empty()) return absl::OkStatus();
+    return checkpoint::NamingEarlier(
+        absl::FailedPreconditionError(absl::StrFormat(
+            "the files at '%s' match their checksums, but %s%s. Use a checkpoint from before the "
+            "training diverged.",
+            path(), nans.front(),
+            nans.size() > 1 ? absl::StrFormat(", and %d more key(s) have NaN", nans.size() - 1)
+                            : "")),
+        path(), folder());
   });
 }
 

@@ -31,6 +31,8 @@ struct SavedKey {
   std::uint64_t rows = 0;
   std::size_t record_bytes = 0;
 
+  // One of the `rules` that Trains, or "".
+  std::string TrainedBy() const;
   std::uint64_t ValueBytes() const {
     return spec.table() ? rows * spec.row_bytes() : spec.nbytes();
   }
@@ -39,17 +41,19 @@ struct SavedKey {
 // A published checkpoint. It holds its files open, so on a local disk a later save does not disturb
 // it. Thread-safe and cheap to copy; throws nothing.
 //
-//   NotFound            no checkpoint, only an unfinished save, or a missing file
-//   DataLoss            a damaged file
+//   NotFound            no checkpoint, or only an unfinished save
+//   DataLoss            a damaged or missing file; names an earlier generation if one is kept
 //   FailedPrecondition  a newer format, or no permission
 class Checkpoint {
  public:
   using Sink = std::function<absl::Status(std::span<const std::byte>)>;
   using RowSink = std::function<absl::Status(std::int64_t id, const std::byte* value)>;
 
-  // Verifies the manifest, the blob, and the size and header of each part.
+  // Opens the newest generation, or the one whose folder `path` is. Verifies the manifest, the
+  // blob, and the size and header of each part.
   static absl::StatusOr<Checkpoint> Open(const std::string& path);
 
+  const std::string& path() const;
   const std::string& blob() const;
   // The generation that was opened.
   const std::string& folder() const;
@@ -76,7 +80,8 @@ class Checkpoint {
   // Gives `sink` the rows that have not expired, in no order. Does not notice a repeated id.
   absl::Status StreamRows(const std::string& name, const RowSink& sink) const;
 
-  // Verifies what Open has not: every array, and every record of a table.
+  // Verifies what Open has not: every array, and every record of a table. If all is intact
+  // but a trained key has NaN, fails with FailedPrecondition.
   absl::Status Verify() const;
 
  private:

@@ -5,6 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "checkpoint/errors.h"
+#include "checkpoint/nan_scan.h"
 
 namespace kvstore::checkpoint {
 
@@ -57,16 +58,22 @@ void RecordReader::Refuse(const std::string& flaw) const {
       absl::StrFormat("tensor '%s' %s", TensorName(*piece_.key, piece_.block, kind_), flaw)));
 }
 
-void VerifyRecords(const Piece& piece) {
+std::optional<std::string> VerifyRecords(const Piece& piece) {
+  std::optional<std::string> nan;
   for (const Partition::Kind kind : Partition::kKinds) {
     std::vector<std::int64_t> ids;
     ids.reserve(piece.arrays[kind]->bytes / piece.Stride(kind));
     RecordReader reader(piece, kind);
-    while (reader.NextBatch()) ids.insert(ids.end(), reader.ids().begin(), reader.ids().end());
+    const NanScan scan(piece, kind);
+    while (reader.NextBatch()) {
+      ids.insert(ids.end(), reader.ids().begin(), reader.ids().end());
+      if (!nan) nan = scan.Find({reader.record(0), reader.ids().size() * scan.stride()});
+    }
     std::ranges::sort(ids);
     const auto repeated = std::ranges::adjacent_find(ids);
     if (repeated != ids.end()) reader.RefuseRepeated(*repeated);
   }
+  return nan;
 }
 
 }  // namespace kvstore::checkpoint

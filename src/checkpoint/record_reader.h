@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -41,7 +42,7 @@ class RecordReader {
   std::vector<std::int64_t> ids_;
 };
 
-// Holds the partition's ids in memory. Throws Error.
-void VerifyRecords(const Piece& piece);
+// Returns where the partition has NaN, as NanScan does. Holds its ids in memory. Throws Error.
+std::optional<std::string> VerifyRecords(const Piece& piece);
 
 }  // namespace kvstore::checkpoint

@@ -1,6 +1,8 @@
 #include "checkpoint/writer.h"
 
 #include <algorithm>
+#include <chrono>
+#include <thread>
 
 #include "absl/strings/str_format.h"
 #include "base/status.h"
@@ -9,6 +11,7 @@
 #include "checkpoint/errors.h"
 #include "checkpoint/file.h"
 #include "checkpoint/generations.h"
+#include "checkpoint/history.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/part_writer.h"
 
@@ -45,6 +48,21 @@ absl::StatusOr<Manifest> MakeManifest(const std::string& folder,
   return manifest;
 }
 
+// Keeps the generation that the manifest names from looking unfinished once that is replaced.
+absl::Status RecordPrevious(const std::string& path, const Generation& next) {
+  const absl::StatusOr<Published> previous = FindPublished(path);
+  if (absl::IsNotFound(previous.status()) || absl::IsDataLoss(previous.status())) {
+    return absl::OkStatus();
+  }
+  KV_RETURN_IF_ERROR(previous.status());
+  const Manifest& manifest = previous->manifest;
+  if (manifest.folder >= next.folder()) return absl::OkStatus();
+  const absl::Status recorded =
+      RecordPublished(ValueOrThrow(Generation::At(path, manifest.folder)), manifest);
+  // Then another call has recorded or removed it meanwhile.
+  return absl::IsNotFound(recorded) ? absl::OkStatus() : recorded;
+}
+
 absl::Status ReplaceManifest(const std::string& path, const Generation& generation,
                              const std::vector<Generation>& lower, const Manifest& manifest,
                              const std::string& blob) {
@@ -53,41 +71,59 @@ absl::Status ReplaceManifest(const std::string& path, const Generation& generati
     return absl::InvalidArgumentError(absl::StrFormat(
         "the save in '%s' is not whole: %s. Save again.", generation.Directory(), cause));
   };
-  KV_RETURN_IF_ERROR(OpenContents(generation, manifest.parts, refuse).status());
+  KV_RETURN_IF_ERROR(OpenContents(generation.Directory(), manifest.parts, refuse).status());
   KV_RETURN_IF_ERROR(
       WriteWholeFile(generation.Staging(), generation.PathOf(manifest.blob.name), blob));
   KV_RETURN_IF_ERROR(SyncDirectory(generation.Directory()));
   // Before the rename: or a lower save could publish after it, and then be removed.
   for (const Generation& earlier : lower) KV_RETURN_IF_ERROR(earlier.Seal());
   KV_RETURN_IF_ERROR(SyncDirectory(path));
+  KV_RETURN_IF_ERROR(RecordPrevious(path, generation));
   return WriteWholeFile(generation.Staging(), ManifestPath(path), EncodeManifest(manifest));
 }
 
-// Removes what repeated calls wrote in vain.
+// The save stands even if this fails, and the next one makes up for it.
 void TidyPublished(const std::string& path, const Generation& generation) {
   // Until it is sealed, another call may publish it with other files.
   if (!generation.Seal().ok()) return;
   const absl::StatusOr<Manifest> manifest = ReadManifest(path);
   if (!manifest.ok() || manifest->folder != generation.folder()) return;
   if (!SyncDirectory(path).ok()) return;
-  std::vector<std::string> listed = {manifest->blob.name};
-  for (const FileRecord& part : manifest->parts) listed.push_back(part.name);
-  generation.RemoveFilesExcept(listed);
+  RecordPublished(generation, *manifest).IgnoreError();
+}
+
+void Await(const std::string& path, const std::string& folder,
+           const std::vector<std::string>& receipts, Duration patience, const Progress& progress) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  const auto await = [&](const std::string& name) {
+    while (IsAbsent(name) && std::chrono::steady_clock::now() < deadline &&
+           (!progress || progress())) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    }
+  };
+  const Generation generation = ValueOrThrow(Generation::At(path, folder));
+  await(generation.Directory());
+  for (const std::string& receipt : receipts) {
+    for (const FileRecord& part : ValueOrThrow(DecodeReceipt(folder, receipt))) {
+      await(generation.PathOf(part.name));
+    }
+  }
 }
 
 absl::StatusOr<std::string> Write(const std::string& path, const std::string& folder, int writer,
-                                  std::span<const SavedBlock> blocks, const Progress& progress) {
+                                  std::span<const SavedBlock> blocks, const Progress& progress,
+                                  const SaveOptions& options) {
   const absl::StatusOr<Generation> generation = Generation::At(path, folder);
   KV_RETURN_IF_ERROR(generation.status());
   KV_RETURN_IF_ERROR(generation->CheckUnsealed());
   const absl::StatusOr<std::vector<FileRecord>> parts =
-      WritePartFiles(*generation, writer, blocks, progress);
+      WritePartFiles(*generation, writer, blocks, progress, options);
   if (!parts.ok()) return Explained(*generation, parts.status());
   return EncodeReceipt(folder, *parts);
 }
 
 absl::Status Publish(const std::string& path, const std::string& folder,
-                     const std::vector<std::string>& receipts, const std::string& blob) {
+                     const std::vector<std::string>& receipts, const std::string& blob, int keep) {
   const absl::StatusOr<Generation> generation = Generation::At(path, folder);
   KV_RETURN_IF_ERROR(generation.status());
   const absl::StatusOr<Manifest> manifest = MakeManifest(folder, receipts, blob);
@@ -104,7 +140,7 @@ absl::Status Publish(const std::string& path, const std::string& folder,
   }
   KV_RETURN_IF_ERROR(SyncDirectory(path));
   TidyPublished(path, *generation);
-  for (const Generation& earlier : *lower) earlier.Remove();
+  Prune(*manifest, *lower, keep);
   return absl::OkStatus();
 }
 
@@ -117,6 +153,8 @@ absl::Status Discard(const std::string& path, const std::string& folder) {
   if (published.ok() ? published->folder == folder : !absl::IsNotFound(published.status())) {
     return published.status();
   }
+  // A later save gives the folder its copy before it replaces the manifest.
+  if (generation->HasManifest()) return absl::OkStatus();
   // After a power cut, the manifest must not be an older one that names this folder.
   KV_RETURN_IF_ERROR(SyncDirectory(path));
   generation->Remove();
@@ -128,22 +166,32 @@ absl::Status Discard(const std::string& path, const std::string& folder) {
 
 absl::StatusOr<std::string> BeginSave(const std::string& path) {
   return checkpoint::Guarded([&]() -> absl::StatusOr<std::string> {
+    KV_RETURN_IF_ERROR(checkpoint::CheckPath(path));
+    KV_RETURN_IF_ERROR(checkpoint::CheckNotAGeneration(path));
     const absl::StatusOr<checkpoint::Generation> generation = checkpoint::Generation::Begin(path);
     KV_RETURN_IF_ERROR(generation.status());
     return generation->folder();
   });
 }
 
+void AwaitSave(const std::string& path, const std::string& folder,
+               const std::vector<std::string>& receipts, Duration patience,
+               const Progress& progress) {
+  Catching([&] { checkpoint::Await(path, folder, receipts, patience, progress); }).IgnoreError();
+}
+
 absl::StatusOr<std::string> WritePart(const std::string& path, const std::string& folder,
                                       int writer, std::span<const SavedBlock> blocks,
-                                      const Progress& progress) {
+                                      const Progress& progress, const SaveOptions& options) {
   return checkpoint::Guarded(
-      [&] { return checkpoint::Write(path, folder, writer, blocks, progress); });
+      [&] { return checkpoint::Write(path, folder, writer, blocks, progress, options); });
 }
 
 absl::Status PublishSave(const std::string& path, const std::string& folder,
-                         const std::vector<std::string>& receipts, const std::string& blob) {
-  return checkpoint::Guarded([&] { return checkpoint::Publish(path, folder, receipts, blob); });
+                         const std::vector<std::string>& receipts, const std::string& blob,
+                         const SaveOptions& options) {
+  return checkpoint::Guarded(
+      [&] { return checkpoint::Publish(path, folder, receipts, blob, options.keep); });
 }
 
 void DiscardSave(const std::string& path, const std::string& folder) {

@@ -1,14 +1,38 @@
 #include "server/checkpoint_service.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "absl/container/flat_hash_set.h"
 #include "base/status.h"
+#include "checkpoint/key_match.h"
 #include "checkpoint/restore.h"
 
 namespace kvstore {
 namespace {
 
 constexpr Duration kTimeToCancel = std::chrono::seconds(1);
+// How long a network file system may take to show what another server has made.
+constexpr Duration kTimeToAppear = std::chrono::seconds(5);
+
+void AddKey(KeyId key, const std::string& optimizer, proto::CheckpointResult& result) {
+  const auto& known = result.optimizers();
+  const auto place = static_cast<int>(std::ranges::find(known, optimizer) - known.begin());
+  if (place == known.size()) result.add_optimizers(optimizer);
+  result.add_keys(key);
+  result.add_key_optimizers(place);
+}
+
+// The keys that an optimizer has trained, each once.
+std::vector<std::pair<KeyId, std::string>> TrainedKeys(const ShardStore& store) {
+  std::vector<std::pair<KeyId, std::string>> trained;
+  for (const SavedBlock& block : store.Snapshot()) {
+    const std::string& rule = block.partition ? block.partition->layout().rule : block.image.rule;
+    if (Trains(rule) && (trained.empty() || trained.back().first != block.key->id()))
+      trained.emplace_back(block.key->id(), rule);
+  }
+  return trained;
+}
 
 }  // namespace
 
@@ -47,6 +71,7 @@ void CheckpointService::Gather() {
                           LaneShare& share, ShardStore& store, Instant /*now*/, const auto& done) {
     share.shards = store.LedShards();
     if (step == proto::CheckpointTask::WRITE) share.blocks = store.Snapshot();
+    if (step == proto::CheckpointTask::LIST_OPTIMIZERS) share.trained = TrainedKeys(store);
     if (step == proto::CheckpointTask::VERIFY || step == proto::CheckpointTask::LOAD)
       share.keys = store.Keys();
     done();
@@ -65,6 +90,14 @@ void CheckpointService::StartWork(ShardStore& /*lane_0*/) {
 
 absl::Status CheckpointService::Work(Task& task, ServerId self, const CheckpointPlace& place) {
   proto::CheckpointTask& order = *task.request.mutable_checkpoint();
+  if (order.step() == proto::CheckpointTask::LIST_OPTIMIZERS) {
+    absl::flat_hash_set<KeyId> listed;
+    for (const LaneShare& lane : task.lanes) {
+      for (const auto& [key, optimizer] : lane.trained)
+        if (listed.insert(key).second) AddKey(key, optimizer, task.result);
+    }
+    return absl::OkStatus();
+  }
   absl::StatusOr<std::string> path = place.Allow(order.path());
   KV_RETURN_IF_ERROR(path.status());
   order.set_path(*std::move(path));
@@ -72,6 +105,11 @@ absl::Status CheckpointService::Work(Task& task, ServerId self, const Checkpoint
     task.progressed = true;
     return !task.cancelled;
   };
+  const SaveOptions options = {.keep = order.keep(), .allow_nan = order.allow_nan()};
+  const std::vector<std::string> receipts(order.receipts().begin(), order.receipts().end());
+  if (order.step() == proto::CheckpointTask::WRITE ||
+      order.step() == proto::CheckpointTask::PUBLISH)
+    AwaitSave(order.path(), order.folder(), receipts, kTimeToAppear, progress);
   switch (order.step()) {
     case proto::CheckpointTask::BEGIN:
       task.result.set_folder(ValueOrThrow(BeginSave(order.path())));
@@ -81,13 +119,12 @@ absl::Status CheckpointService::Work(Task& task, ServerId self, const Checkpoint
       for (LaneShare& lane : task.lanes)
         for (SavedBlock& block : std::exchange(lane.blocks, {})) blocks.push_back(std::move(block));
       const absl::StatusOr<std::string> receipt =
-          WritePart(order.path(), order.folder(), self, blocks, progress);
+          WritePart(order.path(), order.folder(), self, blocks, progress, options);
       task.result.set_receipt(receipt.value_or(""));
       return receipt.status();
     }
     case proto::CheckpointTask::PUBLISH:
-      return PublishSave(order.path(), order.folder(),
-                         {order.receipts().begin(), order.receipts().end()}, order.blob());
+      return PublishSave(order.path(), order.folder(), receipts, order.blob(), options);
     case proto::CheckpointTask::DISCARD:
       DiscardSave(order.path(), order.folder());
       return absl::OkStatus();
@@ -106,7 +143,7 @@ absl::Status CheckpointService::Read(Task& task, const Progress& progress) {
   if (keeps) {
     task.result.set_blob(checkpoint->blob());
     for (const SavedKey& key : checkpoint->keys()) {
-      task.result.add_keys(key.spec.id());
+      AddKey(key.spec.id(), key.TrainedBy(), task.result);
       task.result.add_rounds(key.rounds);
     }
   }
@@ -117,6 +154,7 @@ absl::Status CheckpointService::Read(Task& task, const Progress& progress) {
     keys.insert(keys.end(), lane.keys.begin(), lane.keys.end());
     for (const int shard : lane.shards) leads[shard] = true;
   }
+  if (!keeps && !order.allow_unrelated()) KV_RETURN_IF_ERROR(CheckRelated(*checkpoint, keys));
   return ReadBlocks(
       *checkpoint, keys,
       [&](KeyId key, std::uint32_t block) { return leads[map.ShardOf(key, block)]; },

@@ -5,6 +5,8 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "node/node_context.h"
@@ -41,6 +43,8 @@ class CheckpointService {
     std::vector<int> shards;
     std::vector<std::shared_ptr<const KeySpec>> keys;
     std::vector<SavedBlock> blocks;
+    // Each key with its optimizer.
+    std::vector<std::pair<KeyId, std::string>> trained;
     bool confirmed = true;
   };
   // Shared with whoever has it in hand: each lane its own share, or the thread all of it.

@@ -26,6 +26,17 @@ struct NewKey {
   RuleTraits optimizer;
 };
 
+struct KeyHistory {
+  KeyId id;
+  // The one that has trained the key, or "".
+  std::string optimizer;
+};
+
+struct Loaded {
+  std::string blob;
+  std::vector<KeyHistory> keys;
+};
+
 // Where a KVStore's keys live. Thread-safe.
 class Backend {
  public:
@@ -63,8 +74,14 @@ class Backend {
   // `step` is not 0 for a periodic save, which a restarted worker may find done. Returns if it
   // saved.
   virtual absl::StatusOr<bool> Save(const std::string& path, const std::string& blob,
-                                    std::int64_t step) = 0;
-  virtual absl::StatusOr<std::string> Load(const std::string& path) = 0;
+                                    std::int64_t step, const SaveOptions& options) = 0;
+  virtual absl::StatusOr<Loaded> Load(const std::string& path, const LoadOptions& options) = 0;
+  // Of all keys in the store, also those that this worker has not made. Some may repeat.
+  virtual absl::StatusOr<std::vector<std::string>> ListNames() = 0;
+  // The keys that an optimizer had trained when this worker was restarted.
+  virtual absl::StatusOr<std::vector<KeyHistory>> ListTrained() {
+    return std::vector<KeyHistory>();
+  }
 
   // One of these is the last call.
   virtual absl::Status Close() = 0;

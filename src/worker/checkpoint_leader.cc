@@ -1,6 +1,7 @@
 #include "worker/checkpoint_leader.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 #include <vector>
 
@@ -23,12 +24,22 @@ Task In(const std::string& folder) {
 
 }  // namespace
 
-absl::Status CheckpointLeader::Save(const std::string& blob) {
+std::vector<KeyHistory> HistoriesIn(const proto::CheckpointResult& result) {
+  std::vector<KeyHistory> keys;
+  for (int i = 0; i < std::min(result.keys_size(), result.key_optimizers_size()); ++i) {
+    const std::uint32_t place = result.key_optimizers(i);
+    const bool is_named = std::cmp_less(place, result.optimizers_size());
+    keys.push_back({result.keys(i), is_named ? result.optimizers(static_cast<int>(place)) : ""});
+  }
+  return keys;
+}
+
+absl::Status CheckpointLeader::Save(const std::string& blob, const SaveOptions& options) {
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
     const auto begun = Order(Task::BEGIN, Whom::kOneServer);
     KV_RETURN_IF_ERROR(begun.status());
     const std::string& folder = begun->replies.front().checkpoint_result().folder();
-    const absl::StatusOr<bool> saved = TrySave(folder, blob);
+    const absl::StatusOr<bool> saved = TrySave(folder, blob, options);
     if (saved.ok() && *saved) return absl::OkStatus();
     Order(Task::DISCARD, Whom::kOneServer, In(folder)).IgnoreError();
     KV_RETURN_IF_ERROR(saved.status());
@@ -36,35 +47,43 @@ absl::Status CheckpointLeader::Save(const std::string& blob) {
   return TooManyAttempts("Save");
 }
 
-absl::StatusOr<bool> CheckpointLeader::TrySave(const std::string& folder, const std::string& blob) {
-  const auto written = Order(Task::WRITE, Whom::kAllServers, In(folder));
+absl::StatusOr<bool> CheckpointLeader::TrySave(const std::string& folder, const std::string& blob,
+                                               const SaveOptions& options) {
+  Task write = In(folder);
+  write.set_allow_nan(options.allow_nan);
+  const auto written = Order(Task::WRITE, Whom::kAllServers, std::move(write));
   KV_RETURN_IF_ERROR(written.status());
   if (!CoversEachShardOnce(*written)) return false;
   Task publish = In(folder);
   publish.set_blob(blob);
+  publish.set_keep(options.keep);
   for (const proto::Control& reply : written->replies)
     publish.add_receipts(reply.checkpoint_result().receipt());
   KV_RETURN_IF_ERROR(Order(Task::PUBLISH, Whom::kOneServer, std::move(publish)).status());
   return true;
 }
 
-absl::StatusOr<proto::CheckpointResult> CheckpointLeader::Load(bool& begun) {
+absl::StatusOr<proto::CheckpointResult> CheckpointLeader::Load(const LoadOptions& options,
+                                                               bool& begun) {
   absl::StatusOr<std::optional<proto::CheckpointResult>> loaded = std::nullopt;
   for (int attempt = 0; loaded.ok() && !*loaded; ++attempt) {
-    loaded = attempt < kMostAttempts ? TryLoad(begun) : TooManyAttempts("Load");
+    loaded = attempt < kMostAttempts ? TryLoad(options, begun) : TooManyAttempts("Load");
   }
   if (loaded.ok()) return std::move(**loaded);
   if (!begun) return loaded.status();
   return engine_.FailJob(WithContext(loaded.status(), "Load has changed only part of the store"));
 }
 
-absl::StatusOr<std::optional<proto::CheckpointResult>> CheckpointLeader::TryLoad(bool& begun) {
+absl::StatusOr<std::optional<proto::CheckpointResult>> CheckpointLeader::TryLoad(
+    const LoadOptions& options, bool& begun) {
   // A server that has only just joined must hear of this worker's keys first, in every lane, or it
   // would take the checkpoint's layout for theirs.
   proto::Control no_keys;
   no_keys.mutable_find_keys();
   KV_RETURN_IF_ERROR(engine_.AskInEveryLane(no_keys).status());
-  const auto verified = Order(Task::VERIFY, Whom::kAllServers);
+  Task verify;
+  verify.set_allow_unrelated(options.allow_unrelated);
+  const auto verified = Order(Task::VERIFY, Whom::kAllServers, std::move(verify));
   KV_RETURN_IF_ERROR(verified.status());
   if (!CoversEachShardOnce(*verified)) return std::nullopt;
   const std::string& folder = verified->replies.front().checkpoint_result().folder();
@@ -81,6 +100,20 @@ absl::StatusOr<std::optional<proto::CheckpointResult>> CheckpointLeader::TryLoad
   proto::CheckpointResult result = loaded->replies.front().checkpoint_result();
   result.clear_shards();
   return result;
+}
+
+absl::StatusOr<std::vector<KeyHistory>> CheckpointLeader::ListTrained() {
+  std::vector<KeyHistory> keys;
+  for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
+    const auto listed = Order(Task::LIST_OPTIMIZERS, Whom::kAllServers);
+    KV_RETURN_IF_ERROR(listed.status());
+    for (const proto::Control& reply : listed->replies)
+      std::ranges::move(HistoriesIn(reply.checkpoint_result()), std::back_inserter(keys));
+    if (CoversEachShardOnce(*listed)) return keys;
+  }
+  return absl::UnavailableError(
+      "a restarted worker cannot find out which keys are trained, because servers keep coming and "
+      "going. Look at the scheduler's log.");
 }
 
 absl::StatusOr<Questions::Replies> CheckpointLeader::Order(Task::Step step, Whom whom, Task task) {

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
+#include "worker/backend.h"
 #include "worker/engine.h"
 
 namespace kvstore {
@@ -14,14 +16,18 @@ class CheckpointLeader {
   CheckpointLeader(Engine& engine, int num_shards, std::string path)
       : engine_(engine), num_shards_(num_shards), path_(std::move(path)) {}
 
-  absl::Status Save(const std::string& blob);
+  absl::Status Save(const std::string& blob, const SaveOptions& options);
   // The servers check every file before any changes a block. Once they may have `begun` to, in this
   // attempt or an earlier one, a failure is the job's.
-  absl::StatusOr<proto::CheckpointResult> Load(bool& begun);
+  absl::StatusOr<proto::CheckpointResult> Load(const LoadOptions& options, bool& begun);
+  // As Backend::ListTrained. It needs no path, and the other workers need not wait.
+  absl::StatusOr<std::vector<KeyHistory>> ListTrained();
 
  private:
-  absl::StatusOr<bool> TrySave(const std::string& folder, const std::string& blob);
-  absl::StatusOr<std::optional<proto::CheckpointResult>> TryLoad(bool& begun);
+  absl::StatusOr<bool> TrySave(const std::string& folder, const std::string& blob,
+                               const SaveOptions& options);
+  absl::StatusOr<std::optional<proto::CheckpointResult>> TryLoad(const LoadOptions& options,
+                                                                 bool& begun);
   absl::StatusOr<Questions::Replies> Order(proto::CheckpointTask::Step step, Questions::Whom whom,
                                            proto::CheckpointTask task = {});
   bool CoversEachShardOnce(const Questions::Replies& replies) const;
@@ -31,5 +37,7 @@ class CheckpointLeader {
   const int num_shards_;
   const std::string path_;
 };
+
+std::vector<KeyHistory> HistoriesIn(const proto::CheckpointResult& result);
 
 }  // namespace kvstore

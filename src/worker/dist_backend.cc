@@ -16,6 +16,7 @@
 #include "worker/checkpoint_leader.h"
 #include "worker/client.h"
 #include "worker/collectives.h"
+#include "worker/list_keys.h"
 #include "worker/list_sum.h"
 #include "worker/server_memory.h"
 
@@ -55,9 +56,13 @@ class DistBackend final : public Backend {
   absl::Status Broadcast(const NDArray& array, int root) override;
   absl::Status Allreduce(const NDArray& array, ReduceOp op) override;
   absl::StatusOr<ResumePoint> Resume(const KeySpecs& keys) override;
-  absl::StatusOr<bool> Save(const std::string& path, const std::string& blob,
-                            std::int64_t step) override;
-  absl::StatusOr<std::string> Load(const std::string& path) override;
+  absl::StatusOr<bool> Save(const std::string& path, const std::string& blob, std::int64_t step,
+                            const SaveOptions& options) override;
+  absl::StatusOr<Loaded> Load(const std::string& path, const LoadOptions& options) override;
+  absl::StatusOr<std::vector<std::string>> ListNames() override;
+  absl::StatusOr<std::vector<KeyHistory>> ListTrained() override {
+    return CheckpointLeader(engine(), first_map().num_shards(), "").ListTrained();
+  }
 
   absl::Status Close() override;
   void Abandon(const std::string& why) override;
@@ -316,20 +321,20 @@ absl::Status DistBackend::Run(const Exchange& exchange, const proto::Meeting& me
 }
 
 absl::StatusOr<bool> DistBackend::Save(const std::string& path, const std::string& blob,
-                                       std::int64_t step) {
+                                       std::int64_t step, const SaveOptions& options) {
   const std::optional<proto::Meeting>& before = client_.node->admission.meeting;
   if (step > 0 && catching_up_ && before && step <= before->last_periodic_step()) return false;
   const auto work = [&](const proto::Meeting& opening, proto::Outcome&) {
     if (opening.leader() != rank()) return absl::OkStatus();
-    return CheckpointLeader(engine(), first_map().num_shards(), path).Save(blob);
+    return CheckpointLeader(engine(), first_map().num_shards(), path).Save(blob, options);
   };
   KV_RETURN_IF_ERROR(
       Make({step > 0 ? proto::Barrier::PERIODIC : proto::Barrier::OPEN, "Save()", work, step}));
   return true;
 }
 
-absl::StatusOr<std::string> DistBackend::Load(const std::string& path) {
-  std::string blob;
+absl::StatusOr<Loaded> DistBackend::Load(const std::string& path, const LoadOptions& options) {
+  Loaded result;
   bool begun = false;
   const auto work = [&](const proto::Meeting& opening, proto::Outcome& outcome) {
     if (opening.leader() != rank()) {
@@ -337,7 +342,7 @@ absl::StatusOr<std::string> DistBackend::Load(const std::string& path) {
       begun = true;
       return absl::OkStatus();
     }
-    auto loaded = CheckpointLeader(engine(), first_map().num_shards(), path).Load(begun);
+    auto loaded = CheckpointLeader(engine(), first_map().num_shards(), path).Load(options, begun);
     if (loaded.ok()) *outcome.mutable_loaded() = std::move(*loaded);
     return loaded.status();
   };
@@ -347,11 +352,18 @@ absl::StatusOr<std::string> DistBackend::Load(const std::string& path) {
     for (int i = 0; i < std::min(loaded.keys_size(), loaded.rounds_size()); ++i)
       sequences.emplace_back(loaded.keys(i), loaded.rounds(i));
     engine().SetSequences(std::move(sequences));
-    blob = loaded.blob();
+    result = {loaded.blob(), HistoriesIn(loaded)};
   };
   KV_RETURN_IF_ERROR(
       Make({.kind = proto::Barrier::OPEN, .tag = kLoadTag, .work = work, .on_done = on_done}));
-  return blob;
+  return result;
+}
+
+absl::StatusOr<std::vector<std::string>> DistBackend::ListNames() {
+  std::vector<std::string> names;
+  KV_RETURN_IF_ERROR(
+      ListKeys(engine(), [&](const proto::Key& key) { names.push_back(key.name()); }));
+  return names;
 }
 
 absl::Status DistBackend::Close() {

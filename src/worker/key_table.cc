@@ -143,6 +143,13 @@ void KeyTable::Add(const std::shared_ptr<const KeySpec>& key) {
   if (!keys_.contains(key->name())) keys_.emplace(key->name(), &entries_.emplace_back(key));
 }
 
+std::vector<std::string> KeyTable::Names() const {
+  std::vector<std::string> names;
+  names.reserve(entries_.size());
+  for (const Entry& entry : entries_) names.push_back(entry.spec->name());
+  return names;
+}
+
 // Every step uses the keys in the same order, so the next ones can be fetched ahead.
 KeyTable::Entry* KeyTable::Use(const std::string& key) {
   Entry* entry = last_used_ != nullptr ? last_used_->next : nullptr;
@@ -191,8 +198,10 @@ absl::Status KeyTable::Complete(const std::string& key, Call& call) {
   }
   call.key = entry->spec;
   KV_RETURN_IF_ERROR(NamesRows(call.op) ? CheckRowCall(call) : CheckWholeCall(call));
+  if (loaded_.must_compare(call.op)) KV_RETURN_IF_ERROR(loaded_.Compare(call.op, Names()));
   if (!Pushes(call.op)) return absl::OkStatus();
   const std::shared_ptr<const Optimizer>& chosen = optimizers_.For(key);
+  if (!chosen) KV_RETURN_IF_ERROR(loaded_.CheckUntrained(*call.key));
   const std::shared_ptr<const Optimizer>& optimizer = chosen ? chosen : fallback_;
   call.settings = optimizer;
   call.compression = CompressionFor(*call.key, call.op);

@@ -6,10 +6,12 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "worker/backend.h"
+#include "worker/loaded_keys.h"
 #include "worker/optimizer_table.h"
 
 namespace kvstore {
@@ -22,12 +24,14 @@ class KeyTable {
   explicit KeyTable(bool has_rounds);
 
   OptimizerTable& optimizers() { return optimizers_; }
+  LoadedKeys& loaded() { return loaded_; }
   // Of the optimizer that a push of `key` would use.
   RuleTraits TraitsFor(const std::string& key) const;
 
   // Null if this worker has not initialised it.
   std::shared_ptr<const KeySpec> Find(const std::string& key) const;
   void Add(const std::shared_ptr<const KeySpec>& key);
+  std::vector<std::string> Names() const;
 
   // Without a key, for the whole store.
   absl::Status SetCompression(const std::optional<std::string>& key, Compression compression);
@@ -53,6 +57,7 @@ class KeyTable {
   absl::flat_hash_map<std::string_view, Entry*> keys_;
   Entry* last_used_ = nullptr;
   OptimizerTable optimizers_;
+  LoadedKeys loaded_;
   std::shared_ptr<const Optimizer> fallback_;
   Compression compression_;
   absl::flat_hash_map<std::string, Compression> compression_by_key_;

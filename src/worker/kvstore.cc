@@ -16,6 +16,7 @@
 #include "base/interruption.h"
 #include "base/resources.h"
 #include "base/status.h"
+#include "checkpoint/path.h"
 #include "checkpoint/writer.h"
 #include "glog/logging.h"
 #include "ndarray/access.h"
@@ -41,11 +42,27 @@ void CheckOnePerKey(std::span<const Key> keys, std::span<const NDArray> arrays) 
 // Servers have working directories of their own.
 std::string AbsolutePath(const std::string& path) {
   std::error_code error;
-  const std::filesystem::path absolute = std::filesystem::absolute(path, error);
+  const std::filesystem::path absolute =
+      std::filesystem::absolute(ValueOrThrow(checkpoint::ExpandPath(path)), error);
   if (!error && path.find('\0') == std::string::npos) return absolute;
   throw Error(
       ErrorCode::kInvalidArgument,
       "'" + path + "' is not a path. Give a checkpoint a directory that every server sees.");
+}
+
+// A load reports only ids, since the names need not fit in a message. Most are among the `known`.
+std::vector<std::string> NamesOf(const std::vector<KeyHistory>& keys,
+                                 const std::vector<std::string>& known, Backend& backend) {
+  absl::flat_hash_set<KeyId> unnamed;
+  for (const KeyHistory& key : keys) unnamed.insert(key.id);
+  std::vector<std::string> names;
+  const auto take_from = [&](const std::vector<std::string>& candidates) {
+    std::ranges::copy_if(candidates, std::back_inserter(names),
+                         [&](const std::string& name) { return unnamed.erase(KeyIdOf(name)) > 0; });
+  };
+  take_from(known);
+  if (!unnamed.empty()) take_from(ValueOrThrow(backend.ListNames()));
+  return names;
 }
 
 }  // namespace
@@ -198,14 +215,38 @@ class KVStore::Impl {
     return ValueOrThrow(backend.Resume(specs));
   }
 
-  bool Save(const std::string& path, const std::string& blob, std::int64_t step) {
+  // A period of 0 stands for Save. The arguments are checked also at steps that do not save, so
+  // that a mistake shows before hours of training.
+  bool Save(const std::string& path, const std::string& blob, const SaveOptions& options,
+            std::int64_t period = 0, std::int64_t step = 0) {
+    ThrowIfError(checkpoint::ExpandPath(path).status());
+    if (options.keep < 1) {
+      throw Error(ErrorCode::kInvalidArgument,
+                  absl::StrFormat("a save is to keep %d generations. Give 1 or more, since the new "
+                                  "one counts.",
+                                  options.keep));
+    }
+    if (period > 0 && (step == 0 || step % period != 0)) return false;
     if (blob.size() > kMaxBlobBytes) {
       throw Error(ErrorCode::kInvalidArgument,
                   absl::StrFormat("a checkpoint's blob has %d bytes. Keep it under %d MiB, and put "
                                   "tensors in keys.",
                                   blob.size(), kMaxBlobBytes >> 20));
     }
-    return ValueOrThrow(OpenToBlock().Save(AbsolutePath(path), blob, step));
+    return ValueOrThrow(OpenToBlock().Save(AbsolutePath(path), blob, step, options));
+  }
+
+  LoadResult Load(const std::string& path, const LoadOptions& options) {
+    Backend& backend = OpenToBlock();
+    Loaded loaded = ValueOrThrow(backend.Load(AbsolutePath(path), options));
+    std::unique_lock lock(mutex_);
+    keys_.loaded().NoteOptimizers(loaded.keys);
+    const std::vector<std::string> made = keys_.Names();
+    lock.unlock();
+    KeyMatch match = KeyMatch::Of(made, NamesOf(loaded.keys, made, backend));
+    lock.lock();
+    keys_.loaded().NoteLoad(path, options, match);
+    return {std::move(loaded.blob), std::move(match.missing), std::move(match.unexpected)};
   }
 
   bool ExceptionIsUnwinding() const { return std::uncaught_exceptions() > exceptions_at_start_; }
@@ -254,9 +295,18 @@ class KVStore::Impl {
     std::ranges::copy_if(keys, std::back_inserter(unknown), [&](const NewKey& key) {
       return !keys_.Find(key.spec.name()) && seen.insert(key.spec.name()).second;
     });
+    // A restarted worker has missed the job's Load, and with it the keys' optimizers.
+    const bool must_ask = backend_->restarted() && !knows_trained_ &&
+                          std::ranges::any_of(unknown, [&](const NewKey& key) {
+                            return !keys_.optimizers().For(key.spec.name());
+                          });
     lock.unlock();
+    const std::vector<KeyHistory> trained =
+        must_ask ? ValueOrThrow(backend_->ListTrained()) : std::vector<KeyHistory>();
     const KeySpecs made = ValueOrThrow(backend_->Init(unknown));
     lock.lock();
+    keys_.loaded().NoteOptimizers(trained);
+    knows_trained_ |= must_ask;
     for (const auto& key : made) keys_.Add(key);
     for (const NewKey& key : keys) {
       const std::shared_ptr<const KeySpec> stored = keys_.Find(key.spec.name());
@@ -295,6 +345,7 @@ class KVStore::Impl {
   std::atomic<bool> callback_came_late_ = false;
   std::mutex mutex_;
   KeyTable keys_;
+  bool knows_trained_ = false;
   const std::shared_ptr<Refusals> refusals_ = std::make_shared<Refusals>();
 };
 
@@ -468,21 +519,25 @@ void KVStore::Allreduce(const NDArray& array, ReduceOp op) {
   ThrowIfError(impl_->OpenToBlock().Allreduce(array, op));
 }
 
-void KVStore::Save(const std::string& path, const std::string& blob) { impl_->Save(path, blob, 0); }
+void KVStore::Save(const std::string& path, const std::string& blob, const SaveOptions& options) {
+  impl_->Save(path, blob, options);
+}
 
 bool KVStore::SaveEvery(std::int64_t period, std::int64_t step, const std::string& path,
-                        const std::string& blob) {
+                        const std::string& blob, const SaveOptions& options) {
   if (period < 1 || step < 0) {
     throw Error(ErrorCode::kInvalidArgument,
                 absl::StrFormat("SaveEvery got period %d and step %d. Give a period of 1 or more, "
                                 "and count steps from 0.",
                                 period, step));
   }
-  return step > 0 && step % period == 0 && impl_->Save(path, blob, step);
+  return impl_->Save(path, blob, options, period, step);
 }
 
-std::string KVStore::Load(const std::string& path) {
-  return ValueOrThrow(impl_->OpenToBlock().Load(AbsolutePath(path)));
+std::string KVStore::Load(const std::string& path) { return impl_->Load(path, {}).blob; }
+
+LoadResult KVStore::Load(const std::string& path, const LoadOptions& options) {
+  return impl_->Load(path, options);
 }
 
 ResumePoint KVStore::Resume(const std::vector<Key>& keys) { return impl_->Resume(keys); }

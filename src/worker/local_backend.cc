@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "checkpoint/key_match.h"
 #include "checkpoint/restore.h"
 #include "device/launch_list.h"
 #include "device/watcher.h"
@@ -69,9 +70,10 @@ class LocalBackend final : public Backend {
   absl::Status Allreduce(const NDArray& /*array*/, ReduceOp /*op*/) override { return Barrier(); }
 
   absl::StatusOr<ResumePoint> Resume(const KeySpecs& keys) override;
-  absl::StatusOr<bool> Save(const std::string& path, const std::string& blob,
-                            std::int64_t step) override;
-  absl::StatusOr<std::string> Load(const std::string& path) override;
+  absl::StatusOr<bool> Save(const std::string& path, const std::string& blob, std::int64_t step,
+                            const SaveOptions& options) override;
+  absl::StatusOr<Loaded> Load(const std::string& path, const LoadOptions& options) override;
+  absl::StatusOr<std::vector<std::string>> ListNames() override;
 
   absl::Status Close() override { return WaitAll(); }
   void Abandon(const std::string& /*why*/) override { WaitAll().IgnoreError(); }
@@ -343,7 +345,7 @@ absl::StatusOr<ResumePoint> LocalBackend::Resume(const KeySpecs& keys) {
 }
 
 absl::StatusOr<bool> LocalBackend::Save(const std::string& path, const std::string& blob,
-                                        std::int64_t step) {
+                                        std::int64_t step, const SaveOptions& options) {
   const std::unique_lock lock = TakeKeys();
   KV_RETURN_IF_ERROR(failure_);
   if (step == 0) ++collective_calls_;
@@ -351,15 +353,15 @@ absl::StatusOr<bool> LocalBackend::Save(const std::string& path, const std::stri
   for (const auto& [id, key] : keys_) std::ranges::move(key.Blocks(), std::back_inserter(blocks));
   const absl::StatusOr<std::string> folder = BeginSave(path);
   KV_RETURN_IF_ERROR(folder.status());
-  const absl::StatusOr<std::string> receipt = WritePart(path, *folder, 0, blocks, {});
+  const absl::StatusOr<std::string> receipt = WritePart(path, *folder, 0, blocks, {}, options);
   absl::Status saved =
-      receipt.ok() ? PublishSave(path, *folder, {*receipt}, blob) : receipt.status();
+      receipt.ok() ? PublishSave(path, *folder, {*receipt}, blob, options) : receipt.status();
   if (saved.ok()) return true;
   DiscardSave(path, *folder);
   return saved;
 }
 
-absl::StatusOr<std::string> LocalBackend::Load(const std::string& path) {
+absl::StatusOr<Loaded> LocalBackend::Load(const std::string& path, const LoadOptions& options) {
   const std::unique_lock lock = TakeKeys();
   KV_RETURN_IF_ERROR(failure_);
   ++collective_calls_;
@@ -368,6 +370,7 @@ absl::StatusOr<std::string> LocalBackend::Load(const std::string& path) {
   KeySpecs existing;
   existing.reserve(keys_.size());
   for (const auto& [id, key] : keys_) existing.push_back(key.spec());
+  if (!options.allow_unrelated) KV_RETURN_IF_ERROR(CheckRelated(*checkpoint, existing));
   std::unordered_map<KeyId, LocalKey> loaded;
   const auto take = [&](SavedBlock saved) {
     LocalKey& key =
@@ -375,13 +378,24 @@ absl::StatusOr<std::string> LocalBackend::Load(const std::string& path) {
     key.AddBlock(std::move(saved));
     return true;
   };
-  KV_RETURN_IF_ERROR(
-      ReadBlocks(*checkpoint, existing, [](KeyId, std::uint32_t) { return true; }, take));
+  KV_RETURN_IF_ERROR(ReadBlocks(
+      *checkpoint, existing, [](KeyId, std::uint32_t) { return true; }, take));
   for (auto& [id, key] : loaded) {
     SetHome(*key.spec(), cpu());
     keys_.insert_or_assign(id, std::move(key));
   }
-  return checkpoint->blob();
+  Loaded result = {checkpoint->blob()};
+  for (const SavedKey& key : checkpoint->keys())
+    result.keys.push_back({key.spec.id(), key.TrainedBy()});
+  return result;
+}
+
+absl::StatusOr<std::vector<std::string>> LocalBackend::ListNames() {
+  const std::unique_lock lock = TakeKeys();
+  std::vector<std::string> names;
+  names.reserve(keys_.size());
+  for (const auto& [id, key] : keys_) names.push_back(key.spec()->name());
+  return names;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // What one process can show: conversions, ownership and refusals.
 
 #include <dlpack/dlpack.h>
+#include <math.h>
 #include <pthread.h>
 #include <string.h>
 
@@ -182,6 +183,33 @@ static void BadCallsNameTheirFaultAndChangeNothing(KVStoreWorker* kv) {
   FAILS(kvstore_barrier(kv), KVSTORE_FAILED_PRECONDITION, "closed");
 }
 
+static void CheckpointsTakeOptionsAndReportKeys(KVStoreWorker* kv) {
+  float nan = NAN;
+  KVStoreArray* w = Wrap(&nan, KVSTORE_FLOAT32, 1);
+  OK(kvstore_set_optimizer(kv, NULL, "sgd", NULL, 0));
+  OK(kvstore_init(kv, kW, 1, &w, 0));
+  OK(kvstore_push(kv, kW, 1, &w, 1, 0, NULL));
+  const char* path = ScratchPath("diverged");
+  FAILS(kvstore_save(kv, path, NULL, 0), KVSTORE_FAILED_PRECONDITION, "key 'w' has NaN");
+  FAILS(kvstore_save_with(kv, path, NULL, 0, -1, 0), KVSTORE_INVALID_ARGUMENT, "keep -1");
+  FAILS(kvstore_save_with(kv, path, NULL, 0, 0, 2), KVSTORE_INVALID_ARGUMENT, "flags is 2");
+  OK(kvstore_save_with(kv, path, NULL, 0, 1, KVSTORE_ALLOW_NAN));
+  OK(kvstore_save_every_with(kv, 2, 4, path, "ab", 2, 0, KVSTORE_ALLOW_NAN, NULL));
+
+  KVStoreWorker* other;
+  KVStoreLoadResult* result;
+  OK(kvstore_create("local", NULL, NULL, 0, &other));
+  OK(kvstore_init(other, (const char*[]){"v"}, 1, &w, 0));
+  FAILS(kvstore_load_with(other, path, 0, &result), KVSTORE_FAILED_PRECONDITION, "has none of");
+  FAILS(kvstore_load_with(other, path, 1, &result), KVSTORE_INVALID_ARGUMENT, "flags is 1");
+  OK(kvstore_load_with(other, path, KVSTORE_ALLOW_UNRELATED, &result));
+  kvstore_free(other);
+  EXPECT(result->blob_size == 2 && strcmp(result->blob, "ab") == 0);
+  EXPECT(result->num_missing_keys == 1 && strcmp(result->missing_keys[0], "v") == 0);
+  EXPECT(result->num_unexpected_keys == 1 && strcmp(result->unexpected_keys[0], "w") == 0);
+  kvstore_load_result_free(result);
+}
+
 static void* FailOtherwise(void* unused) {
   EXPECT(kvstore_last_error()[0] == '\0');
   FAILS(kvstore_future_wait(NULL), KVSTORE_INVALID_ARGUMENT, "future is NULL");
@@ -227,6 +255,7 @@ static void FreeingNullDoesNothing(void) {
   kvstore_registry_free(NULL);
   kvstore_reader_free(NULL);
   kvstore_blob_free(NULL);
+  kvstore_load_result_free(NULL);
   kvstore_free(NULL);
 }
 
@@ -239,6 +268,7 @@ void RunLocalTests(void) {
       TableOptionsOfZeroTakeTheirDefaults,
       ALaterVersionsTableOptionsWorkUnlessTheyAskForMore,
       BadCallsNameTheirFaultAndChangeNothing,
+      CheckpointsTakeOptionsAndReportKeys,
       TheLastErrorIsTheThreadsOwnAndOutlastsSuccess,
   };
   for (size_t i = 0; i < COUNT(tests); ++i) {

@@ -10,7 +10,8 @@ target_include_directories(save_sample PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(save_sample PRIVATE checkpoint_samples)
 
 kvstore_test(checkpoint_test
-  SOURCES crash_test.cc damage_test.cc file_calls.cc read_test.cc save_test.cc table_test.cc
+  SOURCES crash_test.cc damage_test.cc file_calls.cc history_test.cc nan_test.cc read_test.cc
+          save_test.cc table_test.cc
   DEPS checkpoint_samples)
 target_compile_definitions(checkpoint_test PRIVATE
   KVSTORE_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")

@@ -18,17 +18,24 @@ using absl::StatusCode;
 using testing::AnyOf;
 using testing::ElementsAre;
 
+// Two saves cannot tell in which order they made such calls.
+bool OpensDirectory(const std::string& call, const std::string& path) {
+  return call == "open" && fs::is_directory(path);
+}
+
 // Runs `work` on its own thread, and holds it before one of its file calls.
 class Frozen {
  public:
   Frozen(int call, const std::function<absl::Status()>& work) {
     thread_ = std::thread([this, call, work] {
-      const FileCallHook hook(AtCall(call, [this] {
+      int left = call;
+      const FileCallHook hook([&](const std::string& name, const std::string& path) {
+        if (OpensDirectory(name, path) || left-- != 0) return 0;
         is_held_ = true;
         stopped_.set_value();
         woken_.get_future().wait();
         return 0;
-      }));
+      });
       status_ = work();
       if (!is_held_) stopped_.set_value();
     });
@@ -50,8 +57,9 @@ class Frozen {
   // Runs `other`, and finishes before one of its calls that use a name, since the work cannot
   // observe the rest. Returns whether it had that many.
   bool FinishDuring(int call, const std::function<void()>& other) {
-    const FileCallHook hook([&](const std::string& name, const std::string&) {
-      if (name != "fsync" && name != "pwrite" && call-- == 0) Finish().IgnoreError();
+    const FileCallHook hook([&](const std::string& name, const std::string& path) {
+      if (name == "fsync" || name == "pwrite" || OpensDirectory(name, path)) return 0;
+      if (call-- == 0) Finish().IgnoreError();
       return 0;
     });
     other();
@@ -95,12 +103,28 @@ TEST_F(Crash, AKillAtAnyCallLeavesTheOldCheckpointOrTheNew) {
     StartFromVersionOne();
     if (!KillSaveAtCall(call, 2)) break;
     versions.push_back(SavedVersion());
+    EXPECT_EQ(KeptVersions(), (versions.back() == 1 ? std::vector{1} : std::vector{2, 1}));
     ASSERT_THAT(SaveVersion(3), IsOk());
     EXPECT_EQ(SavedVersion(), 3);
+    EXPECT_THAT(KeptVersions(), ElementsAre(3, versions.back()));
     ExpectNoLeftovers();
   }
   EXPECT_TRUE(std::ranges::is_sorted(versions));
   EXPECT_THAT(std::set(versions.begin(), versions.end()), ElementsAre(1, 2));
+}
+
+TEST_F(Crash, AKillWhileTheOldestIsRemovedLeavesTheLastTwo) {
+  for (int call = 0;; ++call) {
+    SCOPED_TRACE(call);
+    StartFromVersionOne();
+    ASSERT_THAT(SaveVersion(2), IsOk());
+    if (!KillSaveAtCall(call, 3)) break;
+    const int newest = SavedVersion();
+    EXPECT_THAT(KeptVersions(), testing::IsSupersetOf({newest, newest - 1}));
+    ASSERT_THAT(SaveVersion(4), IsOk());
+    EXPECT_THAT(KeptVersions(), ElementsAre(4, newest));
+    ExpectNoLeftovers();
+  }
 }
 
 TEST_F(Crash, AKilledFirstSaveIsRefusedAsUnfinished) {
@@ -123,6 +147,7 @@ TEST_F(Crash, AFullDiskAtAnyCallIsReportedAndLosesNothing) {
       }));
       status = SaveVersion(2);
     }
+    EXPECT_THAT(KeptVersions(), testing::Contains(1));
     if (status.ok()) {
       EXPECT_EQ(SavedVersion(), 2);
       continue;
@@ -153,7 +178,10 @@ TEST_F(Crash, ASaveThatWakesAtAnyPointOfALaterOneDoesNoHarm) {
       });
       is_held = earlier.is_held();
       is_woken = earlier.FinishDuring(woken_at, [&] { EXPECT_THAT(SaveVersion(3), IsOk()); });
-      if (const absl::Status status = earlier.Finish(); !status.ok()) {
+      const absl::Status status = earlier.Finish();
+      // It may have been published, and been overtaken before it could tell.
+      ASSERT_THAT(KeptVersions(), ElementsAre(3, AnyOf(2, status.ok() ? 2 : 1)));
+      if (!status.ok()) {
         ++overtaken;
         ASSERT_EQ(status.code(), StatusCode::kFailedPrecondition) << status;
       }
@@ -225,7 +253,8 @@ TEST_F(Crash, AnOpenThatASaveInterruptsGetsTheNewCheckpoint) {
   // The manifest, the blob and two parts.
   for (int call = 0; call < 4; ++call) {
     StartFromVersionOne();
-    const FileCallHook hook(AtCall(call, [&] { return SaveVersion(2).ok() ? 0 : EIO; }));
+    const FileCallHook hook(
+        AtCall(call, [&] { return SaveVersion(2, {.keep = 1}).ok() ? 0 : EIO; }));
     EXPECT_EQ(SavedVersion(), 2);
   }
 }
@@ -239,7 +268,7 @@ TEST_F(Crash, EverythingIsSyncedBeforeWhatDependsOnIt) {
   const FileCallHook hook([&](const std::string& call, const fs::path& path) {
     if (call == "fsync") unsynced.erase(path);
     if (call == "pwrite") unsynced.insert(path);
-    if (call == "unlink" || path.filename() == kManifest) {
+    if (call == "unlink" || path == path_ / kManifest) {
       if (call == "open") return 0;
       ++(call == "unlink" ? removals : manifests);
       EXPECT_THAT(unsynced, testing::IsEmpty()) << call << " " << path;
@@ -249,12 +278,12 @@ TEST_F(Crash, EverythingIsSyncedBeforeWhatDependsOnIt) {
     }
     return 0;
   });
-  for (const int version : {1, 2}) {
+  for (const int version : {1, 2, 3}) {
     ASSERT_THAT(SaveVersion(version), IsOk());
     EXPECT_THAT(unsynced, testing::IsEmpty());
   }
-  EXPECT_EQ(manifests, 2);
-  EXPECT_EQ(removals, 3);
+  EXPECT_EQ(manifests, 3);
+  EXPECT_EQ(removals, 4);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "checkpoint/history.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/samples.h"
 #include "gmock/gmock.h"
@@ -70,13 +71,14 @@ class CheckpointTest : public testing::Test {
 
   Checkpoint Open() const { return ValueOrThrow(Checkpoint::Open(path_)); }
 
-  absl::Status SaveVersion(int version) const {
-    return Save(path_, Model(version), std::to_string(version));
+  absl::Status SaveVersion(int version, const SaveOptions& options = {}) const {
+    return Save(path_, Model(version), std::to_string(version), 2, options);
   }
 
   // Expects the checkpoint to be one version of Model, whole.
-  int SavedVersion() const {
-    const Checkpoint checkpoint = Open();
+  int SavedVersion() const { return VersionAt(path_); }
+  static int VersionAt(const fs::path& path) {
+    const Checkpoint checkpoint = ValueOrThrow(Checkpoint::Open(path));
     const int version = std::stoi(checkpoint.blob());
     for (const SavedBlock& block : Model(version)) {
       EXPECT_EQ(TextOf(ValueOrThrow(checkpoint.Read(*block.key, block.block)).value),
@@ -85,11 +87,24 @@ class CheckpointTest : public testing::Test {
     return version;
   }
 
-  // Expects only the manifest, the blob and two parts.
+  // From the newest. Expects each to load by its folder's path.
+  std::vector<int> KeptVersions() const {
+    std::vector<int> versions;
+    for (const checkpoint::Generation& generation : checkpoint::ListPublished(path_)) {
+      versions.push_back(VersionAt(generation.Directory()));
+    }
+    return versions;
+  }
+
+  // Expects only the manifest and the published folders, each with a manifest and what that lists.
   void ExpectNoLeftovers() const {
-    const std::string folder = Open().folder();
-    EXPECT_THAT(NamesIn(path_), testing::UnorderedElementsAre(kManifest, folder));
-    EXPECT_THAT(NamesIn(path_ / folder), testing::SizeIs(3));
+    std::set<std::string> names = {kManifest};
+    for (const checkpoint::Generation& generation : checkpoint::ListPublished(path_)) {
+      names.insert(generation.folder());
+      const auto manifest = ValueOrThrow(checkpoint::ReadManifest(generation.Directory()));
+      EXPECT_THAT(NamesIn(generation.Directory()), testing::SizeIs(2 + manifest.parts.size()));
+    }
+    EXPECT_EQ(NamesIn(path_), names);
   }
 
   fs::path root_;

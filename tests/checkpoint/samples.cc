@@ -82,12 +82,12 @@ void Append(Blocks& blocks, const Blocks& more) {
 
 absl::StatusOr<std::vector<std::string>> WriteParts(const std::string& path,
                                                     const std::string& folder, const Blocks& blocks,
-                                                    int writers) {
+                                                    int writers, const SaveOptions& options) {
   std::vector<std::string> receipts;
   for (int writer = 0; writer < writers; ++writer) {
     Blocks own;
     for (std::size_t i = writer; i < blocks.size(); i += writers) own.push_back(blocks[i]);
-    const absl::StatusOr<std::string> receipt = WritePart(path, folder, writer, own, {});
+    const absl::StatusOr<std::string> receipt = WritePart(path, folder, writer, own, {}, options);
     KV_RETURN_IF_ERROR(receipt.status());
     receipts.push_back(*receipt);
   }
@@ -95,12 +95,12 @@ absl::StatusOr<std::vector<std::string>> WriteParts(const std::string& path,
 }
 
 absl::Status Save(const std::string& path, const Blocks& blocks, const std::string& blob,
-                  int writers) {
+                  int writers, const SaveOptions& options) {
   const absl::StatusOr<std::string> folder = BeginSave(path);
   KV_RETURN_IF_ERROR(folder.status());
-  const auto receipts = WriteParts(path, *folder, blocks, writers);
+  const auto receipts = WriteParts(path, *folder, blocks, writers, options);
   absl::Status status =
-      receipts.ok() ? PublishSave(path, *folder, *receipts, blob) : receipts.status();
+      receipts.ok() ? PublishSave(path, *folder, *receipts, blob, options) : receipts.status();
   if (!status.ok()) DiscardSave(path, *folder);
   return status;
 }

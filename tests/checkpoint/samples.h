@@ -39,10 +39,10 @@ void Append(Blocks& blocks, const Blocks& more);
 // Deals the blocks to the writers in turn. Returns the receipts.
 absl::StatusOr<std::vector<std::string>> WriteParts(const std::string& path,
                                                     const std::string& folder, const Blocks& blocks,
-                                                    int writers);
+                                                    int writers, const SaveOptions& options = {});
 
 // A whole save, which is discarded if it fails.
 absl::Status Save(const std::string& path, const Blocks& blocks, const std::string& blob = "",
-                  int writers = 2);
+                  int writers = 2, const SaveOptions& options = {});
 
 }  // namespace kvstore

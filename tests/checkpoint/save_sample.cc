@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <cmath>
 #include <csignal>
 #include <functional>
 #include <iostream>
@@ -122,9 +123,22 @@ absl::Status SaveTables(const std::string& path) {
   return Save(path, blocks);
 }
 
+// Two saves. With `last` at 3, they are what fixtures/v1-generations was saved from.
+absl::Status SaveTwice(const std::string& path, float last) {
+  const auto key = MakeKey("w", DType::kFloat32, {2}, 2);
+  const SavedBlock first = {
+      key, 0, {.value = BufferOf<float>({1, 2}), .rule = "add", .step = 1}, 1};
+  const SavedBlock second = {
+      key, 0, {.value = BufferOf<float>({2, last}), .rule = "add", .step = 2}, 2};
+  const absl::Status saved = Save(path, {first}, "first", 1);
+  return saved.ok() ? Save(path, {second}, "second", 1, {.allow_nan = true}) : saved;
+}
+
 const std::map<std::string, std::function<absl::Status(const std::string&)>> kSamples = {
     {"fixture", SaveFixture},
     {"table-fixture", [](const std::string& path) { return Save(path, FixtureTable()); }},
+    {"generations", [](const std::string& path) { return SaveTwice(path, 3); }},
+    {"nan", [](const std::string& path) { return SaveTwice(path, NAN); }},
     {"tables", SaveTables},
     {"huge-table",
      [](const std::string& path) { return Save(path, CountingTable("huge", 1 << 20, 64)); }},

@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <thread>
 
+#include "checkpoint/file_calls.h"
 #include "checkpoint/helpers.h"
 
 namespace kvstore {
@@ -104,6 +105,30 @@ TEST_F(Saving, StorageThatIsNotSharedIsNamed) {
   const std::string receipt = ValueOrThrow(WritePart(other_host, folder, 1, Model(1), {}));
   EXPECT_THAT(PublishSave(path_, folder, {receipt}, ""),
               FailsWith(StatusCode::kFailedPrecondition, "do not share storage"));
+}
+
+// As on NFS, a name shows only once the host has opened its directory, and here not at once.
+TEST_F(Saving, AServerWaitsForWhatAnotherHasMade) {
+  const std::string folder = Begin();
+  const std::vector<std::string> receipts = Write(folder, Model(1));
+  const fs::path part = path_ / folder / *NamesIn(path_ / folder).begin();
+  for (const fs::path& late : {path_ / folder, part}) {
+    fs::rename(late, root_ / "hidden");
+    int looks = 0;
+    const FileCallHook hook([&](const std::string& call, const fs::path& path) {
+      if (call == "open" && path == late.parent_path() && ++looks == 3) {
+        fs::rename(root_ / "hidden", late);
+      }
+      return 0;
+    });
+    AwaitSave(path_, folder, receipts, std::chrono::minutes(1), {});
+    ASSERT_TRUE(fs::exists(late));
+  }
+  EXPECT_THAT(PublishSave(path_, folder, receipts, "1"), IsOk());
+
+  // Storage that is not shared ends the wait by its deadline, and so does a cancelled call.
+  AwaitSave(root_ / "other", folder, receipts, std::chrono::milliseconds(100), {});
+  AwaitSave(root_ / "other", folder, receipts, std::chrono::hours(1), [] { return false; });
 }
 
 TEST_F(Saving, PartsThatAreNotWholeAreNotPublished) {
@@ -215,7 +240,7 @@ TEST_F(Saving, NothingOfTheUsersIsRemoved) {
   }
   fs::create_directory_symlink(root_ / "linked", path_ / link);
 
-  ASSERT_THAT(SaveVersion(2), IsOk());
+  ASSERT_THAT(SaveVersion(2, {.keep = 1}), IsOk());
   for (const std::string& folder : {link, "kvstore-1"s, "."s, ""s, "../linked"s}) {
     DiscardSave(path_, folder);
     EXPECT_FALSE(WritePart(path_, folder, 0, Model(3), {}).ok()) << folder;

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 FIXTURE = Path(__file__).parent / "fixtures" / "v1"
 TABLE_FIXTURE = FIXTURE.with_name("v1-table")
+GENERATIONS_FIXTURE = FIXTURE.with_name("v1-generations")
 
 
 def run(*command, **options):
@@ -131,6 +132,43 @@ def test_list(kvctl):
 def test_list_escapes_names(save_sample, kvctl, path, sample, shown):
     output_of(run(save_sample, sample, path))
     assert output_of(kvctl("checkpoint", "list", path)).splitlines()[1].split()[0] == shown
+
+
+def test_generations_are_listed_verified_and_exported(kvctl, path, out):
+    shutil.copytree(GENERATIONS_FIXTURE, path)
+    first, second = sorted(path.glob("*/"))
+    for folder in (first, second):
+        os.utime(next(folder.glob("blob-*")), (0, 86_400 + 61))
+    listed = output_of(kvctl("checkpoint", "list", path, env=os.environ | {"TZ": "UTC"}))
+    assert listed.splitlines()[-2:] == [
+        f"{second}  1970-01-02 00:01:01  2       1 key in 8 bytes, and a blob of 6 bytes",
+        f"{first}  1970-01-02 00:01:01  1       1 key in 8 bytes, and a blob of 5 bytes",
+    ]
+
+    next(second.glob("part-*")).write_text("")
+    result = kvctl("checkpoint", "list", path)
+    assert result.returncode == 1
+    assert "cannot be read" in result.stdout.splitlines()[-2]
+    assert f"give the path '{first}'" in result.stderr
+    assert "is intact" in output_of(kvctl("checkpoint", "verify", first))
+    output_of(kvctl("checkpoint", "export", first, out))
+    assert load_file(out)["w"].tolist() == [1, 2]
+
+
+def test_verify_reports_nan(save_sample, kvctl, path):
+    output_of(run(save_sample, "nan", path))
+    assert "but key 'w' has NaN in its value" in error_of(kvctl("checkpoint", "verify", path))
+
+
+def test_paths_may_begin_at_home_and_are_no_urls(kvctl, path, out):
+    shutil.copytree(FIXTURE, path)
+    at_home = {"env": os.environ | {"HOME": str(path.parent)}, "cwd": path}
+    for command in ("list", "verify"):
+        output_of(kvctl("checkpoint", command, f"~/{path.name}", **at_home))
+        assert "is a URL" in error_of(kvctl("checkpoint", command, "s3://b/m"))
+    output_of(kvctl("checkpoint", "export", f"~/{path.name}", f"~/{out.name}", **at_home))
+    assert "fc.weight" in load_file(out)
+    assert "is a URL" in error_of(kvctl("checkpoint", "export", path, "hdfs:///m", **at_home))
 
 
 def test_export_joins_blocks_and_leaves_state_out(kvctl, out):

@@ -99,6 +99,25 @@ TEST(Restart, SetUpDoesNotUndoAnAsynchronousJobsSchedule) {
   });
 }
 
+TEST(Restart, WorkerThatMissedTheLoadCannotReplaceTrainedValuesByMistake) {
+  const ScratchFolder folder;
+  const NDArray one = Make({1}, {1});
+  Cluster({.type = "local", .workers = 1}).Run([&](KVStore& kv) {
+    kv.SetOptimizer("adam");
+    kv.Init("w", one * 100);
+    kv.Push("w", one);
+    kv.Save(folder / "model");
+  });
+  RunWithRestart("dist_sync", [&](KVStore& kv) {
+    kv.Init({"w", "sum"}, {one * 0, one * 0});
+    if (!kv.restarted()) kv.Load(folder / "model");
+    EXPECT_ERROR(kv.Push("w", one), kFailedPrecondition, "trained by optimizer 'adam'");
+    if (IsDoomed(kv)) Die();
+    kv.Push("sum", one).Wait();
+    EXPECT_GT(Pulled(kv, "w", {1}).Item(), 99);
+  });
+}
+
 TEST(Restart, PeriodicSaveIsRepeatedOnlyIfTheOthersHaveYetToMakeIt) {
   for (const bool dies_before_save : {true, false}) {
     const ScratchFolder folder;

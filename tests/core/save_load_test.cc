@@ -1,7 +1,9 @@
 // Save, SaveEvery, Load and Resume. tests/checkpoint has the files, and tests/jobs the deaths.
 
+#include <cmath>
 #include <filesystem>
 #include <fstream>
+#include <set>
 
 #include "ndarray/helpers.h"
 #include "support/cluster.h"
@@ -10,6 +12,7 @@ namespace kvstore {
 namespace {
 
 using testing::ElementsAre;
+using testing::IsEmpty;
 
 const std::vector<Key> kKeys = {"large", "half", "unsplit", "count", "empty"};
 
@@ -39,6 +42,15 @@ std::vector<NDArray> TrainUntil(KVStore& kv, int steps) {
 void ExpectSameBits(const std::vector<NDArray>& a, const std::vector<NDArray>& b) {
   for (std::size_t i = 0; i < kKeys.size(); ++i)
     EXPECT_TRUE(SameBits(a.at(i), b.at(i))) << kKeys[i].name();
+}
+
+// From the oldest.
+std::vector<std::string> GenerationsAt(const std::string& path) {
+  std::set<std::string> folders;
+  for (const auto& entry : std::filesystem::directory_iterator(path)) {
+    if (entry.is_directory()) folders.insert(entry.path());
+  }
+  return {folders.begin(), folders.end()};
 }
 
 class Checkpoints : public testing::TestWithParam<std::string> {
@@ -132,10 +144,164 @@ TEST_P(Checkpoints, RefusedLoadChangesNothing) {
   });
 }
 
+TEST_P(Checkpoints, AnotherJobsSaveLeavesTheOldModelLoadable) {
+  for (const char* name : {"ours", "theirs"}) {
+    Job().Run([&](KVStore& kv) {
+      kv.Init(name, Make({1}, {7}));
+      kv.Save(path_, name);
+    });
+  }
+  Job().Run([&](KVStore& kv) {
+    kv.Init("ours", Make({1}, {0}));
+    EXPECT_EQ(kv.Load(GenerationsAt(path_).front()), "ours");
+    EXPECT_EQ(Pulled(kv, "ours", {1}).Item(), 7);
+    kv.SaveEvery(1, 1, path_, "third", {.keep = 3});
+    EXPECT_EQ(GenerationsAt(path_).size(), 3);
+    kv.Save(path_, "last", {.keep = 1});
+    EXPECT_EQ(GenerationsAt(path_).size(), 1);
+  });
+}
+
+TEST_P(Checkpoints, LoadOfADamagedGenerationNamesTheOneBefore) {
+  Job().Run([&](KVStore& kv) {
+    kv.Init("w", Make({1}, {7}));
+    kv.Save(path_, "good");
+    kv.Save(path_, "damaged");
+    const std::vector<std::string> folders = GenerationsAt(path_);
+    for (const auto& entry : std::filesystem::directory_iterator(folders[1])) {
+      if (entry.path().extension() != ".safetensors") continue;
+      std::fstream(entry.path(), std::ios::in | std::ios::out).seekp(-1, std::ios::end) << '!';
+    }
+    EXPECT_ERROR(kv.Load(path_), kDataLoss, "give the path '" + folders[0] + "'");
+    EXPECT_EQ(kv.Load(folders[0]), "good");
+  });
+}
+
+TEST_P(Checkpoints, NanInATrainedKeyOrTableIsNotSaved) {
+  for (const bool in_table : {false, true}) {
+    std::filesystem::remove_all(path_);
+    Job().Run([&](KVStore& kv) {
+      const NDArray nan = NDArray::Full({1, 1}, NAN);
+      kv.SetOptimizer("sgd");
+      kv.SetOptimizer("metric", "assign", {});
+      kv.Init({"w", "metric", "frozen"}, {NDArray::Zeros({1, 1}), nan, nan});
+      kv.InitTable("emb", {.dim = 1});
+      kv.Push("metric", nan);
+      kv.Save(path_, "good");
+      const std::vector<std::string> before = GenerationsAt(path_);
+
+      in_table ? kv.PushRows("emb", NDArray::Full({1}, 5, DType::kInt64), nan) : kv.Push("w", nan);
+      const char* cause = in_table ? "table 'emb' has NaN in the row of id 5" : "key 'w' has NaN";
+      EXPECT_ERROR(kv.Save(path_), kFailedPrecondition, cause);
+      EXPECT_ERROR(kv.SaveEvery(1, 1, path_), kFailedPrecondition, cause);
+      EXPECT_EQ(GenerationsAt(path_), before);
+
+      kv.Save(folder_ / "to debug", "", {.allow_nan = true});
+      EXPECT_EQ(kv.Load(path_), "good");
+      kv.Save(path_);
+    });
+  }
+}
+
+TEST_P(Checkpoints, LoadReportsKeysThatOnlyOneSideHas) {
+  Job().Run([&](KVStore& kv) {
+    kv.Init({"fc.weight", "old.bias"}, {Make({1}, {7}), Make({1}, {8})});
+    kv.InitTable("emb", {.dim = 1});
+    kv.Save(path_, "blob");
+  });
+  Job().Run([&](KVStore& kv) {
+    kv.Init({"fc.weight", "new.bias"}, {Make({1}, {0}), Make({1}, {0})});
+    const LoadResult loaded = kv.Load(path_, {});
+    EXPECT_EQ(loaded.blob, "blob");
+    EXPECT_THAT(loaded.missing_keys, ElementsAre("new.bias"));
+    EXPECT_THAT(loaded.unexpected_keys, ElementsAre("emb", "old.bias"));
+  });
+  Job().Run([&](KVStore& kv) {
+    kv.Init("module.fc.weight", Make({1}, {0}));
+    EXPECT_ERROR(kv.Load(path_), kFailedPrecondition,
+                 "Only the store has 'module.fc.weight'. Only the checkpoint has 'emb', "
+                 "'fc.weight', 'old.bias'.");
+    // The refusal has made no key.
+    kv.Init("old.bias", Make({2}, {1, 2}));
+  });
+  Job().Run([&](KVStore& kv) {
+    kv.SetOptimizer("add");
+    kv.Init("student", Make({1}, {0}));
+    EXPECT_THAT(kv.Load(path_, {.allow_unrelated = true}).missing_keys, ElementsAre("student"));
+    kv.Push("student", Make({1}, {1}));
+    kv.Init("fc.weight", Make({1}, {0}));
+    EXPECT_EQ(Pulled(kv, "fc.weight", {1}).Item(), 7);
+  });
+}
+
+TEST_P(Checkpoints, KeysMadeAfterLoadDoNotTrainUnlessOneWasLoaded) {
+  const NDArray one = Make({1}, {1});
+  Job().Run([&](KVStore& kv) {
+    kv.Init("fc.weight", Make({1}, {7}));
+    kv.Save(path_);
+  });
+  for (const bool allowed : {false, true}) {
+    Job().Run([&](KVStore& kv) {
+      const LoadResult loaded = kv.Load(path_, {.allow_unrelated = allowed});
+      EXPECT_THAT(loaded.missing_keys, IsEmpty());
+      EXPECT_THAT(loaded.unexpected_keys, ElementsAre("fc.weight"));
+      kv.SetOptimizer("add");
+      kv.Init("module.fc.weight", one);
+      EXPECT_EQ(Pulled(kv, "module.fc.weight", {1}).Item(), 1);
+      if (!allowed) {
+        EXPECT_ERROR(kv.Push("module.fc.weight", one), kFailedPrecondition,
+                     "Only the store has 'module.fc.weight'. Only the checkpoint has 'fc.weight'");
+        kv.Init("fc.weight", one);
+      }
+      kv.Push("module.fc.weight", one);
+      EXPECT_EQ(Pulled(kv, "module.fc.weight", {1}).Item(), 2);
+    });
+  }
+}
+
+TEST_P(Checkpoints, PushWithNoOptimizerDoesNotReplaceTrainedValues) {
+  const NDArray small = Make({1, 1}, {0.5});
+  const NDArray id = NDArray::Full({1}, 5, DType::kInt64);
+  const auto make_keys = [&](KVStore& kv) {
+    kv.Init({"w", "sum"}, {small * 200, small});
+    kv.InitTable("emb", {.dim = 1});
+  };
+  Job().Run([&](KVStore& kv) {
+    kv.SetOptimizer("adam", {{"lr", 1}});
+    kv.SetOptimizer("emb", "adagrad", {});
+    kv.SetOptimizer("sum", "assign", {});
+    make_keys(kv);
+    kv.Push({"w", "sum"}, {small, small});
+    kv.PushRows("emb", id, small);
+    kv.Save(path_);
+  });
+  for (const bool init_first : {true, false}) {
+    Job().Run([&](KVStore& kv) {
+      if (init_first) make_keys(kv);
+      kv.Load(path_);
+      make_keys(kv);
+      EXPECT_ERROR(kv.Push("w", small), kFailedPrecondition, "trained by optimizer 'adam'");
+      EXPECT_ERROR(kv.PushRows("emb", id, small), kFailedPrecondition, "optimizer 'adagrad'");
+      EXPECT_NEAR(Pulled(kv, "w", {1, 1}).Item(), 99, 1e-3);
+      if (GetParam() != "dist_async") kv.Push("sum", small).Wait();
+      kv.SetOptimizer("assign");
+      kv.Push("w", small);
+      EXPECT_EQ(Pulled(kv, "w", {1, 1}).Item(), 0.5);
+    });
+  }
+}
+
 TEST_P(Checkpoints, BadCallsAreRefused) {
   Job().Run([&](KVStore& kv) {
     EXPECT_REFUSED(kv.Save(path_, std::string((8 << 20) + 1, 'x')), "under 8 MiB");
     EXPECT_REFUSED(kv.SaveEvery(0, 1, path_), "period of 1 or more");
+    EXPECT_REFUSED(kv.Save(path_, "", {.keep = 0}), "1 or more");
+    for (const char* url : {"s3://b/m", "hdfs:///m", "gs:/b/m", "file:///m"}) {
+      EXPECT_REFUSED(kv.Save(url), "is a URL");
+      EXPECT_REFUSED(kv.SaveEvery(1000, 0, url), "is a URL");
+      EXPECT_REFUSED(kv.Load(url), "is a URL");
+    }
+    EXPECT_REFUSED(kv.Save("~no such user/m"), "no user's home");
     EXPECT_EQ(kv.Resume({}).steps, 0);
     EXPECT_ERROR(kv.Resume({"w"}), kNotFound, "Call Init");
     EXPECT_FALSE(kv.restarted());
@@ -159,6 +325,34 @@ TEST(Checkpoint, EveryWorkerGetsRankZerosBlobOrTheStoragesError) {
     EXPECT_EQ(kv.Load(folder / "model"), "from 0");
     kv.PushPull("w", Make({1}, {10}), value);
     EXPECT_EQ(value.Item(), 34);
+  });
+}
+
+TEST(Checkpoint, EveryWorkerHearsOfOneWorkersNanAndOfAnUnrelatedCheckpoint) {
+  const ScratchFolder folder;
+  Cluster({.workers = 3}).Run([&](KVStore& kv) {
+    kv.Save(folder / "empty");
+    kv.SetOptimizer("sgd");
+    kv.Init("w", Make({1}, {1}));
+    kv.Push("w", NDArray::Full({1}, kv.rank() == 2 ? NAN : 1));
+    EXPECT_ERROR(kv.Save(folder / "model"), kFailedPrecondition, "key 'w' has NaN in its value");
+    EXPECT_ERROR(kv.Load(folder / "empty"), kFailedPrecondition, "none of the store's 1 key");
+    kv.Barrier();
+  });
+}
+
+TEST(Checkpoint, UnexpectedKeysAreNamedHoweverManyTheyAre) {
+  const ScratchFolder folder;
+  std::vector<Key> keys;
+  for (int i = 10'000; i < 12'500; ++i) keys.emplace_back(i);
+  const Cluster::Work save = [&](KVStore& kv) {
+    kv.Init(keys, std::vector(keys.size(), Make({1}, {1})));
+    kv.Save(folder / "model");
+  };
+  Cluster({.type = "local", .workers = 1}).Run(save);
+  Cluster({.workers = 2, .servers = 1}).Run([&](KVStore& kv) {
+    EXPECT_TRUE(std::ranges::equal(kv.Load(folder / "model", {}).unexpected_keys, keys, {}, {},
+                                   &Key::name));
   });
 }
 

@@ -67,7 +67,7 @@ def test_save_outlives_a_server(new_job, path):
     job.kill("server 0")
     job.nodes["server 1"].thaw()
     job.finish(deaths=1)
-    assert len(list(path.iterdir())) == 2
+    assert [(each / "kvstore-manifest.json").exists() for each in path.glob("*/")] == [True, True]
     assert_loads(new_job, path, last_saved(job))
 
 

@@ -4,6 +4,7 @@ import copy
 import logging
 import pickle
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -182,6 +183,44 @@ def test_checkpoints(local, tmp_path):
         assert other.load(str(path)) == b"\0\xff"
         other.init("w", np.zeros(1))
         assert (other.resume("w").steps, other.pull("w").item()) == (3, 3)
+
+
+def test_options_of_checkpoints(local, tmp_path, capfd):
+    local.set_optimizer("sgd")
+    local.init(["w", "größe"], [np.zeros(1), np.zeros(1)])
+    for step in range(1, 5):
+        local.save_every(1, step, tmp_path, b"%d" % step, keep=3)
+    assert len(list(tmp_path.glob("kvstore-0*"))) == 3
+    local.push("w", np.full(1, np.nan))
+    with fails("FAILED_PRECONDITION", "key 'w' has NaN"):
+        local.save(tmp_path)
+    assert local.save_every(1, 1, tmp_path, allow_nan=True)
+    local.save(tmp_path, b"last", keep=1, allow_nan=True)
+    assert len(list(tmp_path.glob("kvstore-0*"))) == 1
+
+    with kvstore.create() as other:
+        other.init("module.w", np.zeros(1))
+        with fails("FAILED_PRECONDITION", "store has 'module.w'.* checkpoint has 'größe', 'w'"):
+            other.load(tmp_path)
+        assert other.load(tmp_path, allow_unrelated=True).unexpected_keys == ["größe", "w"]
+        other.init("w", np.zeros(1))
+        loaded = pickle.loads(pickle.dumps(other.load(tmp_path)))
+    assert loaded == b"last"
+    assert (loaded.missing_keys, loaded.unexpected_keys) == (["module.w"], ["größe"])
+    assert "has 1 of the store's 2 key(s). Only the store has 'module.w'" in capfd.readouterr().err
+
+
+def test_a_checkpoints_path_may_begin_at_home_and_is_no_url(local, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    local.save("~/m", b"at home")
+    assert local.load(tmp_path / "home" / "m") == local.load(Path("~/m")) == b"at home"
+    for url in ("s3://b/m", Path("s3://b/m"), "hdfs:///m"):
+        with fails("INVALID_ARGUMENT", "is a URL"):
+            local.save(url)
+    for path in ("./s3:/m", "at 12:00/m", "a/~"):
+        local.save(path)
+    assert {each.name for each in tmp_path.iterdir()} == {"home", "s3:", "at 12:00", "a"}
 
 
 def test_a_reader(pair, key):

@@ -1,5 +1,9 @@
+#include <sys/stat.h>
+
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <ctime>
 #include <iostream>
 #include <string>
 #include <vector>
@@ -10,6 +14,8 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "checkpoint/export.h"
+#include "checkpoint/history.h"
+#include "checkpoint/path.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/safetensors.h"
 #include "columns.h"
@@ -21,6 +27,8 @@ namespace {
 
 using kvstore::Checkpoint;
 using kvstore::SavedKey;
+using kvstore::checkpoint::ExpandPath;
+using kvstore::checkpoint::Generation;
 
 // Escapes control characters, and all but ASCII in a name that is not UTF-8.
 std::string Printable(const std::string& name) {
@@ -64,22 +72,59 @@ std::string Summary(const Checkpoint& checkpoint) {
                          keys == 1 ? "key" : "keys", bytes, checkpoint.blob().size());
 }
 
+// The blob's file is written just before a save is published.
+std::string TimeOfSave(const std::string& folder) {
+  const auto published = kvstore::checkpoint::FindPublished(folder);
+  struct stat info = {};
+  if (!published.ok() || stat((folder + "/" + published->manifest.blob.name).c_str(), &info) != 0) {
+    return "-";
+  }
+  std::tm local = {};
+  std::array<char, 32> text = {};
+  std::strftime(text.data(), text.size(), "%F %T", localtime_r(&info.st_mtime, &local));
+  return text.data();
+}
+
+Row RowOfGeneration(const std::string& folder) {
+  const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(folder);
+  if (!checkpoint.ok()) return {Printable(folder), TimeOfSave(folder), "-", "cannot be read"};
+  std::uint64_t steps = 0;
+  for (const SavedKey& key : checkpoint->keys()) steps = std::max(steps, key.rounds);
+  return {Printable(folder), TimeOfSave(folder), absl::StrCat(steps), Summary(*checkpoint)};
+}
+
+void PrintGenerations(const std::string& path) {
+  const std::vector<Generation> generations = kvstore::checkpoint::ListPublished(path);
+  if (generations.size() < 2) return;
+  std::vector<Row> rows = {{"GENERATION", "SAVED", "PUSHES", "CONTENTS"}};
+  for (const Generation& each : generations) rows.push_back(RowOfGeneration(each.Directory()));
+  std::cout << '\n' << Align(rows);
+}
+
 }  // namespace
 
 absl::Status ListCheckpoint(const Arguments& arguments) {
-  const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(arguments.operands[0]);
-  KV_RETURN_IF_ERROR(checkpoint.status());
+  const absl::StatusOr<std::string> path = ExpandPath(arguments.operands[0]);
+  KV_RETURN_IF_ERROR(path.status());
+  const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(*path);
+  if (!checkpoint.ok()) {
+    PrintGenerations(*path);
+    return checkpoint.status();
+  }
   std::vector<Row> rows = {
       {"KEY", "TYPE", "SHAPE", "OPTIMIZER", "STEP", "VALUE_BYTES", "STATE_BYTES"}};
   for (const SavedKey& key : checkpoint->keys()) rows.push_back(RowOf(key));
   std::cout << Align(rows);
   PrintEmbeddingTables(*checkpoint);
   std::cout << checkpoint->folder() << ": " << Summary(*checkpoint) << '\n';
+  PrintGenerations(*path);
   return absl::OkStatus();
 }
 
 absl::Status VerifyCheckpoint(const Arguments& arguments) {
-  const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(arguments.operands[0]);
+  const absl::StatusOr<std::string> path = ExpandPath(arguments.operands[0]);
+  KV_RETURN_IF_ERROR(path.status());
+  const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(*path);
   KV_RETURN_IF_ERROR(checkpoint.status());
   KV_RETURN_IF_ERROR(checkpoint->Verify());
   PrintEmbeddingTables(*checkpoint);
@@ -90,7 +135,11 @@ absl::Status VerifyCheckpoint(const Arguments& arguments) {
 absl::Status ExportCheckpoint(const Arguments& arguments) {
   kvstore::ExportOptions options;
   if (arguments.option) options.file_bytes = std::uint64_t{*arguments.option} << 20;
-  return kvstore::ExportCheckpoint(arguments.operands[0], arguments.operands[1], options);
+  const absl::StatusOr<std::string> path = ExpandPath(arguments.operands[0]);
+  const absl::StatusOr<std::string> out = ExpandPath(arguments.operands[1]);
+  KV_RETURN_IF_ERROR(path.status());
+  KV_RETURN_IF_ERROR(out.status());
+  return kvstore::ExportCheckpoint(*path, *out, options);
 }
 
 }  // namespace kvctl

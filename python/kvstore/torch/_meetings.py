@@ -6,7 +6,7 @@ worker that dies in one can simply repeat it.
 
 import numpy as np
 
-from kvstore import KVStore
+from kvstore import KVStore, LoadResult
 from kvstore._arrays import NumPyArray
 from kvstore._values import Path
 from kvstore.torch._errors import WEIGHTS_ONLY, refused
@@ -15,6 +15,8 @@ from kvstore.torch._trainer import Trainer
 
 _BLOB_PREFIX = b"kvstore.torch 1, step "
 _PERIODIC = -1
+# A rank's row with this number has, in place of steps, which of its parameters has NaN.
+_NAN_ROW = (1 << 32) - 1
 
 
 class Meetings:
@@ -29,18 +31,23 @@ class Meetings:
         self._store.barrier()
         self.replica.fetch()
 
-    def save(self, path: Path) -> None:
-        self._publish_from_furthest()
+    def save(self, path: Path, keep: int, allow_nan: bool) -> None:
+        self._publish_from_furthest(refuses_nan=not allow_nan)
         try:
-            self._store.save(path, self._blob())
+            self._store.save(path, self._blob(), keep=keep, allow_nan=allow_nan)
         finally:
             # Also if the storage refused, since the workers' steps now count as equal.
             self.replica.fetch()
 
-    def save_every(self, period: int, trainer: Trainer, path: Path) -> bool:
+    def save_every(
+        self, period: int, trainer: Trainer, path: Path, keep: int, allow_nan: bool
+    ) -> bool:
         """Only rounds come before the save, since workers that wait in a join cannot meet."""
         if period > 0 and trainer.steps > 0 and trainer.steps % period == 0:
             self._check_trainers()
+            if not allow_nan:
+                # The workers that get here have equal replicas, so all of them raise.
+                self._refuse_nan(self.replica.find_nan())
             # If a predecessor got this far, the others will not come to another round.
             total = self.replica.total_steps()
             if not (self._store.restarted and self.replica.pages.step() == total):
@@ -49,15 +56,17 @@ class Meetings:
                 steps = self._read_steps(_PERIODIC).sum(axis=1)
                 if np.argmax(steps == total) == self._store.rank:
                     self.replica.publish(snapshot)
-        return self._store.save_every(period, trainer.steps, path, self._blob())
+        return self._store.save_every(
+            period, trainer.steps, path, self._blob(), keep=keep, allow_nan=allow_nan
+        )
 
-    def load(self, path: Path) -> None:
+    def load(self, path: Path) -> LoadResult:
         self._check_trainers()
         if self._store.restarted and (self.replica.total_steps() or self._collective_calls()):
             # The job is past its load, and the servers have newer weights.
             if self.replica.pages.step() is not None:
                 self.replica.fetch()
-            return
+            return LoadResult()
         blob = self._store.load(path)
         if not blob.startswith(_BLOB_PREFIX):
             raise refused(
@@ -70,13 +79,16 @@ class Meetings:
             )
         for trainer, steps in zip(self.replica.trainers, self.replica.fetch(), strict=True):
             trainer.steps = steps
+        return blob
 
-    def _publish_from_furthest(self) -> None:
+    def _publish_from_furthest(self, refuses_nan: bool = False) -> None:
         self._check_trainers()
         self._store.join()
         meeting = self._collective_calls()
-        self._post_steps(meeting)
+        self._post_steps(meeting, self.replica.find_nan() if refuses_nan else -1)
         self._store.join()
+        if refuses_nan:
+            self._refuse_nan(int(self._read_board(meeting)[:, -1].max()))
         steps = self._read_steps(meeting)
         for trainer, of_ranks in zip(self.replica.trainers, steps.T, strict=True):
             if np.ptp(of_ranks[of_ranks >= 0]) > 0:
@@ -86,6 +98,15 @@ class Meetings:
         snapshot = self.replica.snapshot()
         if np.argmax(steps.sum(axis=1)) == self._store.rank:
             self.replica.publish(snapshot)
+
+    def _refuse_nan(self, place: int) -> None:
+        if place >= 0:
+            key, _ = self.replica.stepped_on_workers()[place]
+            raise refused(
+                f"'{key}' has NaN in its value or its optimizer's state, so nothing was saved, and "
+                "the last checkpoint is as it was. Load that one, and look for the cause, such as "
+                "a learning rate that is too high. To save all the same, pass allow_nan=True."
+            )
 
     def _check_trainers(self) -> None:
         for trainer in self.replica.trainers:
@@ -99,15 +120,19 @@ class Meetings:
 
     def _board_ids(self) -> NumPyArray:
         ranks = np.arange(self._store.num_workers, dtype=np.int64)
-        return (ranks[:, None] << 32) + np.arange(len(self.replica.trainers))
+        return (ranks[:, None] << 32) + [*range(len(self.replica.trainers)), _NAN_ROW]
 
-    def _post_steps(self, meeting: int) -> None:
+    def _post_steps(self, meeting: int, nan_place: int = -1) -> None:
+        numbers = [*(trainer.steps for trainer in self.replica.trainers), nan_place]
         # An empty row reads as zeros, which must not look like a meeting.
-        rows = np.array([[meeting, each.steps + 1] for each in self.replica.trainers], np.int64)
+        rows = np.array([[meeting, number + 1] for number in numbers], np.int64)
         self._board.push(self._board_ids()[self._store.rank], rows).wait()
 
     def _read_steps(self, meeting: int) -> NumPyArray:
         """By rank and optimizer, with -1 for a rank that has not come."""
+        return self._read_board(meeting)[:, :-1]
+
+    def _read_board(self, meeting: int) -> NumPyArray:
         rows = self._board.pull(self._board_ids())
         return np.where(rows[..., 0] == meeting, rows[..., 1] - 1, -1)
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NoReturn
 
 from torch import nn, optim
 
-from kvstore import KVStore, create
+from kvstore import KVStore, LoadResult, create
 from kvstore._errors import invalid
 from kvstore._values import Path, check_choice
 from kvstore.torch._errors import refused
@@ -154,27 +154,37 @@ class DistributedOptimizer(optim.Optimizer):
         """
         self._meetings.join()
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, *, keep: int = 2, allow_nan: bool = False) -> None:
         """`join`, and then a checkpoint of all that it covers, and of the tables. Collective.
 
         Like `join` and `load`, it covers every DistributedOptimizer on the store.
-        """
-        self._meetings.save(path)
 
-    def save_every(self, period: int, path: Path) -> bool:
+        Args:
+            keep: How many generations stay at `path`, with the new one.
+            allow_nan: Otherwise NaN in a trained parameter or its state raises, and nothing is
+                saved.
+        """
+        self._meetings.save(path, keep, allow_nan)
+
+    def save_every(
+        self, period: int, path: Path, *, keep: int = 2, allow_nan: bool = False
+    ) -> bool:
         """For the top of each step: saves, and returns True, at multiples of `period` steps.
 
         Workers that wait in `join` or `save` meanwhile need not call it.
         """
-        return self._meetings.save_every(period, self._trainer, path)
+        return self._meetings.save_every(period, self._trainer, path, keep, allow_nan)
 
-    def load(self, path: Path) -> None:
+    def load(self, path: Path) -> LoadResult:
         """Goes on from a checkpoint, with any number of workers and servers. Collective.
+
+        It raises if the checkpoint lacks a part of the model. The result's `unexpected_keys` are
+        those that only the checkpoint has.
 
         In a worker that replaces another, it only restores the buffers and the tracked state of the
         job's last save, load or join.
         """
-        self._meetings.load(path)
+        return self._meetings.load(path)
 
     def _holder_of_state(self) -> optim.Optimizer:
         if self._trainer.step_on == "servers":

@@ -97,6 +97,22 @@ class Replica:
             }
         )
 
+    def stepped_on_workers(self) -> list[tuple[str, list[Any]]]:
+        """Each parameter that the servers do not train, by key, with its optimizer's state."""
+        return [
+            (key, [parameter, *trainer.optimizer.state.get(parameter, {}).values()])
+            for trainer in self.trainers
+            for key, parameter in trainer.trained.items()
+            if not trainer.updates_on_servers(key)
+        ]
+
+    def find_nan(self) -> int:
+        """The place among `stepped_on_workers` of the first that has NaN, or -1."""
+        for place, (_, values) in enumerate(self.stepped_on_workers()):
+            if any(isinstance(value, Tensor) and value.isnan().any() for value in values):
+                return place
+        return -1
+
     def total_steps(self) -> int:
         return sum(trainer.steps for trainer in self.trainers)
 
@@ -141,9 +157,11 @@ class Replica:
             )
         missing = self._owners.keys() - state["keys"] | self._tracked.keys() - state["tracked"]
         if missing:
+            extra = sorted(set(state["keys"]) - self._owners.keys())
             raise refused(
-                f"the checkpoint lacks {', '.join(map(repr, sorted(missing)))}. Build the model, "
-                "and call track(), as the job that saved it did."
+                f"the checkpoint lacks {', '.join(map(repr, sorted(missing)))}"
+                + (f", and only it has {', '.join(map(repr, extra))}" if extra else "")
+                + ". Build the model, and call track(), as the job that saved it did."
             )
         if untracked := state["tracked"].keys() - self._tracked.keys():
             warnings.warn(

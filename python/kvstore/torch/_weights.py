@@ -32,7 +32,7 @@ def load_weights(model: nn.Module, source: Path | Reader, *, prefix: str = "") -
     if isinstance(source, Reader):
         _from_reader(named, source)
     else:
-        _from_export(named, pathlib.Path(source))
+        _from_export(named, pathlib.Path(source).expanduser())
 
 
 def _from_reader(model: Model, reader: Reader) -> None:

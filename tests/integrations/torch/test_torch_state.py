@@ -1,5 +1,6 @@
 """Saving, resuming, and uneven data."""
 
+import collections
 import fractions
 
 import numpy as np
@@ -179,6 +180,48 @@ def test_checkpoints_that_do_not_fit(tmp_path):
     store.load(tmp_path / "ours")
     plain_job("workers", model, store)
     assert_match([model], mlp(), tolerance=0)
+
+
+@both_modes
+def test_a_model_under_other_names_neither_loads_nor_trains(tmp_path, step_on):
+    plain_job(step_on).save(tmp_path)
+    both_sides = r"store has 'module\.0\.bias'.* checkpoint has '0\.bias'"
+
+    def renamed():
+        return nn.Sequential(collections.OrderedDict(module=mlp()))
+
+    with pytest.raises(kvstore.Error, match=both_sides):
+        plain_job(step_on, renamed()).load(tmp_path)
+    store, model = kvstore.create("local"), renamed()
+    store.load(tmp_path)
+    optimizer = plain_job(step_on, model, store)
+    with pytest.raises(kvstore.Error, match=both_sides):
+        descend(optimizer, loss_of(model, batch(0, 0)))
+
+
+def test_load_tells_what_only_the_checkpoint_has(tmp_path):
+    plain_job(model=mlp().append(nn.Linear(1, 1))).save(tmp_path)
+    assert plain_job().load(tmp_path).unexpected_keys == ["3.bias", "3.weight"]
+
+
+@both_modes
+def test_nan_is_not_saved_even_if_only_the_furthest_worker_has_it(on_workers, tmp_path, step_on):
+    def work(store):
+        model = mlp()
+        optimizer = plain_job(step_on, model, store)
+        optimizer.save(tmp_path)
+        if store.rank == 1:
+            descend(optimizer, loss_of(model, batch(0, 0)) * np.nan)
+            with pytest.raises(kvstore.Error, match=r"'\d\.\w+' has NaN"):
+                optimizer.save_every(1, tmp_path)
+        with pytest.raises(kvstore.Error, match=r"'\d\.\w+' has NaN"):
+            optimizer.save(tmp_path)
+        assert len(list(tmp_path.glob("*/"))) == 1
+        optimizer.save(tmp_path / "to debug", allow_nan=True, keep=1)
+        optimizer.load(tmp_path)
+        return model
+
+    assert_match(on_workers(work, workers=2), mlp(), tolerance=0)
 
 
 def test_state_that_would_not_come_back(tmp_path):

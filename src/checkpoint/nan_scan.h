@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "checkpoint/part_header.h"
+
+namespace kvstore::checkpoint {
+
+// Looks for NaN in one array of a block that an optimizer trains. In other blocks, and in a
+// table's expired rows, it finds none.
+class NanScan {
+ public:
+  // `block` outlives this.
+  NanScan(const StoredBlock& block, std::size_t array);
+
+  // The bytes of an element, or of a table's record.
+  std::size_t stride() const { return stride_; }
+
+  // `bytes` hold whole elements or records. Returns a clause such as "key 'w' has NaN in its
+  // value".
+  std::optional<std::string> Find(std::span<const std::byte> bytes) const;
+
+ private:
+  bool HasNan(std::span<const std::byte> bytes) const;
+
+  const StoredBlock& block_;
+  const std::size_t array_;
+  const DType dtype_;
+  const std::size_t stride_;
+  const bool applies_;
+  // For some of a table's records: zeros over their heads, whose bits may look like NaN, and ones
+  // elsewhere. With it, one vector loop serves rows of any width.
+  std::vector<std::byte> mask_;
+};
+
+}  // namespace kvstore::checkpoint

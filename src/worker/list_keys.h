@@ -1,0 +1,25 @@
+#pragma once
+
+#include "absl/functional/function_ref.h"
+#include "base/status.h"
+#include "worker/engine.h"
+
+namespace kvstore {
+
+// Visits every key of the job, once for each lane and server that knows it.
+inline absl::Status ListKeys(Engine& engine, absl::FunctionRef<void(const proto::Key&)> visit) {
+  proto::Control request;
+  proto::ListKeys& page = *request.mutable_list_keys();
+  for (bool more = true; more; page.set_skip(page.skip() + kKeysInAMessage)) {
+    const absl::StatusOr<Questions::Replies> all = engine.AskInEveryLane(request);
+    KV_RETURN_IF_ERROR(all.status());
+    more = false;
+    for (const proto::Control& reply : all->replies) {
+      more |= reply.keys().keys_size() == kKeysInAMessage;
+      for (const proto::Key& key : reply.keys().keys()) visit(key);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace kvstore

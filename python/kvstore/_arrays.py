@@ -1,5 +1,6 @@
 """Arrays and ids, in the forms that the extension takes."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -9,6 +10,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from kvstore._errors import invalid
 from kvstore._values import DTYPES, check_choice
+
+# Their arrays are immutable, which DLPack could not say before 1.0, and need not say since.
+_IMMUTABLE = {"jax": "JAX", "jaxlib": "JAX", "tensorflow": "TensorFlow", "pyarrow": "Arrow"}
 
 
 class SupportsDLPack(Protocol):
@@ -33,6 +37,26 @@ class Layout(NamedTuple):
 
     def rows(self, ids_shape: tuple[int, ...]) -> "Layout":
         return Layout(ids_shape + self.shape[-1:], self.dtype)
+
+
+def check_mutable(out: Any) -> None:
+    """For an output whose memory the extension is about to ask for."""
+    if isinstance(out, np.ndarray | np.generic) or not hasattr(out, "__dlpack__"):
+        return
+    packages = (kind.__module__.partition(".")[0] for kind in type(out).__mro__)
+    library = next((_IMMUTABLE[name] for name in packages if name in _IMMUTABLE), None)
+    if library or _has_read_only_buffer(out):
+        raise invalid(
+            f"an output is an immutable array of {library or type(out).__module__}. Call pull "
+            "without `out` for a new array, or pass a copy that can be written, such as "
+            "numpy.array(x)."
+        )
+
+
+def _has_read_only_buffer(array: Any) -> bool:
+    with contextlib.suppress(TypeError, BufferError, ValueError), memoryview(array) as view:
+        return view.readonly
+    return False
 
 
 def dtype_name(dtype: DTypeLike) -> str:

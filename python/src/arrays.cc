@@ -41,6 +41,7 @@ constexpr std::array kElements = {
 
 // Never freed, like this module.
 nb::handle exporting_module;
+nb::handle arrays_module;
 
 const Element& ElementOf(DType dtype) { return kElements.at(static_cast<std::size_t>(dtype)); }
 
@@ -91,7 +92,11 @@ Tensor Import(nb::handle exporter, bool writable) {
         "an array's memory cannot be shared. Pass a contiguous array, or a DLPack capsule that has "
         "not been used.");
   }
-  if (writable) Refuse("an output array is read-only. Pass one that can be written.");
+  if (writable) {
+    Refuse(
+        "an output array is read-only. Pass one that can be written, or call pull without `out` "
+        "for a new one.");
+  }
   return tensor;
 }
 
@@ -184,6 +189,7 @@ bool Arrays::AddTorch(TorchExport tensor) {
 
 Arrays::NamedStream Arrays::AddThroughPython(nb::handle value) {
   const bool writable = use_ == Use::kTarget;
+  if (writable) arrays_module.attr("check_mutable")(value);
   nb::object array = nb::borrow(value);
   if (use_ == Use::kIds) array = exporting_module.attr("row_ids")(value);
   const auto [exporter, stream, bfloat16] = nb::cast<std::tuple<nb::object, NamedStream, bool>>(
@@ -250,6 +256,7 @@ nb::object ToNumPy(NDArray array) {
 void BindArrays(nb::module_& module) {
   FindNumPy();
   exporting_module = nb::module_::import_("kvstore._export").release();
+  arrays_module = nb::module_::import_("kvstore._arrays").release();
   module.def("sources", &Take<Arrays::Use::kSource>, nb::arg().none())
       .def("targets", &Take<Arrays::Use::kTarget>, nb::arg().none())
       .def("ids", &Take<Arrays::Use::kIds>, nb::arg().none());

@@ -87,6 +87,45 @@ def test_a_read_only_array_is_an_input_but_no_output(local, kind):
     assert (frozen.tolist(), local.pull("w").tolist()) == ([1, 1], [3, 3])
 
 
+def array_of(module):
+    """Like JAX's, it shares its memory with no word that this must not change."""
+    base = type("Array", (OldForeign,), {"__module__": module})
+    return type("Subclass", (base,), {})(np.ones(2))
+
+
+class ReadOnlyBuffer(bytes):
+    array = np.ones(2)
+    __dlpack_device__ = Foreign.__dlpack_device__
+    __dlpack__ = OldForeign.__dlpack__
+
+
+@pytest.mark.parametrize(
+    "frozen",
+    [
+        array_of("jaxlib._jax"),
+        array_of("tensorflow.python.framework.ops"),
+        array_of("pyarrow.lib"),
+        ReadOnlyBuffer(),
+    ],
+    ids=["jax", "tensorflow", "arrow", "another"],
+)
+def test_an_immutable_array_is_an_input_but_no_output(local, frozen):
+    local.init("w", frozen)
+    local.push("w", np.full(2, 3.0))
+    table = local.table("t", 2, dtype="float64")
+    for call in (
+        lambda: local.pull("w", out=frozen),
+        lambda: local.pull(["w"], out=[frozen]),
+        lambda: local.pushpull("w", frozen, out=frozen),
+        lambda: local.allreduce(frozen),
+        lambda: local.broadcast(frozen),
+        lambda: table.pull(7, out=frozen),
+    ):
+        with fails("INVALID_ARGUMENT", "immutable .* pull without `out`"):
+            call()
+    assert (frozen.array.tolist(), local.pull("w").tolist()) == ([1, 1], [3, 3])
+
+
 @pytest.mark.parametrize(
     ("out", "complaint"),
     [

@@ -116,7 +116,8 @@ class LaunchedJob(SurvivorJob):
     def launch(self, flags):
         sizes = ["-n", self.variables["DMLC_NUM_WORKER"], "-s", self.variables["DMLC_NUM_SERVER"]]
         command = [self._build_dir / "bin" / "kvlaunch", *map(str, sizes), *flags]
-        command += ["--job-file", self.job_file, *self.worker]
+        # These tests kill one node again and again, which is no crash loop.
+        command += ["--max-restart-delay=0", "--job-file", self.job_file, *self.worker]
         self.nodes["kvlaunch"] = self.spawn("kvlaunch", command, self.variables)
 
     @property

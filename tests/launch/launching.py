@@ -10,6 +10,8 @@ from pathlib import Path
 # Generous, since only a failing test waits this long.
 DEADLINE = 30
 
+THROUGH_AGENTS = ["--template", "sh {script}", "--host-ip", "127.0.0.1"]
+
 # For a node's script. NODE is "scheduler", "server0", "worker1" and so on.
 PRELUDE = """
 NODE=$DMLC_ROLE$DMLC_SERVER_ID$DMLC_WORKER_ID
@@ -42,10 +44,10 @@ def every_role(script, workers=1, servers=1):
     return ["-n", str(workers), "-s", str(servers), "--same-command", "sh", "-c", PRELUDE + script]
 
 
-def by_life(cases, *flags, workers=1):
+def by_life(cases, *flags, workers=1, servers=1):
     """Arguments for a `case $LIFE`. Other processes wait for a file `end`, and exit 0."""
     script = f"{_COUNT_LIVES}case $LIFE in {cases} *) await_file end;; esac"
-    return [*flags, *every_role(script, workers)]
+    return [*flags, *every_role(script, workers, servers)]
 
 
 def remarks(result):

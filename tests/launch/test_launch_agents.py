@@ -5,9 +5,7 @@ import re
 import signal
 import socket
 
-from launching import by_life, every_role, remarks, wait_until
-
-THROUGH_AGENTS = ["--template", "sh {script}", "--host-ip", "127.0.0.1"]
+from launching import THROUGH_AGENTS, by_life, every_role, remarks, wait_until
 
 
 def test_a_killed_server_is_restarted_in_place_with_its_rank(launcher):

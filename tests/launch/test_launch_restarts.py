@@ -20,6 +20,7 @@ ACCUSE = "echo 'job failed at server 0: its data is lost' >&2"
     [
         ("server0", "kill -9 $$", "server 0 was killed by signal 9 (Killed)"),
         ("scheduler", "kill $$", "scheduler was killed by signal 15 (Terminated)"),
+        ("server0", "sh -c 'kill -9 $$' 2>&-; exit $?", "server 0 exited with status 137"),
         ("server0", FENCED, "server 0 was fenced and exited with status 1"),
     ],
 )
@@ -55,7 +56,7 @@ def test_a_server_that_is_not_restarted(launcher, flags, death, status, lives):
 
 def test_the_limit_forgets_restarts_after_an_hour(launcher, monkeypatch):
     monkeypatch.syspath_prepend(launcher.program)
-    from kvlaunch.restart_limit import RestartLimit
+    from kvlaunch.restarts import RestartLimit
 
     limit = RestartLimit(2)
     assert [limit.take(now) for now in (0, 10, 3599, 3600, 3601)] == [1, 1, 0, 1, 0]
@@ -161,7 +162,7 @@ def test_400_kills_leave_the_launcher_no_bigger(launcher):
         server0.*) printf '%01000d\\n' 0 1 2 3 4 5 6 7 8 9; sleep 60 & kill -9 $$;;
     """
     with open(launcher.folder / "log", "wb") as log:
-        process = launcher.start(by_life(cases), stdout=log, stderr=log)
+        process = launcher.start(by_life(cases, "--max-restart-delay=0"), stdout=log, stderr=log)
     wait_until(lambda: launcher.lives("worker0") and (launcher.folder / "server0.ready").exists())
     supervisor = Path("/proc", str(launcher.supervisor_of("server0")))
 

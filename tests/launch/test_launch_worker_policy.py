@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from launching import DEADLINE, by_life, remarks
+from launching import DEADLINE, THROUGH_AGENTS, by_life, remarks
 
 pytestmark = pytest.mark.release_only
 
@@ -20,7 +20,7 @@ def test_wait_restarts_a_worker_until_it_finishes(launcher):
     assert result.returncode == 0
     assert remarks(result) == [
         "worker 0 was killed by signal 9 (Killed). Restarting it.",
-        "worker 0 exited with status 3. Restarting it.",
+        "worker 0 exited with status 3. Restarting it in 0.25 s.",
     ]
 
 
@@ -114,3 +114,55 @@ def test_shrink_waits_for_a_working_worker_but_not_for_a_frozen_one(launcher):
 def test_shrink_does_not_wait_for_a_scheduler_restarted_after_the_end(launcher):
     cases = "scheduler.1) kill -9 $$;; scheduler.2) exec sleep 60;; *) await_file scheduler.2;;"
     assert launcher.run(by_life(cases, SHRINK)).returncode == 0
+
+
+CLOSED = "echo 'I0101 x.cc:1] worker 0 (host a, pid 1) has closed its store' >&2; touch closed"
+
+
+def test_wait_does_not_restart_a_worker_that_fails_after_closing(launcher):
+    cases = f"scheduler.1) {CLOSED}; await_file end;; worker0.1) await_file closed; exit 3;;"
+    result = launcher.run(by_life(cases, WAIT, workers=2))
+    assert (result.returncode, len(launcher.lives("worker0"))) == (3, 1)
+
+
+@pytest.mark.parametrize("fleet", [[], THROUGH_AGENTS], ids=["local", "agents"])
+@pytest.mark.parametrize(
+    "replacement",
+    [
+        "echo 'worker 0 has closed its store, which is for good.' >&2; exit 1",
+        "echo 'error: the job is over.' >&2; exit 1",
+        "while :; do echo 'waiting to start: it has not answered for 2 s' >&2; sleep 0.1; done",
+    ],
+    ids=["refused", "told of the end", "finds nobody"],
+)
+def test_wait_blames_the_worker_whose_replacement_came_too_late(launcher, fleet, replacement):
+    cases = f"worker0.1) echo boom; exit 3;; worker0.2) touch end; {replacement};;"
+    result = launcher.run(by_life(cases, WAIT, *fleet))
+    assert (result.returncode, len(launcher.lives("worker0"))) == (3, 2)
+    assert result.stderr.endswith("worker 0 exited with status 3. Its last lines:\n    boom\n")
+
+
+def test_wait_lets_a_replacement_work_on_after_the_job(launcher):
+    cases = """
+        worker0.1) exit 3;;
+        worker0.2) echo 'waiting to start: it has not answered for 2 s' >&2; await_file go
+            touch end; await_noted scheduler; echo evaluated;;
+        scheduler.1) ready; await_file worker0.2; sleep 0.5; touch go; await_file end;;
+    """
+    result = launcher.run(by_life(cases, WAIT))
+    assert (result.returncode, result.stdout) == (0, "[worker 0] evaluated\n")
+
+
+@pytest.mark.parametrize(
+    ("before", "status"),
+    [(":", 3), ("echo 'x.cc:1] worker 0 is frozen. Rounds go on without it.' >&2", 0)],
+    ids=["it had closed", "a newcomer had"],
+)
+def test_shrink_lets_the_others_finish_when_a_worker_fails_after_closing(launcher, before, status):
+    cases = f"""
+        scheduler.1) {before}; {CLOSED}; await_file end;;
+        worker0.1) await_file closed; ready; exit 3;;
+        worker1.1) await_noted worker0; sleep 2.1; echo trained; touch end;;
+    """
+    result = launcher.run(by_life(cases, SHRINK, workers=2))
+    assert (result.returncode, result.stdout) == (status, "[worker 1] trained\n")

@@ -22,6 +22,8 @@ def ssh(bed):
         """
         useradd --system sshd || true
         usermod --password '*' root
+        mkdir -p /run/home
+        sed -i 's|:/root:|:/run/home:|' /etc/passwd
         mkdir -p /run/sshd
         ssh-keygen -q -t ed25519 -N '' -f /etc/ssh/key
         echo "* $(cat /etc/ssh/key.pub)" > /etc/ssh/ssh_known_hosts

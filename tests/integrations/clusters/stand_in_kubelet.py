@@ -100,6 +100,8 @@ def sync(pod):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             state = {"terminated": {"exitCode": code if code >= 0 else 128 - code}}
+            if (LOGS / name).read_bytes().endswith(b"as if out of memory\n"):
+                state["terminated"]["reason"] = "OOMKilled"
         container = {"name": pod["spec"]["containers"][0]["name"], "state": state}
         call(
             "PATCH",

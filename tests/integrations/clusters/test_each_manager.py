@@ -2,12 +2,14 @@
 
 import json
 import os
+import shlex
 import signal
 import tarfile
 
 from addresses import HOSTS
 
 from clusters import network_of, on, parent_of
+from nodes import wait_until
 from survivors import REBUILT
 
 
@@ -43,11 +45,38 @@ def test_the_folder_is_copied_to_each_host(cluster):
     cluster.assert_ends(0, f"[worker 1] {copy}\n")
 
 
+@on("ssh")
+def test_a_tilde_is_the_hosts_home_and_a_job_restart_copies_nothing_over_it(cluster):
+    (cluster.folder / "model").write_text("old\n")
+    script = '[ $KVLAUNCH_ATTEMPT = 1 ] || { echo new > model; exit 3; }; echo "$PWD" $(cat model)'
+    cluster.launch("--sync-dst-dir", "~/a $job", "--job-restarts=1", "sh", "-c", script)
+    cluster.assert_ends(0, "[worker 1] /run/home/a $job new\n")
+
+
+def replaced_by(cluster, replacement):
+    """Flags for a server 0 whose replacements run a line of shell before kvstored."""
+    mark = shlex.quote(str(cluster.folder / "started"))
+    line = f"[ $DMLC_SERVER_ID != 0 ] || mkdir {mark} 2>&- || {{ {replacement}; }}; exec kvstored"
+    return ["--ps_launch_cmd", line]
+
+
+@on("ssh")
+def test_a_server_that_is_too_small_moves_to_the_next_host(cluster):
+    refusal = "[ $(hostname) = node2 ] || { echo server 0 is too small: 1 of 2 >&2; exit 1; }"
+    job = cluster.train(*replaced_by(cluster, refusal))
+    mark = job.mark()
+    os.kill(cluster.pid_of("server", 0), signal.SIGKILL)
+    job.await_log(REBUILT, after=mark)
+    assert network_of(cluster.pid_of("server", 0)) == network_of(cluster.pid_of("server", 1))
+    cluster.finish()
+
+
 @on("open_mpi")
 def test_mpi_says_that_it_cannot_replace_an_agent(cluster):
-    cluster.train()
+    job = cluster.train()
     os.kill(parent_of(cluster.pid_of("server", 0)), signal.SIGKILL)
-    cluster.assert_ends(69, "MPI cannot replace server 0")
+    job.await_match("MPI cannot replace server 0.*The job goes on without it")
+    cluster.finish()
 
 
 @on("open_mpi")
@@ -146,6 +175,32 @@ def test_a_deleted_pod_is_replaced(cluster):
     labels = "app.kubernetes.io/component=server,batch.kubernetes.io/job-completion-index=0"
     cluster.bed.run("kubectl delete pod --wait=false --selector=$1", labels)
     job.await_log("kvlaunch: server 0 was lost: its pod was deleted. Restarting it.")
+    job.await_log(REBUILT, after=mark)
+    cluster.finish()
+
+
+@on("kubernetes")
+def test_the_job_outlives_a_server_whose_pods_keep_failing(cluster):
+    flags = replaced_by(cluster, "echo as if out of memory; exit 1")
+    job = cluster.train("--max-restarts=1", *flags)
+    os.kill(cluster.pid_of("server", 0), signal.SIGKILL)
+    job.await_log("status 1, for lack of memory: Kubernetes reports OOMKilled. Restarting it.")
+    job.await_log("The job goes on without it")
+    cluster.finish()
+
+
+@on("kubernetes")
+def test_many_lost_pods_do_not_slow_a_ranks_replacement_without_bound(cluster):
+    job = cluster.train()
+    pod = "-l app.kubernetes.io/component=server,batch.kubernetes.io/job-completion-index=0"
+    count = "job-index-ignored-failure-count"
+    # As after nine losses, when the Job would wait for 10 minutes.
+    cluster.bed.run(f"kubectl annotate --overwrite pod {pod} batch.kubernetes.io/{count}=9")
+    for wanted in "20":
+        expected = f'{count}": "{wanted}"'
+        wait_until(lambda e=expected: e in cluster.bed.run(f"kubectl get pod {pod} -o json"), 60)
+    mark = job.mark()
+    os.kill(cluster.pid_of("server", 0), signal.SIGKILL)
     job.await_log(REBUILT, after=mark)
     cluster.finish()
 

@@ -72,6 +72,22 @@ def test_a_workers_failure_is_the_jobs(cluster):
 
 
 @on(*EVERY_MANAGER)
+def test_a_job_that_loses_both_servers_is_started_anew(cluster):
+    job = cluster.train("--job-restarts=1")
+    servers = [cluster.pid_of("server", rank) for rank in (0, 1)]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in servers:
+            os.kill(pid, number)
+    job.await_log("kvlaunch: job restart 1 of 1")
+    cluster.await_steps()
+    assert {variables.get("KVLAUNCH_ATTEMPT") for _, variables in cluster.members().values()} == {
+        "1",
+        None,
+    }
+    cluster.finish()
+
+
+@on(*EVERY_MANAGER)
 def test_a_killed_launcher_leaves_nothing(cluster):
     cluster.train()
     os.kill(cluster.launcher_pid(), signal.SIGKILL)
@@ -89,7 +105,7 @@ def test_a_server_that_is_lost_with_its_agent_is_replaced(cluster):
     cluster.finish()
 
 
-@on("ssh", "open_mpi", "kubernetes")
+@on("ssh", "open_mpi", "slurm", "kubernetes")
 def test_the_servers_are_on_different_hosts(cluster):
     cluster.train()
     assert network_of(cluster.pid_of("server", 0)) != network_of(cluster.pid_of("server", 1))

@@ -9,10 +9,12 @@ from typing import NoReturn
 
 from kvlaunch import request
 from kvlaunch.agents import agent
+from kvlaunch.attempts import run_attempts
 from kvlaunch.backends import BACK_ENDS
 from kvlaunch.errors import BAD_USAGE, LaunchError
 from kvlaunch.flags import INERT, make_parser
-from kvlaunch.supervisor import supervise
+from kvlaunch.fleet import Fleet
+from kvlaunch.job import Job
 from kvlaunch.tool import notify
 
 _CLUSTER_VARIABLE = "DMLC_SUBMIT_CLUSTER"
@@ -38,10 +40,15 @@ def _launch(flags: argparse.Namespace) -> int:
     name = _choose_back_end(flags)
     back_end = BACK_ENDS[name]
     _mention_idle_flags(flags, name, back_end.HONOURS)
-    job = request.make_job(flags, back_end.HONOURS, scheduler_in_image=name == "kubernetes")
-    fleet = back_end.make_fleet(job, request.make_site(flags, back_end.HONOURS))
+    site = request.make_site(flags, back_end.HONOURS)
+
+    def plan(attempt: int) -> tuple[Job, Fleet]:
+        job = request.make_job(flags, back_end.HONOURS, name == "kubernetes", attempt)
+        return job, back_end.make_fleet(job, site)
+
     if not flags.dry_run:
-        return supervise(job, fleet)
+        return run_attempts(plan)
+    _, fleet = plan(0)
     sys.stdout.buffer.write(os.fsencode(f"{fleet.describe()}\n"))
     return 0
 

@@ -21,6 +21,8 @@ class Ending:
     def reached(self, now: float) -> bool:
         roster = self._roster
         workers = roster.running(Role.WORKER)
+        if any(node.role is not Role.SERVER for node in roster.restart_times):
+            return False
         if not roster.shrinks:
             return not workers
         if roster.scheduler.code is not None:

@@ -1,5 +1,9 @@
 """The error of a job that cannot start."""
 
+from collections.abc import Collection
+
+from kvlaunch.job import Node
+
 # The statuses that a shell gives.
 BAD_USAGE = 2
 CANNOT_RUN = 126
@@ -11,6 +15,8 @@ UNAVAILABLE = 69
 class LaunchError(Exception):
     """Its message names the cause and the remedy."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, nodes: Collection[Node] = ()) -> None:
+        """With `nodes`, it is about those alone, and a job that can spare them goes on."""
         super().__init__(message)
         self.status = status
+        self.nodes = nodes

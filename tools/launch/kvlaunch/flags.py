@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from kvlaunch import values
@@ -74,7 +73,7 @@ def _adder(parser: argparse.ArgumentParser, title: str) -> _Add:
 def _job(add: _Add) -> None:
     add("-n --num-workers --num_workers W", "how many workers", values.count)
     add("-s --num-servers --num_ps S", "how many servers (default: W)", values.count)
-    add("--plugin PATH ...", "a shared library of updaters for kvstored to load")
+    add("--plugin PATH ...", "a shared library of updaters for kvstored to load", values.not_url)
     add("--same-command", "run COMMAND, not kvstored, as the scheduler and the servers too")
     add("--worker_launch_cmd LINE", "a line for sh, in place of COMMAND")
     add("--ps_launch_cmd LINE", "a line for sh, which the servers run in place of kvstored")
@@ -83,8 +82,12 @@ def _job(add: _Add) -> None:
     add("--env NAME[=VALUE] ...", "a variable for every node; ours if no value", values.variable)
     add("--env-worker NAME=VALUE ...", "a variable for the workers", values.assignment)
     add("--env-server NAME=VALUE ...", "a variable for the servers", values.assignment)
-    add("--job-file F", "keep the job's address and secret in F, for readers and newcomers", Path)
-    add("--log-file F", "append a copy of the job's output to F", Path)
+    add(
+        "--job-file F",
+        "keep the job's address and secret in F, for readers and newcomers",
+        values.path,
+    )
+    add("--log-file F", "append a copy of the job's output to F", values.path)
     add("--tensorboard", "run TensorBoard on --checkpoint_path for as long as the job")
     add("--quicklink LABEL=URL ...", "a link to show with the job", values.quicklink)
     add("--dry-run", "print the commands or manifests, and start nothing")
@@ -99,10 +102,24 @@ def _recovery(add: _Add) -> None:
     )
     add(
         "--max-restarts --local-num-attempt N",
-        "how often to restart one node within an hour, not counting deaths by SIGKILL; "
+        "how often to restart one node within an hour, not counting SIGKILL from outside; "
         "0 restarts nothing (default: %(default)s)",
         values.limit,
         default=3,
+    )
+    add(
+        "--job-restarts N",
+        "how often to start the whole job anew after it has failed, for a program that loads "
+        "its checkpoint (default: %(default)s)",
+        values.limit,
+        default=0,
+    )
+    add(
+        "--max-restart-delay SECONDS",
+        "the longest wait before restarting a node or a job that keeps dying "
+        "(default: %(default)s)",
+        values.limit,
+        default=30,
     )
 
 
@@ -132,7 +149,9 @@ def _clusters(add: _Add) -> None:
         "$DMLC_SUBMIT_CLUSTER, or else ssh with -H, or else local)",
     )
     add("--name --jobname NAME", "the start of the name that the cluster knows the job by")
-    add("-H --hostfile --host-file F", "the hosts, as [USER@]HOST[:SSH_PORT] [slots=N]", Path)
+    add(
+        "-H --hostfile --host-file F", "the hosts, as [USER@]HOST[:SSH_PORT] [slots=N]", values.path
+    )
     add("--host-ip ADDRESS", "where the other hosts reach this one")
     add("--queue NAME", "the queue or partition")
     add("--image --docker_image IMAGE", "the container image")
@@ -145,8 +164,12 @@ def _clusters(add: _Add) -> None:
 
 
 def _back_ends(add: _Add) -> None:
-    add("--sync-dst-dir DIR", "ssh: copy this folder to DIR on each host, and work there")
-    add("--sge-log-dir DIR", "sge: keep Grid Engine's own logs in DIR", Path)
+    add(
+        "--sync-dst-dir DIR",
+        "ssh: copy this folder to DIR on each host, and work there",
+        values.not_url,
+    )
+    add("--sge-log-dir DIR", "sge: keep Grid Engine's own logs in DIR", values.path)
     add("--sge-pe NAME", "sge: the parallel environment for several cores (default: smp)")
     add("--template LINE", "the command that submits one node's {script}")
     add("--cancel-template LINE", "the command that withdraws all that is called {name}")
@@ -156,6 +179,10 @@ def _back_ends(add: _Add) -> None:
         add(f"--kube-{role}-image IMAGE", f"the {role}s' image, in place of --image")
         add(f"--kube-{role}-template F", f"kubernetes: a patch for the {role}s' Job", values.file)
     add("--yarn-url URL", "yarn: the ResourceManager, as http://HOST:8088", values.url)
-    add("--hdfs-tempdir DIR", "yarn: where in HDFS the job's files go (default: /tmp)")
+    add(
+        "--hdfs-tempdir DIR",
+        "yarn: where in HDFS the job's files go (default: /tmp)",
+        values.hdfs_folder,
+    )
     add("--files F ...", "yarn: a file for each node's folder", values.file)
     add("--archives F ...", "yarn: an archive to unpack in each node's folder", values.file)

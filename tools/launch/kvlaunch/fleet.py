@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
+from kvlaunch.job import Node
 from kvlaunch.life import Life
 from kvlaunch.relay import Relay
 from kvlaunch.task import Task
@@ -15,12 +16,15 @@ START_SECONDS = 600
 class Fleet(ABC):
     """The processes of one job, wherever they run. The methods are in the order of their use.
 
-    `prepare`, `open`, `start` and `check` may raise LaunchError, which ends the job.
+    `prepare`, `open`, `start` and `check` may raise LaunchError, which ends the job unless it
+    names nodes that the job can spare.
     """
 
     # One for each node, the scheduler's first.
     tasks: list[Task]
     grace_seconds = GRACE_SECONDS
+    # Whether the cluster has a back-off of its own, to which ours would only add.
+    delays_restarts = False
 
     @abstractmethod
     def describe(self) -> str:
@@ -51,6 +55,9 @@ class Fleet(ABC):
     def bury(self, life: Life) -> None:
         """Clears up after a death that the job survives."""
         life.close_output()
+
+    def abandon(self, node: Node) -> None:  # noqa: B027
+        """Stops waiting for a node that is not running, and that the job goes on without."""
 
     def is_busy(self, has_children: bool) -> bool:
         """Whether there is anything left that may still end by itself."""

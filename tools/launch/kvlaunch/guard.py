@@ -25,12 +25,15 @@ def stop_signals() -> set[signal.Signals]:
     return signals
 
 
-def run_guarded(body: Callable[[set[signal.Signals]], int]) -> int:
-    """Returns `body(signals)`, run in a child that has SIGCHLD and the stop signals blocked."""
+def run_guarded(body: Callable[[set[signal.Signals]], int]) -> tuple[int, bool]:
+    """Runs `body(signals)` in a child that has SIGCHLD and the stop signals blocked.
+
+    Returns its result, and whether a stop signal came, which may have been too late for it.
+    """
     signals = {signal.SIGCHLD, *stop_signals()}
     # If our parent left SIGCHLD ignored, the kernel would discard exit statuses.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
 
     # A shell can leave us children that are no part of the job, as with `> >(tee log)`.
     strangers = process_tree.descendants()
@@ -40,9 +43,11 @@ def run_guarded(body: Callable[[set[signal.Signals]], int]) -> int:
     if child == 0:
         _run_child(lambda: body(signals), parent)
 
-    code = _pass_signals_until_exit(child, signals)
+    code, interrupted = _pass_signals_until_exit(child, signals)
     if code >= 0:
-        return code
+        if not interrupted:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        return code, interrupted
     process_tree.kill_descendants(spared=strangers)
     raise LaunchError(
         f"its supervising process was killed by signal {-code}, so its nodes were stopped. "
@@ -71,12 +76,14 @@ def _run_child(body: Callable[[], int], parent: int) -> NoReturn:
         os._exit(status)
 
 
-def _pass_signals_until_exit(child: int, signals: set[signal.Signals]) -> int:
+def _pass_signals_until_exit(child: int, signals: set[signal.Signals]) -> tuple[int, bool]:
+    interrupted = False
     while True:
         number = signal.sigwait(signals)
         if number != signal.SIGCHLD:
+            interrupted = True
             os.kill(child, number)
             continue
         pid, status = os.waitpid(child, os.WNOHANG)
         if pid:
-            return os.waitstatus_to_exitcode(status)
+            return os.waitstatus_to_exitcode(status), interrupted

@@ -16,6 +16,7 @@ RANK_VARIABLES = {Role.SERVER: "DMLC_SERVER_ID", Role.WORKER: "DMLC_WORKER_ID"}
 PLACED_ROLES = (Role.SERVER, Role.WORKER)
 TENSORBOARD_PORT = 6006
 POLICY_VARIABLE = "KVSTORE_ON_WORKER_DEATH"
+ATTEMPT_VARIABLE = "KVLAUNCH_ATTEMPT"
 
 
 class WorkerPolicy(Enum):
@@ -28,6 +29,8 @@ class WorkerPolicy(Enum):
 class Recovery:
     on_worker_death: WorkerPolicy
     max_restarts: int
+    max_restart_delay: int
+    job_restarts: int
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,8 @@ class Group:
 class Job:
     # The user's name and a random end, fit for a DNS label.
     name: str
+    # How often --job-restarts has started it anew.
+    attempt: int
     groups: dict[Role, Group]
     recovery: Recovery
     gpus: GpuRequest | None
@@ -104,4 +109,5 @@ class Job:
             "DMLC_PS_ROOT_URI": scheduler_host,
             "DMLC_PS_ROOT_PORT": str(scheduler_port),
             POLICY_VARIABLE: self.recovery.on_worker_death.value,
+            ATTEMPT_VARIABLE: str(self.attempt),
         }

@@ -1,5 +1,6 @@
 """One run of a node's command, on this machine or another."""
 
+import re
 import signal
 import time
 from abc import ABC, abstractmethod
@@ -22,6 +23,8 @@ class Life(ABC):
         self.code: int | None = None
         # Why, if it vanished without an exit status.
         self.loss: str | None = None
+        # The evidence, if it seems to have been killed for lack of memory.
+        self.out_of_memory: str | None = None
         # Whether it was still running when the launcher stopped the job.
         self.stopped = False
 
@@ -34,12 +37,19 @@ class Life(ABC):
         """Whether it ended by no choice of its own."""
         return self.fatal_signal is not None or self.loss is not None
 
+    @property
+    def seems_signalled(self) -> bool:
+        """Whether its status is what a shell exits with when a signal has killed its child."""
+        return (self.code or 0) - 128 in signal.valid_signals()
+
     def fate(self) -> str:
         if self.loss:
             return f"was lost: {self.loss}"
         if number := self.fatal_signal:
-            return f"was killed by signal {number} ({signal.strsignal(number)})"
-        return f"{'was fenced and ' if self.clues.fenced else ''}exited with status {self.code}"
+            end = f"was killed by signal {number} ({signal.strsignal(number)})"
+        else:
+            end = f"{'was fenced and ' if self.clues.fenced else ''}exited with status {self.code}"
+        return f"{end}, {self.out_of_memory}" if self.out_of_memory else end
 
     def mark_exited(self, code: int) -> None:
         self.code = code
@@ -51,6 +61,9 @@ class Life(ABC):
 
     @abstractmethod
     def last_lines(self) -> list[str]: ...
+
+    def last_words(self, pattern: re.Pattern[str]) -> list[str]:
+        return [line for line in self.last_lines() if pattern.search(line)]
 
     def is_frozen(self) -> bool:
         return False

@@ -35,6 +35,7 @@ class Patience:
             f"{names} did not start in {self._seconds} s{cause} "
             "Ask for less, or raise --start-timeout.",
             UNAVAILABLE,
+            [node for node, since in waiting_since.items() if now - since >= self._seconds],
         )
 
 

@@ -1,16 +1,21 @@
 """A node's life on this machine."""
 
+import signal
+import time
 from collections.abc import Collection, Mapping
 
 from kvlaunch import process_tree
 from kvlaunch.child import Child
 from kvlaunch.console import STDERR
 from kvlaunch.life import Life
+from kvlaunch.oom import OomWatch
 from kvlaunch.relay import Relay
 from kvlaunch.task import Task
 
 # Inherited, so it tells whose a daemon is after that has left both its parent and its group.
 _NODE_VARIABLE = "KVLAUNCH_NODE"
+# A shell reports its child's death as the second.
+_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 
 
 class Process(Life):
@@ -19,15 +24,20 @@ class Process(Life):
         super().__init__(task)
         name = str(task.node)
         environment = task.environment | {_NODE_VARIABLE: name}
+        self._oom = OomWatch(self.started_at)
         self._child = Child(
             name, task.command, environment, relay, listeners={STDERR: self.clues.scan}
         )
         self.pid = self._child.pid
 
     def collect(self, codes: Mapping[int, int]) -> bool:
-        if exited := self._child.collect(codes):
-            self.mark_exited(codes[self.pid])
-        return exited
+        if not self._child.collect(codes):
+            self._oom.sample(time.monotonic())
+            return False
+        self.mark_exited(codes[self.pid])
+        if self.code in _KILLED and not self.stopped:
+            self.out_of_memory = self._oom.explain_kill(time.monotonic())
+        return True
 
     def kill_leftovers(self, spared: Collection[int]) -> None:
         """Ends what it started, which could hold its ports against a replacement."""

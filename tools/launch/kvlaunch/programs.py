@@ -38,7 +38,7 @@ def check_command(name: str) -> None:
 
 
 def kvstored_command(plugins: list[str], in_image: bool) -> list[str]:
-    paths = plugins if in_image else [_find_plugin(name) for name in plugins]
+    paths = [_plugin_in_image(name) if in_image else _find_plugin(name) for name in plugins]
     flags = ["--plugin=" + ",".join(paths)] if plugins else []
     return ["kvstored" if in_image else _find_kvstored(), *flags]
 
@@ -59,9 +59,18 @@ def _find_kvstored() -> str:
     return str(path)
 
 
+def _plugin_in_image(name: str) -> str:
+    if name.startswith("~"):
+        raise LaunchError(
+            f"the plug-in '{name}' is in an image, whose home is unknown. Give its whole path.",
+            BAD_USAGE,
+        )
+    return name
+
+
 def _find_plugin(name: str) -> str:
     # The dynamic loader would look for a bare name everywhere but in this folder.
-    path = str(Path(name).absolute())
+    path = str(Path(os.path.expanduser(name)).absolute())
     if not os.path.isfile(path):
         raise LaunchError(
             f"the plug-in '{name}' is not a file. Give --plugin the path of a shared library.",

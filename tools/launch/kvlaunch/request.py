@@ -35,12 +35,18 @@ def make_site(flags: Namespace, honoured: Collection[str]) -> Site:
     return Site(**given)
 
 
-def make_job(flags: Namespace, honoured: Collection[str], scheduler_in_image: bool) -> Job:
+def make_job(
+    flags: Namespace, honoured: Collection[str], scheduler_in_image: bool, attempt: int
+) -> Job:
+    """Each call gives it a new name and, unless the user has chosen one, a new secret."""
     shared, private = _variables(flags.env)
     images = [flags.kube_worker_image or flags.image, flags.kube_server_image or flags.image]
     worker_image, server_image = images if "image" in honoured else (None, None)
     scheduler_image = server_image if scheduler_in_image else None
     paths = {"input_path": flags.input_path, "checkpoint_path": flags.checkpoint_path}
+    # Elsewhere our home is not the workers', and only their program can tell where theirs is.
+    if not worker_image and not (flags.sync_dst_dir and "sync_dst_dir" in honoured):
+        paths = {name: path and os.path.expanduser(path) for name, path in paths.items()}
     command = _worker_command(flags, paths)
 
     def service(image: str | None) -> list[str]:
@@ -67,12 +73,18 @@ def make_job(flags: Namespace, honoured: Collection[str], scheduler_in_image: bo
     policy = flags.on_worker_death or shared.get(POLICY_VARIABLE) or os.getenv(POLICY_VARIABLE, "")
     return Job(
         name=_unique_name(flags.name or ""),
+        attempt=attempt,
         groups={Role.SCHEDULER: scheduler, Role.SERVER: servers, Role.WORKER: workers},
-        recovery=Recovery(_worker_policy(policy.strip()), flags.max_restarts),
+        recovery=Recovery(
+            _worker_policy(policy.strip()),
+            flags.max_restarts,
+            flags.max_restart_delay,
+            flags.job_restarts,
+        ),
         gpus=GpuRequest(wish.gpus, flags.gpus) if wish.gpus else None,
         job_file=flags.job_file,
         log_file=flags.log_file,
-        tensorboard=_tensorboard(flags.checkpoint_path) if flags.tensorboard else None,
+        tensorboard=_tensorboard(paths["checkpoint_path"]) if flags.tensorboard else None,
         quicklinks=dict(flags.quicklink),
         private_variables=private | secret_variables(),
     )

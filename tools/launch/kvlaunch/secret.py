@@ -16,7 +16,7 @@ def secret_variables() -> dict[str, str]:
     chosen = {name: text for name in (SECRET, SECRET_FILE) if (text := os.getenv(name, "")).strip()}
     if SECRET_FILE in chosen:
         # Readers and nodes may work in another folder.
-        chosen[SECRET_FILE] = str(Path(chosen[SECRET_FILE].strip()).absolute())
+        chosen[SECRET_FILE] = str(Path(os.path.expanduser(chosen[SECRET_FILE].strip())).absolute())
     return chosen or {SECRET: secrets.token_hex(32)}
 
 

@@ -1,5 +1,6 @@
 """Runs a job's processes to their end, and leaves none behind."""
 
+import mmap
 import signal
 import sys
 import threading
@@ -7,12 +8,12 @@ import time
 from collections.abc import Callable
 
 from kvlaunch import culprit, process_tree
-from kvlaunch.console import Console, open_log
+from kvlaunch.console import Console
 from kvlaunch.ending import Ending
-from kvlaunch.errors import LaunchError
+from kvlaunch.errors import UNAVAILABLE, LaunchError
 from kvlaunch.fleet import GRACE_SECONDS, Fleet
 from kvlaunch.guard import TICK_SECONDS, run_guarded, stop_signals, wake
-from kvlaunch.job import SCHEDULER, Job
+from kvlaunch.job import SCHEDULER, Job, Node
 from kvlaunch.relay import Relay
 from kvlaunch.roster import Roster
 from kvlaunch.task import Task
@@ -21,17 +22,26 @@ from kvlaunch.task import Task
 _RECALL_SECONDS = 8.0
 
 
-def supervise(job: Job, fleet: Fleet) -> int:
-    """Returns the job's exit status."""
-    log = open_log(job.log_file) if job.log_file else None
+def supervise(job: Job, fleet: Fleet, log: int | None) -> tuple[int, bool]:
+    """Returns the job's exit status, and whether it failed in a way that a new start may mend."""
     for number in stop_signals() - {signal.SIGPIPE}:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
+    # The supervising process is a fork, whose exit status can be any worker's.
+    may_restart = mmap.mmap(-1, 1)
+
+    def run(signals: set[signal.Signals]) -> int:
+        supervisor = _Supervisor(signals, job, fleet, Console(log))
+        status = supervisor.run()
+        may_restart[0] = supervisor.may_restart()
+        return status
+
     try:
         fleet.prepare()
-        return run_guarded(lambda signals: _Supervisor(signals, job, fleet, Console(log)).run())
+        status, interrupted = run_guarded(run)
     except BaseException:
         fleet.clean_up()
         raise
+    return status, bool(may_restart[0]) and not interrupted
 
 
 class _Supervisor:
@@ -39,6 +49,7 @@ class _Supervisor:
         self, signals: set[signal.Signals], job: Job, fleet: Fleet, console: Console
     ) -> None:
         self._fleet = fleet
+        self._is_restart = job.attempt > 0
         self._signals = signals
         self._console = console
         self._roster = Roster(fleet, job.recovery, console)
@@ -69,6 +80,15 @@ class _Supervisor:
         self._wait(lambda: self._status is not None, GRACE_SECONDS)
         return self._status if self._status is not None else 128 + (self._interruption or 0)
 
+    def may_restart(self) -> bool:
+        if self._interrupted() or self._console.errors:
+            return False
+        if self._start_error:
+            # A cluster that has never run the job is more likely refusing it than failing.
+            has_run = self._is_restart or bool(self._roster.latest)
+            return self._start_error.status == UNAVAILABLE and has_run
+        return self._roster.failed() and self._roster.unfinished_workers > 0
+
     def _start(self) -> None:
         self._attempt(lambda: self._fleet.open(Relay(self._console)))
         self._wait(lambda: self._aborted() or self._fleet.is_ready())
@@ -82,15 +102,16 @@ class _Supervisor:
 
     def _start_node(self, task: Task) -> None:
         if not self._aborted():
-            self._attempt(lambda: self._roster.start(task))
+            self._attempt(lambda: self._roster.start(task), task.node)
             self._has_children = True
 
-    def _attempt(self, step: Callable[[], None]) -> None:
+    def _attempt(self, step: Callable[[], None], *nodes: Node) -> None:
         try:
             step()
         except LaunchError as error:
-            self._start_error = self._start_error or error
-            self._roster.end_restarts()
+            if not self._roster.abandon(nodes or error.nodes, str(error)):
+                self._start_error = self._start_error or error
+                self._roster.end_restarts()
 
     def _stop(self) -> None:
         self._reap()
@@ -165,7 +186,8 @@ class _Supervisor:
 
     def _reap(self) -> None:
         codes, self._has_children = process_tree.reap()
-        for task in self._roster.note_exits(self._fleet.poll(codes)):
+        self._roster.note_exits(self._fleet.poll(codes))
+        for task in self._roster.take_due_restarts():
             self._start_node(task)
         if not self._aborted():
             self._attempt(self._fleet.check)

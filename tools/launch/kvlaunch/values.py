@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import re
 import urllib.parse
 from pathlib import Path
@@ -84,7 +85,31 @@ def url(text: str) -> str:
     return text
 
 
+def not_url(text: str) -> str:
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", text):
+        raise argparse.ArgumentTypeError(
+            f"'{text}' is a URL. Give a path, on a mounted file system if need be."
+        )
+    return text
+
+
+def path(text: str) -> Path:
+    """On this machine. A shell expands no `~` that is in quotes or follows `--flag=`."""
+    expanded = os.path.expanduser(not_url(text))
+    if expanded.startswith("~"):
+        raise argparse.ArgumentTypeError(
+            f"'{text}' is in the home of no known user. Give the whole path, or put ./ in front."
+        )
+    return Path(expanded)
+
+
 def file(text: str) -> Path:
-    if not Path(text).is_file():
+    if not path(text).is_file():
         raise argparse.ArgumentTypeError(f"'{text}' is not a file. Check the path.")
-    return Path(text)
+    return path(text)
+
+
+def hdfs_folder(text: str) -> str:
+    if text.startswith("~"):
+        raise argparse.ArgumentTypeError(f"HDFS has no '{text}'. Give a path under /user/NAME.")
+    return text

@@ -27,7 +27,7 @@ def run(arguments: list[str]) -> int:
     host, port, role, rank, *command = arguments
     node = Node(Role(role), int(rank))
     line = _call(host, int(port))
-    return run_guarded(lambda signals: _Agent(line, node, command, signals).run())
+    return run_guarded(lambda signals: _Agent(line, node, command, signals).run())[0]
 
 
 def _call(host: str, port: int) -> Line:
@@ -67,6 +67,7 @@ class _Agent:
         self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._process: Process | None = None
         self._frozen = False
+        self._unstarted_at: float | None = None
         # These wait for the output before them, and a slow reader must not make us deaf.
         self._reports: queue.Queue[Message] = queue.Queue()
         threading.Thread(target=self._listen, daemon=True).start()
@@ -134,14 +135,23 @@ class _Agent:
             if process.code != 0:
                 process.kill_leftovers([])
             process.close_output()
-            report = {"code": process.code, "fenced": process.clues.fenced}
+            report = {
+                "code": process.code,
+                "fenced": process.clues.fenced,
+                "out_of_memory": process.out_of_memory,
+            }
             self._reports.put({"kind": "exit", "lines": process.last_lines(), **report})
         elif process.is_frozen() != self._frozen:
             self._frozen = not self._frozen
             self._reports.put({"kind": "frozen", "frozen": self._frozen})
+        elif process.clues.unstarted_at not in (None, self._unstarted_at):
+            self._unstarted_at = process.clues.unstarted_at
+            self._reports.put({"kind": "unstarted"})
         return has_children
 
     def _stop(self) -> None:
+        if self._process:
+            self._process.stopped = True
         process_tree.terminate(process_tree.descendants())
         deadline = time.monotonic() + GRACE_SECONDS
         while self._watch() and time.monotonic() < deadline:

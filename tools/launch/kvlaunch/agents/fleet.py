@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from kvlaunch import process_tree, programs
+from kvlaunch import clues, process_tree, programs
 from kvlaunch.agents.address import own_address
 from kvlaunch.agents.hub import Caller, Hub
 from kvlaunch.agents.line import Message
@@ -62,7 +62,7 @@ class AgentFleet(HomeFleet):
         self._carriers: list[tuple[Launch, Child]] = []
         self._carrier_of: dict[Node, Child] = {}
         self._ended: list[Life] = []
-        self._error: LaunchError | None = None
+        self._errors: list[LaunchError] = []
         self._started = False
         self._recalled = False
 
@@ -112,11 +112,23 @@ class AgentFleet(HomeFleet):
     def check(self) -> None:
         if self._recalled:
             return
-        if self._error:
-            raise self._error
+        if self._errors:
+            raise self._errors.pop(0)
         while self._backlog and not (self._manager.launches_in_turn and self._is_launching()):
             self._run(self._backlog.pop(0))
         self._patience.check(self._awaited, self._manager.explain_wait)
+
+    def bury(self, life: Life) -> None:
+        super().bury(life)
+        if life.node.role is Role.SERVER and life.last_words(clues.TOO_SMALL):
+            # A restart in the same place would be refused too.
+            self._dismiss(life.node)
+
+    def abandon(self, node: Node) -> None:
+        self._lives.pop(node, None)
+        self._awaited.pop(node, None)
+        self._backlog = [launch for launch in self._backlog if launch.nodes != [node]]
+        self._dismiss(node)
 
     def is_busy(self, has_children: bool) -> bool:
         return bool(self.node_pids() or self._lives.keys() & self._agents.keys())
@@ -135,6 +147,10 @@ class AgentFleet(HomeFleet):
     def clean_up(self) -> None:
         super().clean_up()
         self._manager.clean_up()
+
+    def _dismiss(self, node: Node) -> None:
+        if self._manager.moves_agents and (caller := self._agents.pop(node, None)):
+            caller.line.send("stop")
 
     def _is_launching(self) -> bool:
         return not self._awaited.keys().isdisjoint(self._carrier_of)
@@ -172,7 +188,7 @@ class AgentFleet(HomeFleet):
             "and kvlaunch at the same paths; --dry-run shows the commands."
         )
         report = "\n    ".join([summary, *carrier.last_lines(), *self._manager.agent_logs()])
-        self._error = self._error or LaunchError(report, UNAVAILABLE)
+        self._errors.append(LaunchError(report, UNAVAILABLE))
 
     def _hear(self, caller: Caller, message: Message) -> None:
         node, kind = caller.node, message["kind"]
@@ -184,19 +200,22 @@ class AgentFleet(HomeFleet):
             del self._agents[node]
             self._lose(node, f"its agent on {caller.host} has gone", [])
             if not self._started and not self._recalled:
-                self._error = self._error or LaunchError(
+                text = (
                     f"the agent of {node} on {caller.host} has gone before the job started. "
-                    "See the cluster manager's log for why, and launch again.",
-                    UNAVAILABLE,
+                    "See the cluster manager's log for why, and launch again."
                 )
+                self._errors.append(LaunchError(text, UNAVAILABLE))
         elif kind == "error":
-            error = LaunchError(f"{node} on {caller.host}: {message['text']}", message["status"])
-            self._error = self._error or error
+            text = f"{node} on {caller.host}: {message['text']}"
+            self._errors.append(LaunchError(text, message["status"], [node]))
+        elif kind == "unstarted":
+            self._lives[node].clues.unstarted_at = time.monotonic()
         elif kind == "frozen":
             self._lives[node].frozen = message["frozen"]
         elif kind == "exit":
             life = self._lives.pop(node)
             life.lines, life.clues.fenced = message["lines"], message["fenced"]
+            life.out_of_memory = message["out_of_memory"]
             life.mark_exited(message["code"])
             self._ended.append(life)
 

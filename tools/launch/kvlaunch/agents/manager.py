@@ -35,6 +35,8 @@ class Manager(ABC):
     # Whether a launch must wait until the agents of the one before have called.
     launches_in_turn = False
     runs_tensorboard = False
+    # Whether an agent that we dismiss can be launched again, perhaps on another host.
+    moves_agents = True
 
     def __init__(self, job: Job, site: Site, scripts: Scripts) -> None:
         self.job = job

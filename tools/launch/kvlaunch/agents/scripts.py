@@ -1,5 +1,6 @@
 """The shell scripts that start agents."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,7 +40,7 @@ class Scripts:
         call = [agent.FLAG, self._host, str(self._hub_port), role.value]
         return "".join(
             [
-                f"cd {shlex.quote(folder)} || exit\n" if folder else "",
+                f"cd {folder_word(folder)} || exit\n" if folder else "",
                 # Managers that copy the launcher's whole environment bring its address along.
                 "unset DMLC_NODE_HOST KVSTORE_ADVERTISE KVSTORE_BIND",
                 " PORT\n" if role is Role.SERVER else "\n",
@@ -48,6 +49,15 @@ class Scripts:
                 f"{shlex.join(group.command)}\n",
             ]
         )
+
+
+def folder_word(folder: str) -> str:
+    """For another host's shell, which takes all of it for text but a leading ~ or ~USER."""
+    first, _, rest = folder.partition("/")
+    if re.fullmatch(r"~(\w[\w.-]*)?", first, re.ASCII):
+        return f"{first}/{shlex.quote(rest)}" if rest else first
+    # With ./ in front, it is no option, and `cd` does not search CDPATH for it.
+    return shlex.quote(f"./{folder}" if first not in ("", ".") else folder)
 
 
 def _exports(variables: Mapping[str, str]) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 from collections.abc import Mapping
 
@@ -47,6 +48,7 @@ def make_fleet(job: Job, site: Site) -> Fleet:
 class _Kubernetes(Fleet):
     # A pod's exit takes some seconds to show.
     grace_seconds = 10.0
+    delays_restarts = True
 
     def __init__(self, job: Job, site: Site) -> None:
         self.tasks = [Task(node, job.groups[node.role].command, {}) for node in job.nodes()]
@@ -57,7 +59,7 @@ class _Kubernetes(Fleet):
         self._created = False
         self._lives: dict[Node, PodLife] = {}
         self._claimed: set[str] = set()
-        self._failed_jobs: dict[str, str] = {}
+        self._given_up: dict[Node, str] = {}
         self._polled_at = self._answered_at = -math.inf
         self._outage: LaunchError | None = None
         self._recalled = False
@@ -105,16 +107,20 @@ class _Kubernetes(Fleet):
         for node, life in waiting.items():
             if life.is_hopeless:
                 raise LaunchError(
-                    f"{node} cannot start: {life.obstacle}. Check --image.", BAD_USAGE
+                    f"{node} cannot start: {life.obstacle}. Check --image.", BAD_USAGE, [node]
                 )
-            if not life.pod_name and (reason := self._failed_jobs.get(node.role.value)):
+            if not life.pod_name and (reason := self._given_up.get(node)):
                 raise LaunchError(
                     f"Kubernetes does not start {node} again: {reason}. "
                     "Mend the cause, or raise --max-restarts.",
                     UNAVAILABLE,
+                    [node],
                 )
         since = {node: life.started_at for node, life in waiting.items()}
         self._patience.check(since, lambda: self._explain_wait(list(waiting.values())))
+
+    def abandon(self, node: Node) -> None:
+        self._lives.pop(node, None)
 
     def is_busy(self, has_children: bool) -> bool:
         return any(life.has_run for life in self._lives.values())
@@ -164,7 +170,7 @@ class _Kubernetes(Fleet):
         self._outage, self._answered_at = None, self._polled_at
         found.sort(key=lambda item: item["metadata"]["creationTimestamp"])
         pods = {item["metadata"]["name"]: item for item in found if item["kind"] == "Pod"}
-        self._failed_jobs = _failed_jobs([item for item in found if item["kind"] == "Job"])
+        self._given_up = _given_up(self._job, [item for item in found if item["kind"] == "Job"])
         for name, pod in pods.items():
             life = self._lives.get(node) if (node := node_of(pod)) else None
             if life and not life.pod_name and name not in self._claimed:
@@ -185,11 +191,17 @@ class _Kubernetes(Fleet):
         return "; ".join(dict.fromkeys(reasons))
 
 
-def _failed_jobs(jobs: list[Object]) -> dict[str, str]:
-    """Why each role's Job starts no more pods for some rank."""
-    reasons = dict.fromkeys((role.value for role in Role), "its Job was deleted")
-    for job in jobs:
-        part = job["metadata"]["labels"][manifests.ROLE_LABEL]
-        failed = job.get("status", {}).get("failedIndexes")
-        reasons[part] = f"its Job has given up on rank {failed}" if failed else ""
+def _given_up(job: Job, found: list[Object]) -> dict[Node, str]:
+    """The nodes for which Kubernetes starts no more pods, and why."""
+    statuses = {o["metadata"]["labels"][manifests.ROLE_LABEL]: o.get("status", {}) for o in found}
+    reasons: dict[Node, str] = {}
+    for role in Role:
+        if role.value not in statuses:
+            reasons |= dict.fromkeys(job.nodes(role), "its Job was deleted")
+            continue
+        # As in "1,3-5".
+        failed = statuses[role.value].get("failedIndexes") or ""
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", failed):
+            for rank in range(int(first), int(last or first) + 1):
+                reasons[Node(role, rank)] = f"its Job has given up on rank {rank}"
     return reasons

@@ -30,6 +30,7 @@ class _Mpi(Manager):
     allots_gpus = False
     # Two of Open MPI's that start at once race to make their session folder.
     launches_in_turn = True
+    moves_agents = False
 
     def prepare(self) -> None:
         tool.require("mpirun", "Install Open MPI or MPICH, or load its module.")
@@ -44,8 +45,8 @@ class _Mpi(Manager):
 
     def relaunches(self, node: Node) -> list[Launch]:
         raise LaunchError(
-            f"MPI cannot replace {node}, whose agent or host has gone. Resume from a checkpoint, "
-            "and use --launcher ssh or slurm for jobs that must outlive a host.",
+            f"MPI cannot replace {node}, whose agent or host has gone. "
+            "Use --launcher ssh or slurm for jobs that must outlive a host.",
             UNAVAILABLE,
         )
 

@@ -80,6 +80,8 @@ class _Slurm(Manager):
         if role is Role.SERVER:
             spread = self.site.slurm_server_nodes
             options.append("--distribution=cyclic")
+            # Or else Slurm would pack them, and a shard's copies would die together.
+            options += [] if spread or self._allocation else ["--spread-job"]
         if spread or len(nodes) == 1:
             options.append(f"--nodes={min(spread or 1, len(nodes))}")
         elif hosts := os.getenv("SLURM_JOB_NUM_NODES"):

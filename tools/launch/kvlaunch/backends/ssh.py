@@ -8,7 +8,7 @@ from dataclasses import replace
 from kvlaunch import tool
 from kvlaunch.agents.fleet import AgentFleet
 from kvlaunch.agents.manager import COMMON_FLAGS, Launch, Manager
-from kvlaunch.agents.scripts import Scripts
+from kvlaunch.agents.scripts import Scripts, folder_word
 from kvlaunch.errors import BAD_USAGE, LaunchError
 from kvlaunch.fleet import Fleet
 from kvlaunch.host_file import Host
@@ -37,12 +37,12 @@ class _Ssh(Manager):
         self._homes = _deal(job, site.hostfile)
 
     def describe(self) -> str:
-        return "\n".join([*map(shlex.join, self._sync_commands()), super().describe()])
+        return "\n".join([*map(shlex.join, self._sync_commands().values()), super().describe()])
 
     def prepare(self) -> None:
         tool.require("ssh", "Install OpenSSH's client.")
-        for command in self._sync_commands():
-            tool.notify(f"copying this folder to {command[-1]}")
+        for host, command in self._sync_commands().items():
+            tool.notify(f"copying this folder to {host.login}:{self.site.sync_dst_dir}")
             tool.run(command, seconds=_SYNC_SECONDS)
 
     def first_launches(self) -> list[Launch]:
@@ -73,15 +73,18 @@ class _Ssh(Manager):
         port = [f"-p{host.port}"] if host.port else []
         return ["ssh", "-T", *port, *self.site.launcher_arg, *_OPTIONS]
 
-    def _sync_commands(self) -> list[list[str]]:
-        if not (folder := self.site.sync_dst_dir):
-            return []
-        make_folder = f"--rsync-path=mkdir -p -- {shlex.quote(folder)} && rsync"
-        rsync = ["rsync", "--archive", "--compress", "--protect-args", make_folder]
-        return [
-            [*rsync, f"--rsh={shlex.join(self._ssh(host))}", "./", f"{host.login}:{folder}/"]
+    def _sync_commands(self) -> dict[Host, list[str]]:
+        # A second copy would put our old files over the checkpoint that the job has saved there.
+        if not self.site.sync_dst_dir or self.job.attempt:
+            return {}
+        # Only the host's shell knows its home.
+        folder = folder_word(self.site.sync_dst_dir)
+        enter_folder = f"--rsync-path=mkdir -p {folder} && cd {folder} && rsync"
+        rsync = ["rsync", "--archive", "--compress", "--protect-args", enter_folder]
+        return {
+            host: [*rsync, f"--rsh={shlex.join(self._ssh(host))}", "./", f"{host.login}:./"]
             for host in self._hosts
-        ]
+        }
 
 
 def _deal(job: Job, lines: list[Host]) -> dict[Node, Host]:

@@ -43,6 +43,7 @@ class _Yarn(Manager):
     """Anyone can read a service's spec, so commands and variables go in private files of HDFS."""
 
     runs_tensorboard = True
+    moves_agents = False
 
     def __init__(self, job: Job, site: Site, scripts: Scripts) -> None:
         super().__init__(job, site, scripts)

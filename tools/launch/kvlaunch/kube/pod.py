@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Mapping
 
-from kvlaunch import process_tree
+from kvlaunch import process_tree, tool
 from kvlaunch.child import Child
 from kvlaunch.console import STDOUT
 from kvlaunch.job import Node, Role
@@ -13,11 +13,16 @@ from kvlaunch.kube.kubectl import Kubectl, Object
 from kvlaunch.kube.manifests import CONTAINER, INDEX_ANNOTATION, ROLE_LABEL
 from kvlaunch.life import Life
 from kvlaunch.relay import Relay
+from kvlaunch.restarts import HEALTHY_SECONDS
 from kvlaunch.task import Task
 
 # How long an exit waits for the end of the log that explains it.
 _LOG_SECONDS = 5.0
 _HOPELESS = {"ErrImageNeverPull", "InvalidImageName"}
+# A Job waits 10 s before it replaces a pod, and twice as long for each earlier failure of that
+# rank. It counts those that it ignores in this annotation, and never forgets them by itself.
+_IGNORED_FAILURES = "batch.kubernetes.io/job-index-ignored-failure-count"
+_MOST_IGNORED_FAILURES = 2
 
 
 def node_of(pod: Object) -> Node | None:
@@ -41,6 +46,8 @@ class PodLife(Life):
         self._relay = relay
         self._log: Child | None = None
         self._log_ended_at: float | None = None
+        self._running_since: float | None = None
+        self._may_annotate = True
         self._ended_at: float | None = None
         self._result: int | str = 0
         self._message = ""
@@ -55,6 +62,8 @@ class PodLife(Life):
         if state.keys() & {"running", "terminated"}:
             self.has_run = True
             self._follow_log("running" in state)
+        if pod:
+            self._limit_backoff(pod, "running" in state)
         conditions = {c["type"]: c for c in status.get("conditions", [])}
         ended = state.get("terminated")
         if not pod:
@@ -95,6 +104,19 @@ class PodLife(Life):
     def last_lines(self) -> list[str]:
         return (self._log.last_lines() if self._log else []) or self._message.splitlines()[-10:]
 
+    def _limit_backoff(self, pod: Object, is_running: bool) -> None:
+        """Caps the Job's delay before this rank's next pod, and resets it after a healthy run."""
+        most, now = _MOST_IGNORED_FAILURES, time.monotonic()
+        if is_running:
+            self._running_since = self._running_since or now
+            most = 0 if now >= self._running_since + HEALTHY_SECONDS else most
+        if (
+            self._may_annotate
+            and int(pod["metadata"]["annotations"].get(_IGNORED_FAILURES, 0)) > most
+        ):
+            change = ["--overwrite", "pod", self.pod_name or "", f"{_IGNORED_FAILURES}={most}"]
+            self._may_annotate = bool(tool.ask([*self._kubectl.command, "annotate", *change]))
+
     def _follow_log(self, is_running: bool) -> None:
         command = [*self._kubectl.command, "logs", "--follow", f"--container={CONTAINER}"]
         # A log that has only just ended is that of a pod whose status is about to change.
@@ -122,7 +144,7 @@ class PodLife(Life):
             return "its pod was deleted"
         self._message = ended.get("message", "")
         if ended.get("reason") == "OOMKilled":
-            self._relay.console.say(f"{self.node} ran out of memory. Ask for more.")
+            self.out_of_memory = "for lack of memory: Kubernetes reports OOMKilled"
         code = int(ended["exitCode"])
         return 128 - code if code - 128 in signal.valid_signals() else code
 

@@ -29,10 +29,14 @@ __all__ = ["run"]
 
 T = TypeVar("T")
 
+_LOG = logging.getLogger("kvstore.ray")
+
 # How long the first news of a failure waits for that of its cause.
 _HEARSAY_SECONDS = 3.0
 _NOTICE_SECONDS = 15.0
 _EXIT_SECONDS = 2.0
+# After each failure of a server's replacement. One more, and the job goes on without it.
+_RETRY_SECONDS = (1.0, 4.0, 16.0)
 
 
 def run(
@@ -106,6 +110,9 @@ class _Node:
 
     def serve(self, venue: Venue, role: str, rank: int) -> Failure | None:
         plan = self._plan
+        name = role if role == "scheduler" else f"{role} {rank}"
+        is_replacement = ray.get_runtime_context().was_current_actor_reconstructed
+        delays = iter(_RETRY_SECONDS)
         while True:
             try:
                 run_service_role(
@@ -115,9 +122,18 @@ class _Node:
                 )
                 return None
             except Exception as error:
-                if not (isinstance(error, Error) and is_fencing(error)):
-                    name = role if role == "scheduler" else f"{role} {rank}"
+                if isinstance(error, Error) and is_fencing(error):
+                    is_replacement = True
+                    continue
+                if role != "server" or not is_replacement:
                     return Failure.of(name, error)._replace(is_hearsay=True)
+                # If the job cannot do without this server, the scheduler fails it.
+                delay = next(delays, None)
+                sequel = f"Trying again in {delay:g} s" if delay else "The job goes on without it"
+                _LOG.warning("the replacement of %s failed. %s: %s", name, sequel, error)
+                if delay is None:
+                    return None
+            time.sleep(delay)
 
     def work(self, venue: Venue, rank: int, function: Callable[[KVStore], T]) -> Failure | list[T]:
         try:
@@ -157,7 +173,7 @@ def _await_room(groups: list[PlacementGroup], seconds: float) -> None:
                 f"Ray found no room for the job in {seconds:g} s: {needs}. "
                 "Ask for less, add nodes, or raise start_timeout.",
             )
-        logging.getLogger("kvstore.ray").warning("the job waits for room: %s.", needs)
+        _LOG.warning("the job waits for room: %s.", needs)
 
 
 def _gather(work: list[Any], services: list[Any]) -> list[Any]:

@@ -1,6 +1,8 @@
 import os
 import re
+import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -46,7 +48,8 @@ def services():
     """The scheduler's actor, which is in no placement group, and then the servers'."""
     table = ray._private.state.state._connect_and_get_accessor().get_actor_table(None, "ALIVE")
     alive = map(ActorTableData.FromString, table)
-    serving = [a for a in alive if b".serve" in Path(f"/proc/{a.pid}/cmdline").read_bytes()]
+    pids = below(1, "_Node.serve")
+    serving = [actor for actor in alive if actor.pid in pids]
     return sorted(serving, key=lambda actor: actor.placement_group_id)
 
 
@@ -64,6 +67,24 @@ def test_servers_are_spread_and_ray_restarts_them_and_the_scheduler():
         return count(store, store.rank + 1, disturb)
 
     assert kvstore.ray.run(train, num_workers=2) == [{3 * STEPS}] * 2
+
+
+def test_a_replacement_that_cannot_start_does_not_fail_the_job(build_dir, tmp_path):
+    plugin = shutil.copy(build_dir / "lib" / "liblamb.so", tmp_path)
+
+    def train(store):
+        def disturb(step):
+            if step == 10:
+                os.remove(plugin)
+                before = {actor.pid for actor in services()}
+                os.kill(services()[1].pid, signal.SIGKILL)
+                wait_until(lambda: {actor.pid for actor in services()} - before)
+                # Longer than the driver waits before it raises a server's failure.
+                time.sleep(5)
+
+        return count(store, 1, disturb), store.num_servers
+
+    assert kvstore.ray.run(train, num_workers=1, plugins=[plugin]) == [({STEPS}, 1)]
 
 
 def test_each_worker_gets_its_gpus():

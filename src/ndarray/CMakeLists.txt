@@ -11,6 +11,7 @@ add_library(kvstore_blas MODULE blas_module.c)
 target_link_libraries(kvstore_blas PRIVATE PkgConfig::openblas)
 add_dependencies(kvstore kvstore_blas)
 install(TARGETS kvstore_blas LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+list(TRANSFORM openblas_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE openblas_headers)
 set_source_files_properties(openblas.cc PROPERTIES
   COMPILE_DEFINITIONS KVSTORE_BLAS_MODULE="$<TARGET_FILE_NAME:kvstore_blas>"
-  COMPILE_OPTIONS "${openblas_CFLAGS}")
+  COMPILE_OPTIONS "${openblas_headers}")

@@ -1,14 +1,18 @@
 """The ways in which a worker leaves its job."""
 
+import functools
 import os
 import sys
+import threading
 import traceback
 import weakref
 
 from kvstore import _core
 from kvstore._future import Callbacks
+from kvstore._program_end import Ending, ProgramEnd
 
 _MAX_REASON = 1000
+_FAILED_EXIT = "its process exited with a failure status. Its own log should say why."
 
 
 class Membership:
@@ -20,7 +24,13 @@ class Membership:
         self._pid = os.getpid()
         self.ended = False
         # The callback thread may be in the middle of leaving when the interpreter exits.
-        weakref.finalize(self, _await_close, native, self._pid)
+        self._await_close = weakref.finalize(self, _await_close, native, self._pid)
+        self._program = ProgramEnd()
+        if self._program.in_multiprocessing_child:
+            from multiprocessing.util import Finalize
+
+            # A forked one runs these, and no exit handlers.
+            Finalize(None, _close_after_success, [weakref.ref(self)], exitpriority=0)
 
     def close(self) -> None:
         if os.getpid() != self._pid:
@@ -48,7 +58,25 @@ class Membership:
     def leave_unasked(self) -> None:
         """For a store that is dropped, or still open when the interpreter exits."""
         # At a prompt, the last exception has ended nothing.
-        self.leave(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        ending = self._program.read()
+        if error is None and ending is Ending.FAILURE:
+            self.abort(_FAILED_EXIT)
+        elif error is None and ending is Ending.UNKNOWN and self._is_in_a_job():
+            self._leave_by_exit_status()
+        else:
+            self.leave(error)
+
+    def _is_in_a_job(self) -> bool:
+        is_ours = os.getpid() == self._pid and not self.ended
+        return is_ours and self._native.identity()[0].startswith("dist")
+
+    def _leave_by_exit_status(self) -> None:
+        self._callbacks.drain()
+        self.ended = True
+        self._await_close.detach()
+        abort = functools.partial(self._native.abort, _FAILED_EXIT.encode())
+        _core.leave_at_exit(self._native.close, abort)  # type: ignore[attr-defined]
 
     def _give_up(self, reason: str) -> None:
         self.ended = True
@@ -58,6 +86,13 @@ class Membership:
 def _await_close(native: _core.Store, pid: int) -> None:
     if os.getpid() == pid:
         native.close()
+
+
+def _close_after_success(reference: "weakref.ref[Membership]") -> None:
+    # Python has yet to wait for these, and they may be using the store.
+    busy = sum(not thread.daemon for thread in threading.enumerate()) > 1
+    if (membership := reference()) and not busy and membership._program.read() is Ending.SUCCESS:
+        membership.close()
 
 
 def is_failure(error: BaseException) -> bool:

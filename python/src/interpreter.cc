@@ -4,8 +4,13 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <chrono>
+#include <cstdlib>
 #include <exception>
+#include <future>
+#include <iostream>
 #include <optional>
+#include <thread>
 
 #include "kvstore/error.h"
 #include "kvstore/interrupt.h"
@@ -39,9 +44,76 @@ bool SignalHandlerRaises(PyThreadState* thread) {
   return to_raise->has_value();
 }
 
+// A call into the library that waits for the process's exit status. It is never freed.
+class CallAtExit {
+ public:
+  static inline thread_local CallAtExit* of_this_thread = nullptr;
+
+  explicit CallAtExit(bool on_success) : on_success_(on_success) {}
+
+  // Returns once `method` has no more need of the interpreter.
+  void Start(nb::handle method) {
+    const std::future<void> waiting = waiting_.get_future();
+    std::thread([this, method = method.inc_ref()] {
+      of_this_thread = this;
+      PyGILState_Ensure();
+      // It comes back only if it has failed before its WithoutGil.
+      if (PyObject_CallNoArgs(method.ptr()) == nullptr) PyErr_WriteUnraisable(method.ptr());
+      Run([] {});
+    }).detach();
+    WithoutGil([&] { waiting.wait(); });
+    on_exit([](int status, void* self) { static_cast<CallAtExit*>(self)->Finish(status); }, this);
+  }
+
+  // Takes the place of RunWithoutGil.
+  [[noreturn]] void Run(const std::function<void()>& work) {
+    PyEval_SaveThread();
+    waiting_.set_value();
+    try {
+      if (IsWanted()) work();
+    } catch (const std::exception& error) {
+      std::cerr << std::string("kvstore: the store was not closed cleanly: ") + error.what() + "\n";
+    }
+    done_.set_value();
+    while (true) pause();
+  }
+
+ private:
+  bool IsWanted() {
+    // An exit handler may be waiting for another node, which in turn waits for this one to leave.
+    constexpr std::chrono::seconds kTimeToExit(60);
+    std::future<int> status = status_.get_future();
+    if (on_success_ && status.wait_for(kTimeToExit) == std::future_status::timeout) {
+      std::cerr << "kvstore: Python has been exiting for 60 s, with a status that is still "
+                   "unknown, so the store is closed as after a success. Open it with `with`.\n";
+      return true;
+    }
+    return (status.get() == 0) == on_success_;
+  }
+
+  void Finish(int status) {
+    // A forked child inherits the handler, and not the thread.
+    if (fork_depth_ != fork_depth) return;
+    status_.set_value(status);
+    done_.get_future().wait();
+  }
+
+  const bool on_success_;
+  const int fork_depth_ = fork_depth;
+  std::promise<void> waiting_;
+  std::promise<int> status_;
+  std::promise<void> done_;
+};
+
 }  // namespace
 
+void LeaveAtExit(nb::handle close, nb::handle abort) {
+  (new CallAtExit(/*on_success=*/true))->Start(close);
+  (new CallAtExit(/*on_success=*/false))->Start(abort);
+}
+
 void RunWithoutGil(const std::function<void()>& work, const Cancellation* cancelled) {
+  if (CallAtExit::of_this_thread != nullptr) CallAtExit::of_this_thread->Run(work);
   std::optional<nb::python_error> raised;
   auto* const outer = std::exchange(to_raise, &raised);
   std::exception_ptr failure;

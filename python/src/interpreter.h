@@ -37,6 +37,11 @@ auto WithoutGil(const Work& work, const Cancellation* cancelled = nullptr) {
 // the exception itself.
 void WithGil(const std::function<void()>& work);
 
+// Calls `close` if the process exits with status 0, and otherwise `abort`. Each is a method of this
+// module that makes one WithoutGil call. The status is known only after the interpreter has gone,
+// so each starts now on a thread of its own, and waits there once it has let go of the GIL.
+void LeaveAtExit(nb::handle close, nb::handle abort);
+
 // Python objects that the library may drop on its own threads, which must not wait for the GIL.
 class Kept {
  public:

@@ -34,6 +34,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(&RaiseError);
   WatchForks();
   module.attr("__version__") = KVSTORE_VERSION;
+  module.def("leave_at_exit", &LeaveAtExit);
   BindArrays(module);
   BindKeys(module);
   BindTransfer(module);

@@ -14,22 +14,58 @@ ENDING = """
             print(error.code.name, error)
             os._exit(0)
 
-    if sys.argv[1] == "with":
+    def open_and_train():
+        train(kvstore.create("dist_sync"))
+
+    def train_a_global():
+        global kv
+        kv = kvstore.create("dist_sync")
+        train(kv)
+
+    form = sys.argv[1]
+    if __name__ != "__main__":
+        pass
+    elif form == "with":
         with kvstore.create("dist_sync") as kv:
             train(kv)
+    elif form == "local":
+        open_and_train()
+    elif form == "global":
+        train_a_global()
     else:
-        train(kvstore.create("dist_sync"))
+        import multiprocessing
+        method, _, scope = form.partition(" ")
+        target = train_a_global if scope else open_and_train
+        child = multiprocessing.get_context(method).Process(target=target)
+        child.start()
+        child.join()
+        sys.exit(child.exitcode)
 """
+WENT_ON = "went on [1.]"
+FAILED_EXIT = "gave up: its process exited with a failure status"
 
 
 @pytest.mark.parametrize(
     ("form", "ending", "status", "told"),
     [
-        ("with", "sys.exit(0)", 0, "went on [1.]"),
+        ("with", "sys.exit(0)", 0, WENT_ON),
         ("with", "sys.exit(3)", 3, "gave up: SystemExit: 3"),
         ("with", "1 / 0", 1, "gave up: ZeroDivisionError: division by zero"),
-        ("bare", "return", 0, "went on [1.]"),
-        ("bare", "1 / 0", 1, "gave up: ZeroDivisionError: division by zero"),
+        ("local", "return", 0, WENT_ON),
+        ("local", "sys.exit(0)", 0, WENT_ON),
+        ("local", "sys.exit(3)", 3, FAILED_EXIT),
+        ("local", "1 / 0", 1, "gave up: ZeroDivisionError: division by zero"),
+        ("global", "return", 0, WENT_ON),
+        ("global", "sys.exit()", 0, WENT_ON),
+        ("global", "sys.exit(1)", 1, FAILED_EXIT),
+        ("global", "raise SystemExit('no data')", 1, FAILED_EXIT),
+        ("global", "os._exit(3)", 3, "exited without closing its store"),
+        ("fork", "sys.exit(0)", 0, WENT_ON),
+        ("fork", "sys.exit(3)", 3, FAILED_EXIT),
+        ("fork", "1 / 0", 1, FAILED_EXIT),
+        ("fork global", "return", 0, WENT_ON),
+        ("spawn global", "return", 0, WENT_ON),
+        ("spawn global", "sys.exit(3)", 3, FAILED_EXIT),
     ],
 )
 def test_the_others_learn_how_a_worker_ended(run_script, form, ending, status, told):
@@ -38,7 +74,106 @@ def test_the_others_learn_how_a_worker_ended(run_script, form, ending, status, t
     assert result.returncode == status, result.stderr
 
 
-def test_exit_waits_for_callbacks_and_not_for_daemon_threads(run_script):
+def test_a_dropped_store_leaves_while_its_program_goes_on(run_script):
+    result = run_script(
+        """
+        import contextlib
+        with contextlib.suppress(SystemExit):
+            sys.exit(1)
+        kv = kvstore.create("dist_sync")
+        kv.init("w", np.zeros(1))
+        if kv.rank == 1:
+            del kv
+            while not os.path.exists("trained"):
+                time.sleep(0.01)
+        else:
+            print(kv.pushpull("w", np.ones(1), np.empty(1)))
+            open("trained", "w").close()
+        """,
+        launch="-n 2 -s 1",
+    )
+    assert (result.returncode, result.stdout) == (0, "[worker 0] [1.]\n"), result.stderr
+
+
+def test_a_clean_exit_finishes_the_transfers_after_the_interpreter_has_gone(run_script):
+    result = run_script(
+        """
+        kv = kvstore.create("dist_sync")
+        kv.set_optimizer("add")
+        kv.init("w", np.zeros(1 << 20))
+        if kv.rank == 1:
+            for _ in range(3):
+                kv.push("w", np.full(1 << 20, 10.0), async_op=True)
+            sys.exit(0)
+        time.sleep(0.5)
+        for _ in range(4):
+            kv.push("w", np.ones(1 << 20))
+        print(set(kv.pull("w").tolist()))
+        """,
+        launch="-n 2 -s 1",
+    )
+    assert (result.returncode, result.stdout) == (0, "[worker 0] {34.0}\n"), result.stderr
+
+
+@pytest.mark.parametrize("others", ["have finished", "still train"])
+def test_under_wait_a_failure_after_closing_ends_the_job(run_script, others):
+    result = run_script(
+        """
+        with kvstore.create("dist_sync") as kv:
+            kv.init("w", np.zeros(1))
+            while kv.rank == 0 and sys.argv[1] == "still train":
+                kv.push("w", np.ones(1)).wait()
+                time.sleep(0.05)
+            time.sleep(0.2 * kv.rank)
+        if kv.rank == 1:
+            print("cannot write the report", flush=True)
+            os._exit(7)
+        """,
+        others,
+        launch="-n 2 -s 1 --on-worker-death wait",
+        variables={"KVSTORE_TIMEOUT": "600"},
+    )
+    assert result.returncode == 7, result.stderr
+    assert "exited with status 7. Its last lines:\n    cannot write the report" in result.stderr
+
+
+def test_a_job_that_loses_every_copy_resumes_from_its_checkpoint(run_script):
+    script = """
+        if os.environ["DMLC_ROLE"] != "worker":
+            with open(os.environ["KVLAUNCH_NODE"], "w") as file:
+                print(os.getpid(), file=file)
+            os.execvp("kvstored", ["kvstored"])
+
+        path, attempt = sys.argv[1], os.environ["KVLAUNCH_ATTEMPT"]
+        with kvstore.create("dist_sync") as kv:
+            w = np.linspace(0, 1, 1 << 18)
+            kv.set_optimizer("adam", lr=0.1)
+            kv.init("w", w)
+            if os.path.exists(path):
+                kv.load(path)
+            kv.pull("w", w)
+            first = kv.resume("w").steps
+            for step in range(first, 12):
+                kv.save_every(5, step, path)
+                if (path, attempt, kv.rank, step) == ("disturbed", "0", 0, 7):
+                    servers = [int(open(f"server {rank}").read()) for rank in (0, 1)]
+                    for number in (19, 9):
+                        for pid in servers:
+                            os.kill(pid, number)
+                kv.pushpull("w", np.sin(w + step + kv.rank), w)
+            if kv.rank == 0:
+                import hashlib
+                print(attempt, first, hashlib.sha256(w).hexdigest())
+        """
+    launch = "-n 2 -s 2 --same-command --job-restarts 1"
+    calm, disturbed = (run_script(script, path, launch=launch) for path in ("calm", "disturbed"))
+    assert (calm.returncode, disturbed.returncode) == (0, 0), calm.stderr + disturbed.stderr
+    assert "No copy is left" in disturbed.stderr
+    assert disturbed.stdout == calm.stdout.replace("] 0 0 ", "] 1 5 ") != calm.stdout
+
+
+@pytest.mark.parametrize("ending", ["fall off", "exit"])
+def test_exit_waits_for_callbacks_and_not_for_daemon_threads(run_script, ending):
     result = run_script(
         """
         import contextlib, itertools, threading
@@ -69,7 +204,10 @@ def test_exit_waits_for_callbacks_and_not_for_daemon_threads(run_script):
 
         time.sleep(0.3 * kv.rank)
         kv.pushpull("w", np.ones(1), np.empty(1), async_op=True).add_done_callback(report)
+        if sys.argv[1] == "exit":
+            sys.exit(0)
         """,
+        ending,
         launch="-n 2 -s 1 --job-file job",
     )
     assert sorted(result.stdout.splitlines()) == ["[worker 0] [2.]", "[worker 1] [2.]"]

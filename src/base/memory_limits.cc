@@ -2,7 +2,6 @@
 
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -10,6 +9,7 @@
 #include <optional>
 #include <string_view>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "base/memory.h"
@@ -35,12 +35,16 @@ constexpr GroupFiles kVersionTwo = {"/sys/fs/cgroup", "memory.max", "memory.curr
 
 // The sum of the numbers that follow these names, in a file of one such pair a line.
 std::optional<std::uint64_t> SumOfLines(const std::filesystem::path& path,
-                                        std::initializer_list<std::string_view> names) {
+                                        std::initializer_list<absl::string_view> names) {
   std::optional<std::uint64_t> sum;
   std::ifstream file(path);
-  std::string name;
-  for (std::uint64_t number = 0; file >> name >> number; std::getline(file, name)) {
-    if (std::ranges::count(names, name) > 0) sum = sum.value_or(0) + number;
+  for (std::string line; std::getline(file, line);) {
+    const std::vector<absl::string_view> words =
+        absl::StrSplit(line, absl::ByAnyChar(" \t"), absl::SkipEmpty());
+    std::uint64_t number = 0;
+    if (words.size() > 1 && std::ranges::count(names, words[0]) > 0 &&
+        absl::SimpleAtoi(words[1], &number))
+      sum = sum.value_or(0) + number;
   }
   return sum;
 }
@@ -81,16 +85,14 @@ void AddGroups(const std::string& root, const GroupFiles& files, std::filesystem
 }  // namespace
 
 std::vector<MemoryGauge> ReadMemoryGauges(const std::string& root) {
-  std::uint64_t mapped = 0;
-  std::uint64_t resident = 0;
-  std::uint64_t shared = 0;
-  std::ifstream(root + "/proc/self/statm") >> mapped >> resident >> shared;
-  const std::uint64_t page = getpagesize();
+  const auto status = [&](std::initializer_list<absl::string_view> names) {
+    return SumOfLines(root + "/proc/self/status", names).value_or(0) << 10;
+  };
   std::vector<MemoryGauge> gauges = {
       {.limit = PhysicalMemory(),
        .group = MachineId(root),
-       .used = (resident - std::min(resident, shared)) * page + SharedArena::BytesInProcess()}};
-  if (const auto kibibytes = SumOfLines(root + "/proc/meminfo", {"MemAvailable:"}))
+       .used = status({"RssAnon:", "RssFile:"}) + SharedArena::BytesInProcess()}};
+  if (const auto kibibytes = SumOfLines(root + "/proc/meminfo", {"MemAvailable:", "SwapFree:"}))
     gauges.front().available = *kibibytes << 10;
 
   std::ifstream groups(root + "/proc/self/cgroup");
@@ -101,9 +103,12 @@ std::vector<MemoryGauge> ReadMemoryGauges(const std::string& root) {
       AddGroups(root, fields[1].empty() ? kVersionTwo : kVersionOne, fields[2], gauges);
   }
   if (const std::uint64_t limit = AddressSpaceLimit(); limit != RLIM_INFINITY)
-    gauges.push_back({.kind = MemoryGauge::kAddressSpace, .limit = limit, .used = mapped * page});
+    gauges.push_back(
+        {.kind = MemoryGauge::kAddressSpace, .limit = limit, .used = status({"VmSize:"})});
   return gauges;
 }
+
+bool AddressesAreScarce() { return AddressSpaceLimit() / 4 < PhysicalMemory(); }
 
 std::uint64_t MachineId(const std::string& root) {
   std::string boot_id;

@@ -18,6 +18,17 @@ void MergeLookout(const proto::Lookout& lane, proto::Lookout& node) {
     node.set_lacked(rank, std::max(node.lacked(rank), lane.lacked(rank)));
 }
 
+// Each lane lists its own shards, and gives the whole server's sums as it last saw them.
+void MergeMemory(const proto::MemoryUse& lane, bool is_newest, proto::MemoryUse& node) {
+  node.mutable_shards()->MergeFrom(lane.shards());
+  node.mutable_copy_bytes()->MergeFrom(lane.copy_bytes());
+  node.mutable_waiting_bytes()->MergeFrom(lane.waiting_bytes());
+  if (!is_newest) return;
+  node.set_held(lane.held());
+  node.set_held_by_tables(lane.held_by_tables());
+  node.set_room(lane.room());
+}
+
 }  // namespace
 
 proto::Heartbeat MergeStandings(std::span<const proto::Heartbeat> lanes) {
@@ -37,6 +48,7 @@ proto::Heartbeat MergeStandings(std::span<const proto::Heartbeat> lanes) {
 proto::Vitals MergeVitals(std::span<const proto::Vitals> lanes, Role role) {
   if (lanes.empty()) return {};
   proto::Vitals node = lanes.front();
+  std::int64_t newest = node.noted_us();
   for (const proto::Vitals& lane : lanes.subspan(1)) {
     // A server's lane notes nothing while it is held up, and a worker's while it is at rest.
     node.set_noted_us(role == Role::kServer ? std::min(node.noted_us(), lane.noted_us())
@@ -50,6 +62,9 @@ proto::Vitals MergeVitals(std::span<const proto::Vitals> lanes, Role role) {
     node.set_keys(node.keys() + lane.keys());
     node.set_rounds(std::max(node.rounds(), lane.rounds()));
     node.set_updates(node.updates() + lane.updates());
+    if (lane.has_memory())
+      MergeMemory(lane.memory(), lane.noted_us() >= newest, *node.mutable_memory());
+    newest = std::max(newest, lane.noted_us());
     if (lane.has_lookout()) MergeLookout(lane.lookout(), *node.mutable_lookout());
   }
   return node;

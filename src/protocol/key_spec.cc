@@ -77,6 +77,7 @@ absl::StatusOr<KeySpec> KeySpec::FromProto(const proto::Key& key) {
     return spec;
   }
   spec.block_elements_ = key.block_elements();
+  spec.planned_states_ = std::clamp(key.planned_states(), 0, kMostPlannedStates);
   spec.size_ = 1;
   for (const std::int64_t extent : spec.shape_) {
     if (extent < 0 || __builtin_mul_overflow(spec.size_, extent, &spec.size_)) return malformed();
@@ -96,6 +97,7 @@ proto::Key KeySpec::ToProto() const {
   key.set_dtype(static_cast<std::uint32_t>(dtype_));
   key.mutable_shape()->Add(shape_.begin(), shape_.end());
   key.set_block_elements(block_elements_);
+  key.set_planned_states(planned_states_);
   if (IsScratch(id_)) {
     key.mutable_scratch()->set_epoch(static_cast<std::uint32_t>(id_));
     key.mutable_scratch()->set_map_number(map_number_);
@@ -108,6 +110,12 @@ KeySpec KeySpec::AsScratch(const proto::Meeting& meeting) const {
   scratch.id_ = meeting.epoch();
   scratch.map_number_ = meeting.map_number();
   return scratch;
+}
+
+KeySpec KeySpec::WithPlannedStates(int states) const {
+  KeySpec planned = *this;
+  planned.planned_states_ = states;
+  return planned;
 }
 
 bool KeySpec::has_rows() const {

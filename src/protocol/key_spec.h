@@ -48,6 +48,7 @@ class KeySpec {
   static constexpr std::size_t kBlockBytes = Tuning::kBlockBytes;
   static constexpr std::size_t kMaxNameBytes = 4096;
   static constexpr int kMostAxes = 64;
+  static constexpr int kMostPlannedStates = 256;
   static constexpr int kMostPartitions = 1 << 16;
 
   // Checks the name.
@@ -61,6 +62,10 @@ class KeySpec {
   proto::Key ToProto() const;
   // The same layout, as the scratch key of the call that `meeting` has opened.
   KeySpec AsScratch(const proto::Meeting& meeting) const;
+
+  // The same key, for whose optimizer the servers keep room. A half type's master counts as state.
+  KeySpec WithPlannedStates(int states) const;
+  int planned_states() const { return planned_states_; }
 
   KeyId id() const { return id_; }
   // Of a scratch key: the number of the map under which its call began.
@@ -118,6 +123,7 @@ class KeySpec {
   std::size_t element_bytes_ = 0;
   std::int64_t block_elements_ = 0;
   std::uint32_t num_blocks_ = 0;
+  int planned_states_ = 0;
   std::optional<TableOptions> table_;
 };
 

@@ -240,7 +240,11 @@ void Coordinator::MoveOn(Instant now) {
   };
   if (!moving_ || unsettled_server_.IsAmong(map_.servers(), unsettled)) return;
 
-  moving_ = MoveShards(map_);
+  Loads loads;
+  for (const auto& [key, node] : roster_.Of(Role::kServer)) {
+    if (node->seat) loads.Add(map_, *node->seat, node->standing.vitals().memory());
+  }
+  moving_ = MoveShards(map_, loads).changed;
   std::vector<ServerId> drained;
   for (const ServerId server : LiveServers(map_)) {
     proto::Seat& seat = *map_.mutable_servers(server);

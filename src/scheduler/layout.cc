@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 #include <utility>
 
 #include "absl/container/inlined_vector.h"
+#include "protocol/memory_budget.h"
 
 namespace kvstore {
 namespace {
@@ -36,14 +38,30 @@ class Goal {
     }
   }
 
+  int num_candidates() const { return static_cast<int>(candidates_.size()); }
+
   Copies For(int shard) {
+    return For(shard, [](ServerId /*server*/, bool /*as_primary*/) { return true; });
+  }
+
+  // Among the servers that `accepts(server, as_primary)`. Either copy may find none.
+  template <typename Accepts>
+  Copies For(int shard, const Accepts& accepts) {
     ScoreDeclared(shard);
-    const ServerId primary = Best(shard, [](ServerId) { return true; });
-    if (map_.replicas() == 1) return {primary};
-    const ServerId elsewhere =
-        Best(shard, [&](ServerId server) { return HostOf(server) != HostOf(primary); });
-    if (elsewhere != kNoServer) return {primary, elsewhere};
-    return {primary, Best(shard, [&](ServerId server) { return server != primary; })};
+    const ServerId primary = Best(shard, [&](ServerId server) { return accepts(server, true); });
+    if (map_.replicas() == 1 || primary == kNoServer) return {primary};
+    // Containers on one machine have names of their own, but die with it.
+    const proto::Node& first = map_.servers(primary).node();
+    for (const int distance : {2, 1, 0}) {
+      const ServerId backup = Best(shard, [&](ServerId server) {
+        const proto::Node& second = map_.servers(server).node();
+        const bool apart = distance == 2 ? second.machine() != first.machine()
+                                         : distance == 0 || second.host() != first.host();
+        return server != primary && apart && accepts(server, false);
+      });
+      if (backup != kNoServer) return {primary, backup};
+    }
+    return {primary};
   }
 
  private:
@@ -70,8 +88,6 @@ class Goal {
     return best.second;
   }
 
-  const std::string& HostOf(ServerId server) const { return map_.servers(server).node().host(); }
-
   const proto::JobMap& map_;
   std::vector<ServerId> candidates_;
   std::vector<std::uint64_t> scores_;
@@ -97,7 +113,93 @@ Copies StepToward(Copies now, Copies goal) {
   return next;
 }
 
+// Chooses each shard's goal within the servers' memory, and takes what that needs from their room.
+class Placer {
+ public:
+  Placer(const proto::JobMap& map, Loads loads) : map_(map), goal_(map), loads_(std::move(loads)) {
+    loads_.servers.resize(map.servers_size());
+    loads_.shards.resize(map.primary_size());
+    const bool short_of_servers = goal_.num_candidates() < map.founding_servers();
+    const bool degraded = FewestCopies(map) < map.replicas();
+    for (const ServerId server : LiveServers(map)) {
+      const MemoryBudget budget = MemoryBudget::Of(map, map.servers(server).node());
+      Loads::Server& load = loads_.servers[server];
+      if (short_of_servers && loads_.has_tables) {
+        // A replacement is to be expected, and tables must not refuse ids until it comes.
+        load.room -= budget.capacity / 8 + budget.for_small_tables();
+      } else if (!short_of_servers && degraded) {
+        // Keys may fill their servers to the brim, and a replacement is never quite as large.
+        load.room += budget.tolerance() / 2;
+      }
+      // To drop a backup costs little only if another death could end the job anyway.
+      load.excess = degraded ? load.excess - budget.tolerance() : 0;
+    }
+  }
+
+  // Whether the shard has fewer copies than it should, or one on a server that is to leave.
+  bool IsUrgent(int shard) const {
+    const Copies now = CopiesOf(map_, shard);
+    return !Stays(now.primary) || (map_.replicas() > 1 && !Stays(now.backup));
+  }
+
+  Copies Place(int shard, Move& move) {
+    const Copies now = CopiesOf(map_, shard);
+    const Loads::Shard size = loads_.shards[shard];
+    const Copies ideal = goal_.For(shard);
+    if (size.copy == 0) return ideal;
+    const ServerId shed = Shed(now, size);
+    const auto cost = [&](ServerId server, bool as_primary) {
+      return (now.Has(server) ? 0 : size.copy) +
+             (as_primary && server != now.primary ? size.waiting : 0);
+    };
+    Copies goal = goal_.For(shard, [&](ServerId server, bool as_primary) {
+      const std::int64_t bytes = cost(server, as_primary);
+      return server != shed && (bytes == 0 || bytes <= loads_.servers[server].room);
+    });
+    // A server that is to leave keeps what no other has room for.
+    const bool lacks_backup = goal.backup == kNoServer && ideal.backup != kNoServer;
+    if (goal.primary == kNoServer || (lacks_backup && shed == kNoServer && now.backup != kNoServer))
+      goal = {now.primary, now.backup};
+    loads_.servers[goal.primary].room -= cost(goal.primary, true);
+    if (goal.backup != kNoServer) loads_.servers[goal.backup].room -= cost(goal.backup, false);
+    move.cramped |= goal != ideal;
+    if (goal.backup == kNoServer && ideal.backup != kNoServer) move.unplaced_bytes += size.copy;
+    return goal;
+  }
+
+ private:
+  bool Stays(ServerId server) const {
+    return server != kNoServer && map_.servers(server).state() == proto::Seat::PRESENT;
+  }
+
+  // The backup's server, if it must give this copy up to get back under its capacity.
+  ServerId Shed(Copies now, Loads::Shard size) {
+    if (now.backup == kNoServer || loads_.servers[now.backup].excess <= 0) return kNoServer;
+    loads_.servers[now.backup].excess -= size.copy;
+    return now.backup;
+  }
+
+  const proto::JobMap& map_;
+  Goal goal_;
+  Loads loads_;
+};
+
 }  // namespace
+
+void Loads::Add(const proto::JobMap& map, ServerId server, const proto::MemoryUse& use) {
+  servers.resize(map.servers_size());
+  shards.resize(map.primary_size());
+  const std::int64_t capacity = MemoryBudget::Of(map, map.servers(server).node()).capacity;
+  servers[server] = {std::clamp(use.room(), -kNoMemoryLimit, kNoMemoryLimit),
+                     BytesFromWire(use.held()) - capacity};
+  has_tables |= use.held_by_tables() > 0;
+  const int listed = std::min({use.shards_size(), use.copy_bytes_size(), use.waiting_bytes_size()});
+  for (int i = 0; i < listed; ++i) {
+    if (use.shards(i) < shards.size())
+      shards[use.shards(i)] = {BytesFromWire(use.copy_bytes(i)),
+                               BytesFromWire(use.waiting_bytes(i))};
+  }
+}
 
 void DealShards(proto::JobMap& map, int num_shards, int declared_servers) {
   for (auto* servers : {map.mutable_primary(), map.mutable_backup(), map.mutable_joining()}) {
@@ -108,16 +210,30 @@ void DealShards(proto::JobMap& map, int num_shards, int declared_servers) {
   for (int shard = 0; shard < num_shards; ++shard) SetCopies(map, shard, goal.For(shard));
 }
 
-bool MoveShards(proto::JobMap& map) {
-  Goal goal(map);
-  bool changed = false;
-  for (int shard = 0; shard < map.primary_size(); ++shard) {
+Move MoveShards(proto::JobMap& map, const Loads& loads) {
+  Placer placer(map, loads);
+  std::vector<int> shards(map.primary_size());
+  std::iota(shards.begin(), shards.end(), 0);
+  std::ranges::stable_partition(shards, [&](int shard) { return placer.IsUrgent(shard); });
+  Move move;
+  for (const int shard : shards) {
     const Copies now = CopiesOf(map, shard);
-    const Copies next = StepToward(now, goal.For(shard));
-    changed |= next != now;
+    const Copies next = StepToward(now, placer.Place(shard, move));
+    move.changed |= next != now;
     SetCopies(map, shard, next);
   }
-  return changed;
+  return move;
+}
+
+std::int64_t ShareOf(const proto::JobMap& map, ServerId server, const Loads& loads) {
+  Goal goal(map);
+  std::int64_t share = 0;
+  for (int shard = 0; shard < std::ssize(loads.shards); ++shard) {
+    const Copies copies = goal.For(shard);
+    if (copies.Has(server)) share += loads.shards[shard].copy;
+    if (copies.primary == server) share += loads.shards[shard].waiting;
+  }
+  return share;
 }
 
 Promotion DropServers(proto::JobMap& map, const std::set<ServerId>& dead,

@@ -20,7 +20,6 @@ using Json = nlohmann::ordered_json;
 // Three missed heartbeats, or fifteen missed ticks.
 constexpr Duration kWorryingSilence = std::chrono::milliseconds(1500);
 constexpr double kWorryingWaitSeconds = 1;
-constexpr double kWorryingMemoryShare = 0.9;
 constexpr std::size_t kSamplesInARate = 5;
 constexpr std::size_t kMostFindings = 20;
 // With all that a job may have, the report would not fit in a message.
@@ -77,9 +76,13 @@ class ReportWriter {
       findings_.push_back("waiting to start: " + DescribeMissing(config_, job_.roster()));
       return "starting";
     }
-    if (map_.servers_size() > 1 && FewestCopies(map_) < map_.replicas())
-      findings_.emplace_back(
-          "some shards have one copy, so another server's death could end the job");
+    if (map_.servers_size() > 1 && FewestCopies(map_) < map_.replicas()) {
+      findings_.push_back(absl::StrCat(
+          "some shards have one copy, so another server's death could end the job",
+          job_.unplaced_bytes() > 0 ? ": the servers have no room for " +
+                                          FormatMebibytes(job_.unplaced_bytes()) + " more. Add one"
+                                    : ""));
+    }
     return "running";
   }
 
@@ -176,15 +179,16 @@ class ReportWriter {
       node["step_seconds"] = OrNull(trend.StepSeconds(observer_.now));
     }
     if (entry.role() != Role::kServer) return;
-    const std::int64_t limit = MemoryBudget::Of(map_, entry.hello.node()).limit;
-    node["memory_limit_bytes"] = limit;
+    const MemoryBudget budget = MemoryBudget::Of(map_, entry.hello.node());
+    const proto::MemoryUse& memory = vitals.memory();
+    node["memory_limit_bytes"] = budget.limit;
+    node["memory_held_bytes"] = memory.held();
+    node["memory_room_bytes"] = std::max<std::int64_t>(memory.room(), 0);
     node["keys"] = vitals.keys();
     node["rounds"] = vitals.rounds();
     node["updates"] = vitals.updates();
-    const double share = static_cast<double>(vitals.resident_bytes()) / static_cast<double>(limit);
-    if (limit > 0 && share > kWorryingMemoryShare)
-      findings_.push_back(
-          absl::StrFormat("%s uses %.0f%% of its memory", entry.Name(), 100 * share));
+    if (memory.held_by_tables() > 0 && budget.IsNearlyFull(memory.room()))
+      findings_.push_back(entry.Name() + " " + budget.DescribeNearlyFull(memory.room()));
   }
 
   // Each server's longest, and the scheduler's. A round is open on many servers, and shows once.

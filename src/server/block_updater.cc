@@ -18,13 +18,13 @@ PackedRows RowsOf(const KeySpec& key, const Contribution& push) {
 }  // namespace
 
 absl::Status BlockUpdater::Apply(Target target, const Rule& rule, Pushes pushes, Entry* entry,
-                                 Partition::Changes* changes) {
+                                 Partition::Changes* changes, Partition::Ceiling* ceiling) {
   const auto names_rows = [](const Contribution* push) { return NamesRows(push->record.op); };
   if (!std::ranges::all_of(pushes, names_rows)) return ApplyWhole(target, rule, pushes, entry);
 
   Block& block = *target.block;
   const RowGradients rows = SumRows(target.spec(), pushes);
-  KV_RETURN_IF_ERROR(block.partition ? block.partition->Update(rule, rows, pool_, changes)
+  KV_RETURN_IF_ERROR(block.partition ? block.partition->Update(rule, rows, pool_, changes, ceiling)
                                      : block.parameter->UpdateRows(rule, target.info(), rows));
   if (entry == nullptr) return absl::OkStatus();
   if (block.partition ? changes->replaced != nullptr : !rule.traits().deterministic) {

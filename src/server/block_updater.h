@@ -19,7 +19,7 @@ class BlockUpdater {
   // Gives `entry`, if there is one, the op and payload that cost the followers least. A partition
   // needs `changes` for that.
   absl::Status Apply(Target target, const Rule& rule, Pushes pushes, Entry* entry,
-                     Partition::Changes* changes);
+                     Partition::Changes* changes = nullptr, Partition::Ceiling* ceiling = nullptr);
   // Returns false if the payload does not fit the block.
   absl::StatusOr<bool> Repeat(Target target, const Rule& rule, Op op, const Buffer& payload,
                               int contributors);

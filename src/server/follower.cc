@@ -74,6 +74,7 @@ absl::StatusOr<bool> Follower::Apply(Sessions::Session& primary, const Batch& ba
   KV_RETURN_IF_ERROR(record.op == Op::kState ? ApplyState(target, batch, index, std::move(pieces))
                                              : ApplyRound(target, batch, index));
   block.mark = record.mark_after;
+  memory_.Recharge(target);
   return true;
 }
 
@@ -132,6 +133,11 @@ absl::Status Follower::ApplyState(Target target, const Batch& batch, std::size_t
   block.settings = *settings;
   block.clocks = Clocks(state.clocks());
 
+  block.peak_cost = BytesFromWire(state.charge());
+  if (state.empty()) {
+    block.Clear();
+    return absl::OkStatus();
+  }
   const Buffer payload = batch.Payload(index);
   const bool fits =
       target.spec().table() == nullptr

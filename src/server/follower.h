@@ -5,14 +5,16 @@
 
 #include "server/block_updater.h"
 #include "server/key_directory.h"
+#include "server/lane_memory.h"
 
 namespace kvstore {
 
 // A backup's or joining copy's side of replication: applies a primary's entries, and confirms them.
 class Follower {
  public:
-  Follower(ShardContext& context, KeyDirectory& directory, BlockUpdater& updater)
-      : context_(context), directory_(directory), updater_(updater) {}
+  Follower(ShardContext& context, KeyDirectory& directory, BlockUpdater& updater,
+           LaneMemory& memory)
+      : context_(context), directory_(directory), updater_(updater), memory_(memory) {}
 
   // Fails if the batch is malformed or cannot be applied; the copy is then of no more use.
   absl::Status OnEntries(SessionId from, const Batch& batch);
@@ -43,6 +45,7 @@ class Follower {
   ShardContext& context_;
   KeyDirectory& directory_;
   BlockUpdater& updater_;
+  LaneMemory& memory_;
   // The batch's notes, as far as they have been needed.
   std::vector<std::optional<ParsedRound>> rounds_;
 };

@@ -29,6 +29,7 @@ StoredKey& KeyDirectory::Add(std::shared_ptr<const KeySpec> spec, Instant now) {
   StoredKey*& key = by_id_[spec->id()];
   if (key != nullptr) return *key;
   key = named_.emplace_back(std::make_unique<StoredKey>(StoredKey{std::move(spec)})).get();
+  context_.charges.account().NoteKey(*key->spec);
   if (context_.map->LaneOf(key->spec->id(), 0) == context_.lane) ++begun_here_;
   for (Waiter& waiter : waiters_) waiter.patience.NoteProgress(now);
   AnswerWaiters();
@@ -59,6 +60,7 @@ Target KeyDirectory::FindOrAdd(StoredKey& key, std::uint32_t index) {
   const auto [entry, added] = key.blocks.try_emplace(index);
   if (added) {
     entry->second.index = index;
+    entry->second.charge.Open(context_.charges, context_.map->ShardOf(key.spec->id(), index));
     entry->second.taken.resize(context_.num_workers());
   }
   return {&key, &entry->second};
@@ -107,6 +109,7 @@ bool KeyDirectory::TryAnswer(Waiter& waiter) {
     if (const StoredKey* key = Find(sought.id()))
       *reply.mutable_keys()->add_keys() = key->spec->ToProto();
   }
+  *reply.mutable_room() = context_.Room();
   context_.sessions.Send(waiter.session, reply);
   return true;
 }

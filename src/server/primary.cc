@@ -25,11 +25,12 @@ std::uint64_t TurnsNeeded(const Block& block, const Request& request) {
 }  // namespace
 
 Primary::Primary(ShardContext& context, KeyDirectory& directory, Replicator& replicator,
-                 BlockUpdater& updater)
+                 BlockUpdater& updater, LaneMemory& memory)
     : context_(context),
       directory_(directory),
       replicator_(replicator),
       updater_(updater),
+      memory_(memory),
       // Far from other servers' marks, and from wrapping to 0.
       last_mark_(context.map->server(context.self).node().incarnation() >> 1) {}
 
@@ -125,6 +126,7 @@ void Primary::Fill(Target target, const Request& request, Instant now) {
                             context_.pool);
   }
   block.mark = ++last_mark_;
+  memory_.Recharge(target);
   target.key->patience.NoteProgress(now);
   replicator_.Commit(target, {.op = Op::kState}, {AnswerTo(request, target)});
   OnChanged(target);
@@ -139,10 +141,12 @@ void Primary::Load(Target target, SavedBlock saved, std::function<void(bool)> do
         block.partition ? block.partition->counters().refusals : 0;
     block.partition = std::move(saved.partition);
     block.undo.clear();
+    block.peak_cost = 0;
   } else {
     block.parameter.emplace(target.spec().dtype(), target.spec().ElementCount(block.index),
                             std::move(saved.image), context_.pool);
   }
+  memory_.Recharge(target);
   std::ranges::fill(block.taken, saved.rounds);
   block.mark = ++last_mark_;
   replicator_.Commit(target, {.op = Op::kState}, {}, std::move(done));
@@ -166,12 +170,28 @@ void Primary::Apply(Target target, std::span<const Contribution> round, Instant 
   if (!pushes.empty()) {
     const Timeline::Time begun = context_.timeline != nullptr ? context_.timeline->Now() : 0;
     absl::Status applied =
-        updater_.Apply(target, *facts.settings.bound->rule, pushes, is_copied ? &entry : nullptr,
-                       undo != nullptr ? &undo->changes.emplace() : nullptr);
+        Update(target, *facts.settings.bound->rule, pushes, is_copied ? &entry : nullptr,
+               undo != nullptr ? &undo->changes.emplace() : nullptr);
     if (!applied.ok()) return context_.FailHere(std::move(applied));
     if (context_.timeline != nullptr) AddSpans(target, round, begun);
   }
   Conclude(target, round, facts, entry, is_copied, now);
+}
+
+absl::Status Primary::Update(Target target, const Rule& rule, BlockUpdater::Pushes pushes,
+                             Entry* entry, Partition::Changes* changes) {
+  const std::optional<Partition>& partition = target.block->partition;
+  if (!partition) {
+    KV_RETURN_IF_ERROR(updater_.Apply(target, rule, pushes, entry));
+    memory_.Recharge(target);
+    return absl::OkStatus();
+  }
+  auto ceiling = memory_.CeilingFor(
+      target, rule, replicator_.AllowanceFor(target, memory_.IsOfSmallTable(target)));
+  KV_RETURN_IF_ERROR(ceiling.status());
+  KV_RETURN_IF_ERROR(updater_.Apply(target, rule, pushes, entry, changes, &*ceiling));
+  replicator_.NoteGrowth(target, memory_.NoteUpdate(target, *ceiling));
+  return absl::OkStatus();
 }
 
 void Primary::AddSpans(Target target, std::span<const Contribution> round,

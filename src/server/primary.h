@@ -11,6 +11,7 @@
 
 #include "checkpoint/writer.h"
 #include "server/block_updater.h"
+#include "server/lane_memory.h"
 #include "server/replicator.h"
 
 namespace kvstore {
@@ -20,7 +21,7 @@ namespace kvstore {
 class Primary {
  public:
   Primary(ShardContext& context, KeyDirectory& directory, Replicator& replicator,
-          BlockUpdater& updater);
+          BlockUpdater& updater, LaneMemory& memory);
 
   // Waits if the block has no value yet, none as new as a reader's probe
   // asks for, or one that is too stale for a pull.
@@ -56,6 +57,8 @@ class Primary {
   StampedSettings ChooseSettings(Target target, std::span<const Contribution> round);
   void WarnIfSettingsDiffer(const KeySpec& key, const Contribution& first,
                             const Contribution& other);
+  absl::Status Update(Target target, const Rule& rule, BlockUpdater::Pushes pushes, Entry* entry,
+                      Partition::Changes* changes);
   // After the round has changed the block's contents.
   void Conclude(Target target, std::span<const Contribution> round, RoundFacts& facts, Entry& entry,
                 bool is_copied, Instant now);
@@ -75,6 +78,7 @@ class Primary {
   KeyDirectory& directory_;
   Replicator& replicator_;
   BlockUpdater& updater_;
+  LaneMemory& memory_;
   std::uint64_t last_mark_;
   // Most rounds are like the last, and can share its note.
   RoundFacts last_facts_;

@@ -57,8 +57,54 @@ void Replicator::Commit(Target target, Entry entry, Answers answers,
        {copies.backup, target.block->lagging ? kNoServer : copies.joining}) {
     if (follower == kNoServer) continue;
     ++held->awaited;
-    Append(follower, links_.at(follower), {held}, target, entry);
+    Link& link = links_.at(follower);
+    Append(follower, link, {.held = held, .growth = std::exchange(link.growth, 0)}, target, entry);
   }
+}
+
+std::int64_t Replicator::AllowanceFor(Target target, bool small_table) const {
+  const Copies copies = context_.map->CopiesOf(target.spec().id(), target.block->index);
+  std::int64_t least = std::numeric_limits<std::int64_t>::max();
+  for (const ServerId follower : {copies.backup, copies.joining}) {
+    if (follower == kNoServer) continue;
+    const Link& link = links_.at(follower);
+    least = std::min(least, link.allowance + (small_table ? link.overdraft : 0));
+  }
+  return least;
+}
+
+void Replicator::NoteGrowth(Target target, std::int64_t bytes) {
+  if (bytes == 0) return;
+  const Copies copies = context_.map->CopiesOf(target.spec().id(), target.block->index);
+  for (const ServerId follower : {copies.backup, copies.joining}) {
+    if (follower == kNoServer) continue;
+    Link& link = links_.at(follower);
+    link.allowance -= bytes;
+    (follower == copies.joining && target.block->lagging ? link.uncopied : link.growth) += bytes;
+  }
+}
+
+void Replicator::OnAllowance(ServerId from, const proto::Allowance& allowance) {
+  Link& link = links_.at(from);
+  link.allowance = BytesFromWire(allowance.bytes());
+  link.overdraft = BytesFromWire(allowance.for_small_tables());
+  for (const Unconfirmed& unconfirmed : link.unconfirmed) link.allowance -= unconfirmed.growth;
+  link.told.reset();
+}
+
+void Replicator::TellGrowth(ServerId server, Link& link) {
+  const std::int64_t allowance = std::max<std::int64_t>(link.allowance + link.overdraft, 0);
+  const std::int64_t uncopied = link.to_copy.empty() ? 0 : std::max<std::int64_t>(link.uncopied, 0);
+  // The follower hears in time if a quarter of what large tables have left has gone.
+  if (link.told && uncopied == link.told->second &&
+      link.told->first - allowance <= std::max<std::int64_t>(link.allowance, 0) / 3) {
+    return;
+  }
+  link.told = {allowance, uncopied};
+  proto::Control message;
+  message.mutable_growth()->set_allowance(allowance);
+  message.mutable_growth()->set_uncopied(uncopied);
+  context_.effects.to_servers.push_back({server, Encode(message)});
 }
 
 void Replicator::NoteForTableCopy(Target target, const Entry& entry) {
@@ -131,7 +177,10 @@ void Replicator::WriteState(Link& link, const EntryRecord& record, const Block& 
   if (block.settings.bound) *state.mutable_settings() = ToProto(block.settings);
   if (context_.map->bounds_staleness()) *state.mutable_clocks() = block.clocks.ToProto();
   Buffer payload;
-  if (block.partition) {
+  if (!block.filled()) {
+    state.set_empty(true);
+  } else if (block.partition) {
+    state.set_charge(block.peak_cost);
     const bool copying = link.table_copy && link.table_copy->IsOf(record.key, record.block);
     if (!copying || !link.table_copy->done())
       SendPartition(*block.partition, record.block, context_.config.tuning.block_bytes, writer);
@@ -164,7 +213,8 @@ void Replicator::IntroduceKeys(ServerId server, Link& link) {
     proto::Keys& keys = *message.mutable_introduce();
     if (lacks_scratch()) *keys.add_keys() = (link.scratch_introduced = scratch->spec)->ToProto();
     while (link.keys_introduced < named.size() && keys.keys_size() < kKeysInAMessage) {
-      *keys.add_keys() = named[link.keys_introduced++]->spec->ToProto();
+      const StoredKey& key = *named[link.keys_introduced++];
+      (*keys.add_keys() = key.spec->ToProto()).set_planned_states(key.planned_states);
     }
     context_.effects.to_servers.push_back({server, Encode(message)});
   }
@@ -176,6 +226,7 @@ void Replicator::Flush() {
     if (link.keys_introduced < directory_.named().size()) IntroduceKeys(server, link);
     CopyMore(server, link);
     link.writer->Flush();
+    TellGrowth(server, link);
   }
 }
 
@@ -187,6 +238,7 @@ void Replicator::CopyMore(ServerId server, Link& link) {
     link.to_copy.pop_front();
     if (!lags) continue;
     target.block->lagging = false;
+    link.uncopied -= target.block->charge.held();
     const std::uint64_t bytes = BytesOfState(*target.block);
     link.copying += bytes;
     const std::shared_ptr<Held> held = Hold(target);
@@ -278,6 +330,7 @@ void Replicator::ReviewUnconfirmed() {
 void Replicator::PlanCopies(const JobMap& earlier) {
   for (auto& [server, link] : links_) {
     link.to_copy.clear();
+    link.uncopied = 0;
     link.table_copy.reset();
   }
   directory_.ForEachKey([&](StoredKey& key) {
@@ -288,7 +341,10 @@ void Replicator::PlanCopies(const JobMap& earlier) {
       const bool anew = now.primary != before.primary || now.joining != before.joining;
       block.lagging = now.primary == context_.self && now.joining != kNoServer && block.filled() &&
                       (anew || block.lagging);
-      if (block.lagging) links_.at(now.joining).to_copy.push_back({id, index});
+      if (!block.lagging) continue;
+      Link& link = links_.at(now.joining);
+      link.to_copy.push_back({id, index});
+      link.uncopied += block.charge.held();
     }
   });
 }
@@ -298,6 +354,7 @@ void Replicator::OnLinkUp(ServerId server, std::uint64_t window) {
   link.writer.emplace(server, context_.pool, context_.effects.to_servers, context_.config.tuning);
   link.window = 2 * window;
   link.keys_introduced = 0;
+  link.told.reset();
   link.scratch_introduced.reset();
   link.table_copy.reset();
   for (Unconfirmed& unconfirmed : std::exchange(link.unconfirmed, {})) {

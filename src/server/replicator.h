@@ -42,6 +42,12 @@ class Replicator {
   void Commit(Target target, Entry entry, Answers answers,
               std::function<void(bool confirmed)> done = nullptr);
 
+  // How much the followers let a partition's charge grow. Growth is noted before its entry is
+  // committed.
+  std::int64_t AllowanceFor(Target target, bool small_table) const;
+  void NoteGrowth(Target target, std::int64_t bytes);
+  void OnAllowance(ServerId from, const proto::Allowance& allowance);
+
   // After the context's map has changed, and before any block is dropped.
   void OnMap(const JobMap& earlier);
   void OnLinkUp(ServerId server, std::uint64_t window);
@@ -82,6 +88,8 @@ class Replicator {
     std::uint32_t generation = 0;
     // The whole block has been sent after it.
     bool superseded = false;
+    // How much of the follower's allowance it has used.
+    std::int64_t growth = 0;
   };
   struct Link {
     // Only while the link is up.
@@ -96,6 +104,14 @@ class Replicator {
     std::optional<TableCopy> table_copy;
     std::uint64_t window = 0;
     std::uint64_t copying = 0;
+    // As in proto::Growth, and what the follower was last told of them.
+    std::int64_t allowance = 0;
+    std::int64_t uncopied = 0;
+    std::optional<std::pair<std::int64_t, std::int64_t>> told;
+    // Small tables may take the allowance so far below 0.
+    std::int64_t overdraft = 0;
+    // Noted for the next entry.
+    std::int64_t growth = 0;
     std::uint32_t marked_in = 0;
     std::uint32_t settled_in = 0;
   };
@@ -108,6 +124,7 @@ class Replicator {
   void WriteState(Link& link, const EntryRecord& record, const Block& block);
   void NoteForTableCopy(Target target, const Entry& entry);
   void IntroduceKeys(ServerId server, Link& link);
+  void TellGrowth(ServerId server, Link& link);
   void CopyMore(ServerId server, Link& link);
   // Returns whether the joining copy now lacks only the kState.
   bool CopyMoreRows(ServerId server, Link& link, Target target);

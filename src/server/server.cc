@@ -30,26 +30,29 @@ class Server {
 
  private:
   // A lane's pool, and the van that lends from it.
-  struct LaneMemory {
+  struct LanePool {
     BufferPool pool;
     std::unique_ptr<Van> shm;
   };
 
   // The first call names the server's shared memory.
-  LaneMemory ListenOnThisHost(int lane, proto::Node& node) const;
+  LanePool ListenOnThisHost(int lane, proto::Node& node) const;
 
   const Config config_;
   Host& host_;
   Member member_;
+  const std::shared_ptr<MemoryAccount> account_ = std::make_shared<MemoryAccount>(
+      config_.server_memory, [&host = host_] { return host.MemoryGauges(); });
   std::optional<NodeContext> node_;
   std::optional<CheckpointService> checkpoints_;
   std::deque<ServerLane> lanes_;
 };
 
-Server::LaneMemory Server::ListenOnThisHost(int lane, proto::Node& node) const {
+Server::LanePool Server::ListenOnThisHost(int lane, proto::Node& node) const {
   if (!config_.shm) return {};
-  const std::shared_ptr<SharedArena> arena = SharedArena::Make();
-  LaneMemory memory = {BufferPool(arena), MakeLendingShmVan(arena, lane)};
+  // An arena never gives addresses back, and takes as many again in each server that reads it.
+  const std::shared_ptr<SharedArena> arena = AddressesAreScarce() ? nullptr : SharedArena::Make();
+  LanePool memory = {BufferPool(arena), MakeLendingShmVan(arena, lane)};
   node.set_shm_address(memory.shm->Listen(node.shm_address()));
   return memory;
 }
@@ -66,16 +69,15 @@ absl::Status Server::Join(const Registry& registry) {
   hello.set_most_lanes(network.size());
   proto::Node& node = *hello.mutable_node();
   node.set_address(listening->advertised);
-  for (const MemoryGauge& gauge : host_.MemoryGauges())
-    node.add_memory()->set_bytes(config_.server_memory.value_or(gauge.limit));
   for (const std::string& name : UpdaterCatalog(registry).UserUpdaterNames())
     node.add_updaters(name);
-  std::vector<LaneMemory> memories;
+  std::vector<LanePool> memories;
   const auto listen_in_lanes = [&](int lanes) {
     for (auto lane = static_cast<int>(memories.size()); lane < lanes; ++lane)
       memories.push_back(ListenOnThisHost(lane, node));
   };
   listen_in_lanes(network.size());
+  account_->Declare(node);
   LOG(INFO) << "server listens at " << listening->bound << " and advertises "
             << listening->advertised << " (van " << config_.van << ")";
 
@@ -92,7 +94,7 @@ absl::Status Server::Join(const Registry& registry) {
   for (int lane = 0; lane < map.num_lanes(); ++lane) {
     lanes_.emplace_back(*node_, lane,
                         Lane::Vans{std::move((*vans)[lane]), std::move(memories[lane].shm)}, shared,
-                        memories[lane].pool, *checkpoints_);
+                        memories[lane].pool, account_, *checkpoints_);
   }
   return absl::OkStatus();
 }

@@ -17,10 +17,12 @@ constexpr Duration kLinger = std::chrono::seconds(1);
 }  // namespace
 
 ServerLane::ServerLane(NodeContext& node, int index, Vans vans, const Registry& registry,
-                       BufferPool pool, CheckpointService& checkpoints)
+                       BufferPool pool, std::shared_ptr<MemoryAccount> account,
+                       CheckpointService& checkpoints)
     : Lane(node, index, std::move(vans)),
       id_(node.admission.seat),
-      store_(node.config, id_, maps_.map(), registry, index, std::move(pool), node.timeline.get()),
+      store_(node.config, id_, maps_.map(), registry, index, std::move(pool), node.timeline.get(),
+             std::move(account)),
       checkpoints_(checkpoints),
       loneliness_(loop_.Now()) {
   store_.effects().standing_changed = true;
@@ -85,6 +87,11 @@ absl::Status ServerLane::OnControl(Peer from, const proto::Control& message, Ins
   if (message.has_attach()) {
     const absl::Status attached = Attach(from, message.attach(), now);
     if (!failed_) loop_.Send(from, ReplyTo(message.request_id(), attached));
+    return absl::OkStatus();
+  }
+  if (const std::optional<ServerId> follower = links_.ServerAt(from);
+      follower && message.has_allowance()) {
+    if (!failed_) store_.replicator().OnAllowance(*follower, message.allowance());
     return absl::OkStatus();
   }
   const auto session = session_at_.find(from);
@@ -256,8 +263,11 @@ void ServerLane::CarryOutEffects() {
         loop_.Send(caller->second.peer, std::move(message));
       }
     }
-    if (std::exchange(effects.standing_changed, false))
+    if (std::exchange(effects.standing_changed, false)) {
+      // The scheduler places shards by the sizes that come with the news that all have settled.
+      Report(store_.vitals());
       node_.member.SetStanding(index_, store_.standing());
+    }
   }
   effects.to_servers.clear();
   effects.to_sessions.clear();

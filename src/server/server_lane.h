@@ -18,7 +18,7 @@ class ServerLane final : public Lane {
  public:
   // The references outlive this.
   ServerLane(NodeContext& node, int index, Vans vans, const Registry& registry, BufferPool pool,
-             CheckpointService& checkpoints);
+             std::shared_ptr<MemoryAccount> account, CheckpointService& checkpoints);
 
  private:
   struct Caller {

@@ -13,6 +13,7 @@
 #include "node/rule_cache.h"
 #include "protocol/job_map.h"
 #include "server/attendance.h"
+#include "server/block_charge.h"
 #include "server/sessions.h"
 
 namespace kvstore {
@@ -35,13 +36,14 @@ struct ShardEffects {
 struct ShardContext {
   ShardContext(const Config& job_config, ServerId id, int own_lane,
                std::shared_ptr<const JobMap> first_map, const Registry& registry, BufferPool memory,
-               Timeline* spans)
+               Timeline* spans, std::shared_ptr<MemoryAccount> account)
       : config(job_config),
         self(id),
         lane(own_lane),
         map(std::move(first_map)),
         rules(registry),
         pool(std::move(memory)),
+        charges(std::move(account), map->num_shards()),
         timeline(spans) {
     attendance.SetMap(*map);
   }
@@ -51,6 +53,14 @@ struct ShardContext {
   bool HasRounds(const KeySpec& key) const { return map->synchronous() || IsScratch(key.id()); }
   bool BoundsStaleness(const KeySpec& key) const {
     return map->bounds_staleness() && !IsScratch(key.id());
+  }
+
+  proto::Room Room(std::int64_t needed = 0) const {
+    proto::Room room;
+    room.set_server(self);
+    room.set_room(charges.account().room());
+    room.set_needed(needed);
+    return room;
   }
 
   // Lets a request wait without holding the van's memory or its sender's credit.
@@ -104,6 +114,7 @@ struct ShardContext {
   std::shared_ptr<const JobMap> map;
   RuleCache rules;
   BufferPool pool;
+  ShardCharges charges;
   Attendance attendance;
   Lookout lookout;
   // See proto::Vitals.

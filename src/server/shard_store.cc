@@ -7,7 +7,6 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/str_format.h"
 #include "base/status.h"
-#include "protocol/memory_budget.h"
 #include "server/request_check.h"
 
 namespace kvstore {
@@ -30,11 +29,19 @@ void ShardStore::SetMap(std::shared_ptr<const JobMap> map, Instant now) {
       return !context_.map->CopiesOf(key.spec->id(), each.first).Has(context_.self);
     });
   });
+  memory_.OnMap();
   context_.effects.standing_changed = true;
+}
+
+SessionId ShardStore::Open(Role role, int seat) {
+  const SessionId session = context_.sessions.Open(role, seat);
+  if (role == Role::kServer) memory_.OnOpen(session);
+  return session;
 }
 
 void ShardStore::Close(SessionId session, Instant now) {
   const bool worker = context_.sessions.Find(session)->role == Role::kWorker;
+  memory_.OnClose(session);
   context_.sessions.Close(session);
   if (worker) rounds_.Review(now);
 }
@@ -134,8 +141,7 @@ absl::StatusOr<Buffer> ShardStore::Place(SessionId from, std::string_view header
                                          std::size_t size) {
   if (size <= KeySpec::kBlockBytes) return Buffer{};
   const proto::Seat& self = context_.map->server(context_.self);
-  if (const std::int64_t limit = MemoryBudget::Of(context_.map->proto(), self.node()).limit;
-      std::cmp_greater(size, limit)) {
+  if (const std::int64_t limit = memory_.budget().limit; std::cmp_greater(size, limit)) {
     return Reject(from, absl::ResourceExhaustedError(absl::StrFormat(
                             "a message of %d bytes is more than the memory of %s, %d bytes. Name "
                             "fewer rows in a call, or raise KVSTORE_SERVER_MEMORY there.",
@@ -162,13 +168,25 @@ absl::Status ShardStore::Reject(SessionId from, absl::Status why) {
 void ShardStore::Flush() {
   replicator_.Flush();
   context_.sessions.Flush();
+  memory_.ReviewAllowances();
 }
 
 absl::Status ShardStore::OnControl(SessionId from, const proto::Control& message, Instant now) {
   const Sessions::Session& session = *context_.sessions.Find(from);
   if (message.has_introduce()) {
     const absl::Status known = directory_.Introduce(message.introduce(), now);
-    return known.ok() ? known : Reject(from, known);
+    if (!known.ok()) return Reject(from, known);
+    // A key that Load has made gets its optimizer with its Init.
+    for (const proto::Key& key : message.introduce().keys()) {
+      if (key.planned_states() == 0 || key.has_scratch()) continue;
+      memory_.Plan(*directory_.Find(KeyIdOf(key.name())),
+                   std::min(key.planned_states(), KeySpec::kMostPlannedStates));
+    }
+    return absl::OkStatus();
+  }
+  if (message.has_growth() && session.role == Role::kServer) {
+    memory_.OnGrowth(from, message.growth());
+    return absl::OkStatus();
   }
   if (message.has_list_keys()) {
     directory_.OnList(from, message);
@@ -183,6 +201,9 @@ absl::Status ShardStore::OnWorkerControl(SessionId from, int rank, const proto::
   switch (message.body_case()) {
     case proto::Control::kCheckSettings:
       OnCheckSettings(from, message);
+      break;
+    case proto::Control::kPlanState:
+      memory_.OnPlanState(from, message);
       break;
     case proto::Control::kFindKeys:
       directory_.OnFind(from, rank, message, now);
@@ -224,7 +245,7 @@ void ShardStore::OnCheckSettings(SessionId from, const proto::Control& request) 
     answer.set_whole_tensor(traits.whole_tensor);
     answer.set_accepts_integers(traits.accepts_integers);
     answer.set_has_learning_rate(traits.has_learning_rate);
-    answer.set_num_states(traits.num_states);
+    answer.set_num_states(Parameter::CountStatesOf(*(*bound)->rule, DType::kFloat32));
     answer.set_row_wise(traits.row_wise);
     answer.set_newest_stamp(context_.sessions.newest_stamp());
   }
@@ -233,6 +254,7 @@ void ShardStore::OnCheckSettings(SessionId from, const proto::Control& request) 
 
 void ShardStore::CheckStalls(Instant now) {
   context_.effects.standing_changed |= std::exchange(has_new_goodbyes_, false);
+  memory_.OnTick(now);
   const std::vector<std::string>& warnings = context_.effects.warnings;
   const std::size_t earlier_warnings = warnings.size();
   std::set<SessionId> waiting;
@@ -276,6 +298,7 @@ proto::Vitals ShardStore::vitals() const {
   vitals.set_rounds(context_.rounds);
   vitals.set_updates(context_.updates);
   *vitals.mutable_lookout() = context_.lookout.seen();
+  memory_.Report(*vitals.mutable_memory());
   return vitals;
 }
 

@@ -19,14 +19,16 @@ class ShardStore {
   // `config` and `timeline` outlive the store.
   ShardStore(const Config& config, ServerId self, std::shared_ptr<const JobMap> map,
              const Registry& registry, int lane = 0, BufferPool pool = {},
-             Timeline* timeline = nullptr)
-      : context_(config, self, lane, std::move(map), registry, std::move(pool), timeline) {}
+             Timeline* timeline = nullptr,
+             std::shared_ptr<MemoryAccount> account = std::make_shared<MemoryAccount>())
+      : context_(config, self, lane, std::move(map), registry, std::move(pool), timeline,
+                 std::move(account)) {}
 
   const std::shared_ptr<const JobMap>& map() const { return context_.map; }
   // The caller has sent it on, and has closed the sessions of the nodes that it drops.
   void SetMap(std::shared_ptr<const JobMap> map, Instant now);
 
-  SessionId Open(Role role, int seat) { return context_.sessions.Open(role, seat); }
+  SessionId Open(Role role, int seat);
   void Close(SessionId session, Instant now);
   Sessions& sessions() { return context_.sessions; }
 
@@ -84,8 +86,9 @@ class ShardStore {
   KeyDirectory directory_{context_};
   Replicator replicator_{context_, directory_};
   BlockUpdater updater_{context_.pool};
-  Follower follower_{context_, directory_, updater_};
-  Primary primary_{context_, directory_, replicator_, updater_};
+  LaneMemory memory_{context_, directory_};
+  Follower follower_{context_, directory_, updater_, memory_};
+  Primary primary_{context_, directory_, replicator_, updater_, memory_};
   Rounds rounds_{context_, directory_, primary_};
   Instant next_keep_alive_;
   int loads_ = 0;

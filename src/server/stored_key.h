@@ -10,6 +10,7 @@
 
 #include "base/patience.h"
 #include "protocol/key_spec.h"
+#include "server/block_charge.h"
 #include "server/clocks.h"
 #include "server/round.h"
 #include "table/partition.h"
@@ -51,6 +52,13 @@ struct Undo {
 
 struct Block : Tally {
   bool filled() const { return parameter || partition; }
+  void Clear() {
+    parameter.reset();
+    partition.reset();
+    undo.clear();
+    peak_cost = 0;
+  }
+
   // Returns false, having changed nothing, if `undo` does not reach that far.
   bool RollBackTo(std::uint64_t earlier_mark) {
     if (UndoFrom(earlier_mark) == undo.end()) return false;
@@ -72,6 +80,11 @@ struct Block : Tally {
   // One of these, once the first value has come.
   std::optional<Parameter> parameter;
   std::optional<Partition> partition;
+  // How many arrays of state the parameter had when it was last charged, or -1.
+  int charged_states = -1;
+  // The most that the partition has cost. It keeps that memory when rows expire or are evicted.
+  std::int64_t peak_cost = 0;
+  BlockCharge charge;
   // A partition's unconfirmed rounds. A deposed primary keeps them: taking them back costs far less
   // than being sent the partition.
   std::vector<Undo> undo;
@@ -93,6 +106,8 @@ struct Block : Tally {
 struct StoredKey {
   std::shared_ptr<const KeySpec> spec;
   std::map<std::uint32_t, Block> blocks;
+  // See KeySpec::WithPlannedStates. A later optimizer can raise it.
+  int planned_states = spec->planned_states();
   std::size_t open_rounds = 0;
   std::size_t waiting_reads = 0;
   // Since the last new request that had to wait at any block, or the last round or first value.

@@ -73,6 +73,7 @@ const COLUMNS = {
     ...TRAFFIC,
     MEMORY,
     number("Limit", (node) => size(node.memory_limit_bytes)),
+    number("Room", (node) => size(node.memory_room_bytes)),
   ],
   others: [...IDENTITY, MEMORY],
   waits: [

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/memory_limits.h"
 #include "kvstore/error.h"
 
 namespace kvstore {
@@ -27,23 +28,30 @@ std::byte* Checked(void* memory, std::size_t bytes) {
                            " bytes. Add servers, or give the table max_bytes or max_age."));
 }
 
+std::byte* Zeros(std::size_t bytes) {
+  return Checked(bytes < kSmallestMapping ? std::calloc(bytes, 1)
+                                          : mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                                                 MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
+                 bytes);
+}
+
 }  // namespace
 
 void GrowingMemory::Grow(std::size_t bytes) {
-  // Pages of a mapping take no memory until they are written.
-  bytes = std::max(bytes, capacity_ + capacity_ / (capacity_ < kSmallestMapping ? 8 : 2));
+  // Pages of a mapping take no memory until they are written, but they count against `ulimit -v`.
+  static const bool addresses_are_scarce = AddressesAreScarce();
+  const bool mapped = capacity_ >= kSmallestMapping;
+  bytes = std::max(bytes, capacity_ + capacity_ / (!mapped ? 8 : addresses_are_scarce ? 64 : 2));
   const bool huge = bytes >= kHugePage;
   if (bytes >= kSmallestMapping) bytes = RoundUp(bytes, huge ? kHugePage : kSmallestMapping);
-  std::byte* larger = Checked(
-      bytes < kSmallestMapping
-          ? std::calloc(bytes, 1)
-          : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
-      bytes);
-  if (capacity_ >= kSmallestMapping) {
+  if (mapped && addresses_are_scarce) {
+    data_ = Checked(mremap(data_, capacity_, bytes, MREMAP_MAYMOVE), bytes);
+  } else if (mapped) {
     // Onto a mapping of our own, since ThreadSanitizer does not notice one that mremap makes.
-    void* moved = mremap(data_, capacity_, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, larger);
-    data_ = Checked(moved, bytes);
+    data_ = Checked(mremap(data_, capacity_, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, Zeros(bytes)),
+                    bytes);
   } else {
+    std::byte* larger = Zeros(bytes);
     std::copy_n(data_, capacity_, larger);
     std::free(std::exchange(data_, larger));
   }

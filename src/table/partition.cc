@@ -73,6 +73,13 @@ Buffer Partition::Bytes(Kind kind) const {
   return {store.At(0), store.size() * store.stride(), stores_[kind]};
 }
 
+std::optional<std::size_t> Partition::CostIfRewrittenFor(const Rule& rule) const {
+  const RowLayout layout = LayoutFor(rule, layout_, spec_->row_width());
+  if (layout == layout_) return std::nullopt;
+  const RecordStore& rows = records(kRows);
+  return Cost() - rows.size() * rows.stride() + rows.size() * StrideOf(*spec_, layout, kRows);
+}
+
 std::int64_t Partition::CountRows() const {
   const RecordStore& rows = records(kRows);
   if (spec_->table()->max_age == 0) return rows.size();
@@ -97,7 +104,7 @@ Buffer Partition::Read(std::span<const std::int64_t> ids, BufferPool& pool) cons
 }
 
 absl::Status Partition::Update(const Rule& rule, const RowGradients& gradients, BufferPool& pool,
-                               Changes* changes) {
+                               Changes* changes, Ceiling* ceiling) {
   if (changes != nullptr) changes->counters = counters_;
   AdoptLayoutOf(rule, changes);
   const bool notes = changes != nullptr && !changes->replaced;
@@ -108,7 +115,9 @@ absl::Status Partition::Update(const Rule& rule, const RowGradients& gradients, 
     changes->before[kRows].numbers.reserve(gradients.ids.size());
     changes->before[kRows].records.reserve(gradients.ids.size() * records(kRows).stride());
   }
-  absl::Status status = Catching([&] { UpdatePartition(*this, rule, gradients, pool); });
+  Ceiling none;
+  absl::Status status = Catching(
+      [&] { UpdatePartition(*this, rule, gradients, pool, ceiling != nullptr ? *ceiling : none); });
   for (const Kind kind : kKinds) stores_[kind]->NoteChangesIn(nullptr);
   return status;
 }

@@ -3,7 +3,9 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -61,6 +63,14 @@ class Partition {
     std::shared_ptr<const Partition> replaced;
   };
 
+  // What the server's memory allows an update, whatever the table's max_bytes does.
+  struct Ceiling {
+    // Of Cost().
+    std::size_t bytes = std::numeric_limits<std::size_t>::max();
+    // Set if ids were refused, or rows evicted, to stay under it.
+    bool reached = false;
+  };
+
   explicit Partition(std::shared_ptr<const KeySpec> table, RowLayout layout = {});
 
   const KeySpec& spec() const { return *spec_; }
@@ -73,6 +83,15 @@ class Partition {
   // The records' memory, which stays as it is while the buffer is held.
   Buffer Bytes(Kind kind) const;
 
+  // The bytes of its records and their index, as max_bytes counts them.
+  std::size_t Cost() const {
+    return records(kRows).size() * records(kRows).CostOfRecord() +
+           records(kCandidates).size() * records(kCandidates).CostOfRecord();
+  }
+  // The same after an update by `rule` has rewritten the rows for other state. Nothing if it will
+  // not.
+  std::optional<std::size_t> CostIfRewrittenFor(const Rule& rule) const;
+
   bool HasExpired(RecordHead head) const {
     return IsExpired(*spec_->table(), counters_.clock, head);
   }
@@ -81,10 +100,10 @@ class Partition {
   // A row for each id, side by side.
   Buffer Read(std::span<const std::int64_t> ids, BufferPool& pool) const;
 
-  // Applies one round, and fills in `changes` unless it is null. A rule of another name than the
-  // last starts with fresh state, at step 1. Fails if the rule does.
+  // Applies one round, and fills in `changes` and `ceiling` unless they are null. A rule of another
+  // name than the last starts with fresh state, at step 1. Fails if the rule does.
   absl::Status Update(const Rule& rule, const RowGradients& gradients, BufferPool& pool,
-                      Changes* changes = nullptr);
+                      Changes* changes = nullptr, Ceiling* ceiling = nullptr);
   // Takes back the last update that has not been.
   void Undo(const Changes& changes);
 

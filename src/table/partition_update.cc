@@ -25,8 +25,10 @@ constexpr double kEvictedShare = 1.0 / 32;
 
 class Update {
  public:
-  Update(Partition& partition, const Rule& rule, const RowGradients& gradients, BufferPool& pool)
+  Update(Partition& partition, const Rule& rule, const RowGradients& gradients, BufferPool& pool,
+         Partition::Ceiling& ceiling)
       : partition_(partition),
+        ceiling_(ceiling),
         spec_(partition.spec()),
         options_(*spec_.table()),
         rule_(rule),
@@ -47,7 +49,7 @@ class Update {
     ++partition_.counters().clock;
     ++partition_.counters().step;
     if (options_.max_age != 0) Sweep(kSweptAtLeast + kSweptPerId * gradients_.ids.size());
-    if (options_.when_full == WhenFull::kEvict && Bytes() > limit_) Evict();
+    if (options_.when_full == WhenFull::kEvict && partition_.Cost() > limit_) Evict(limit_);
   }
 
  private:
@@ -112,13 +114,19 @@ class Update {
       NewHead(id).Store(store.Change(number));
       return number;
     }
-    const auto fits = [&] {
-      return options_.when_full == WhenFull::kEvict || Bytes() + CostOf(store) <= limit_;
-    };
+    // Under kEvict, max_bytes may be exceeded until the update ends, but the server's memory never.
+    const bool evicts = options_.when_full == WhenFull::kEvict;
+    const std::size_t most = evicts ? ceiling_.bytes : std::min(limit_, ceiling_.bytes);
+    const auto fits = [&] { return partition_.Cost() + store.CostOfRecord() <= most; };
     if (!fits() && options_.max_age != 0 && !std::exchange(purged_, true)) {
       // Erasing renumbers rows.
       ApplyTiles();
       Purge();
+    }
+    ceiling_.reached |= !fits() && most == ceiling_.bytes;
+    if (!fits() && evicts && most >= store.CostOfRecord()) {
+      ApplyTiles();
+      Evict(most - store.CostOfRecord());
     }
     if (fits()) return store.Add(NewHead(id));
     ++partition_.counters().refusals;
@@ -139,13 +147,6 @@ class Update {
   void ApplyTiles() {
     Apply(fresh_);
     Apply(seasoned_);
-  }
-
-  static std::size_t CostOf(const RecordStore& store) {
-    return store.stride() + RecordStore::kMostIndexBytesPerRecord;
-  }
-  std::size_t Bytes() const {
-    return rows_.size() * CostOf(rows_) + candidates_.size() * CostOf(candidates_);
   }
 
   // A record that the update under way has stamped is ahead of the clock.
@@ -179,9 +180,9 @@ class Update {
   }
 
   // Rows and candidates lose the same share. Expired ones are the oldest, and so go first.
-  void Evict() {
+  void Evict(std::size_t limit) {
     const double kept_share =
-        (1 - kEvictedShare) * static_cast<double>(limit_) / static_cast<double>(Bytes());
+        (1 - kEvictedShare) * static_cast<double>(limit) / static_cast<double>(partition_.Cost());
     const auto rank_of = [](RecordHead head) { return std::pair(head.stamp, Scramble(head.id)); };
     for (RecordStore* store : {&rows_, &candidates_}) {
       if (store->size() == 0) continue;
@@ -195,6 +196,7 @@ class Update {
   }
 
   Partition& partition_;
+  Partition::Ceiling& ceiling_;
   const KeySpec& spec_;
   const TableOptions& options_;
   const Rule& rule_;
@@ -213,8 +215,8 @@ class Update {
 }  // namespace
 
 void UpdatePartition(Partition& partition, const Rule& rule, const RowGradients& gradients,
-                     BufferPool& pool) {
-  Update(partition, rule, gradients, pool).Run();
+                     BufferPool& pool, Partition::Ceiling& ceiling) {
+  Update(partition, rule, gradients, pool, ceiling).Run();
 }
 
 std::vector<std::byte> FreshState(const KeySpec& table, const RowLayout& layout, const Rule& rule) {

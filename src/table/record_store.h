@@ -48,6 +48,7 @@ class RecordStore {
   RecordStore& operator=(const RecordStore&) = delete;
 
   std::size_t stride() const { return stride_; }
+  std::size_t CostOfRecord() const { return stride_ + kMostIndexBytesPerRecord; }
   Number size() const { return size_; }
   // Good until the next record is added.
   std::byte* At(Number number) const { return records_.data() + number * stride_; }

@@ -29,9 +29,16 @@ Parameter::Parameter(DType dtype, std::int64_t count, BlockImage image, BufferPo
                      const Stream& stream)
     : dtype_(dtype), count_(count), pool_(&pool), stream_(stream), image_(std::move(image)) {}
 
-bool Parameter::HasOnlyValue() const {
-  const auto missing = [](const Buffer& array) { return array.data == nullptr; };
-  return missing(image_.master) && std::ranges::all_of(image_.state, missing);
+int Parameter::CountStates() const {
+  int count = image_.master.data != nullptr ? 1 : 0;
+  for (const Buffer& array : image_.state) count += array.data != nullptr ? 1 : 0;
+  return count;
+}
+
+int Parameter::CountStatesOf(const Rule& rule, DType dtype) {
+  int count = !rule.ReplacesValue() && ComputeDType(dtype) != dtype ? 1 : 0;
+  for (int slot = 0; slot < rule.traits().num_states; ++slot) count += rule.UsesState(slot) ? 1 : 0;
+  return count;
 }
 
 absl::Status Parameter::Update(const Rule& rule, const BlockInfo& block, Gradients gradients) {

@@ -28,7 +28,11 @@ class Parameter {
     if (value_lags_) RoundValue();
     return image_;
   }
-  bool HasOnlyValue() const;
+  // The arrays beside the value, the master among them.
+  int CountStates() const;
+  // How many a block of this type has, once `rule` has updated it.
+  static int CountStatesOf(const Rule& rule, DType dtype);
+  bool HasOnlyValue() const { return CountStates() == 0; }
   // Of each array but the value.
   std::size_t ComputeBytes() const;
   // Of the arrays that the next Update with `rule` would add.

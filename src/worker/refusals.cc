@@ -14,10 +14,17 @@ using Push = std::pair<std::shared_ptr<const KeySpec>, std::shared_ptr<const Rea
 absl::Status FirstRefusal(const std::vector<Push>& pushes) {
   for (const auto& [table, reading] : pushes) {
     if (reading->refused == 0) continue;
+    const TableOptions& options = *table->table();
+    const bool has_own_limit = options.max_bytes != 0 && options.when_full == WhenFull::kRefuse;
     return absl::ResourceExhaustedError(absl::StrFormat(
-        "%s is full at max_bytes %d, and has dropped the gradients of %d new ids. Its rows were "
-        "updated. Raise max_bytes, or give it max_age or WhenFull::kEvict.",
-        table->Label(), table->table()->max_bytes, reading->refused));
+        "%s is full %s, and has dropped the gradients of %d new ids. Its rows were updated, and it "
+        "can be saved. %s, or give it max_age or WhenFull::kEvict.",
+        table->Label(),
+        has_own_limit ? absl::StrFormat("at max_bytes %d", options.max_bytes)
+                      : "because a server is out of memory",
+        reading->refused,
+        has_own_limit ? "Raise max_bytes, add servers if their logs say that they are out of memory"
+                      : "Add servers"));
   }
   return absl::OkStatus();
 }
@@ -25,9 +32,7 @@ absl::Status FirstRefusal(const std::vector<Push>& pushes) {
 }  // namespace
 
 bool Refusals::CanHappenTo(const Call& call) {
-  const TableOptions* table = call.key->table();
-  return Pushes(call.op) && table != nullptr && table->max_bytes != 0 &&
-         table->when_full == WhenFull::kRefuse;
+  return Pushes(call.op) && call.key->table() != nullptr;
 }
 
 std::shared_ptr<Completion> Refusals::Watch(const std::shared_ptr<Completion>& transfers,

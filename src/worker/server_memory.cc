@@ -1,70 +1,99 @@
 #include "worker/server_memory.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "ndarray/element.h"
-#include "protocol/control.h"
+#include "base/memory_limits.h"
 #include "protocol/memory_budget.h"
 
 namespace kvstore {
 namespace {
 
-double Mebibytes(std::uint64_t bytes) { return static_cast<double>(bytes) / (1 << 20); }
+constexpr const char* kRemedy = "Add servers, or give them more memory.";
+
+MemoryBudget BudgetOf(const JobMap& map, ServerId server) {
+  return MemoryBudget::Of(map.proto(), map.server(server).node());
+}
 
 }  // namespace
 
-ServerMemory::ServerMemory(std::shared_ptr<const JobMap> map, int parked_pushes)
-    : map_(std::move(map)),
-      parked_pushes_(parked_pushes),
-      needs_{std::vector<std::uint64_t>(map_->proto().servers_size())} {}
+ServerMemory::ServerMemory(std::shared_ptr<const JobMap> map)
+    : map_(std::move(map)), by_server_(map_->proto().servers_size()) {}
 
-absl::StatusOr<ServerMemory::Needs> ServerMemory::With(const KeySpec& key,
-                                                       const RuleTraits& optimizer) const {
-  const DType compute = ComputeDType(key.dtype());
-  const int master = compute != key.dtype() ? 1 : 0;
-  const std::uint64_t per_copy =
-      SizeOf(key.dtype()) + SizeOf(compute) * (master + optimizer.num_states);
-  Needs needs = needs_;
+void ServerMemory::Add(const KeySpec& key) {
+  working_ = std::max(working_, WorkingCharge(key));
   for (std::uint32_t block = 0; block < key.num_blocks(); ++block) {
-    const Copies copies = map_->CopiesOf(key.id(), block);
-    // Only a table with a limit has a known size.
-    const std::uint64_t copy = key.table() != nullptr ? key.table()->max_bytes / key.num_blocks()
-                                                      : per_copy * key.ElementCount(block);
-    const std::uint64_t parked = key.ByteCount(block) * parked_pushes_;
-    needs.by_server[copies.primary] += copy + parked;
-    if (copies.backup != kNoServer) needs.by_server[copies.backup] += copy;
-    needs.one_copy += copy;
-    needs.parked += parked;
+    const std::int64_t copy =
+        key.table() != nullptr
+            ? PartitionCharge(*map_, BytesFromWire(key.table()->max_bytes) / key.num_blocks())
+            : DenseCharge(*map_, key, block, key.planned_states());
+    const std::int64_t waiting = WaitingCharge(*map_, key, block);
+    const auto [primary, backup, joining] = map_->CopiesOf(key.id(), block);
+    for (const ServerId server : {primary, backup, joining}) {
+      if (server != kNoServer) by_server_[server] += copy + (server == primary ? waiting : 0);
+    }
+    one_copy_ += copy;
+    waiting_ += waiting;
   }
+}
+
+absl::Status ServerMemory::CheckCapacity(const std::string& what) const {
   for (const ServerId server : LiveServers(map_->proto())) {
-    const std::uint64_t limit = MemoryBudget::Of(map_->proto(), map_->server(server).node()).limit;
-    if (needs.by_server[server] <= limit) continue;
+    const MemoryBudget budget = BudgetOf(*map_, server);
+    if (NeedOf(server) <= budget.capacity) continue;
     return absl::ResourceExhaustedError(absl::StrFormat(
-        "%s does not fit: with it, %s could need %.1f MiB for values, optimizer "
-        "state, backups and %d waiting push(es) of each key, and has %.1f MiB. Add servers, or "
-        "raise KVSTORE_SERVER_MEMORY there.",
-        key.Label(), Describe(Role::kServer, map_->server(server)),
-        Mebibytes(needs.by_server[server]), parked_pushes_, Mebibytes(limit)));
+        "%s does not fit: with it, %s could need %s for values, optimizer state, backups and "
+        "pushes that wait for their round, but %s. %s",
+        what, Describe(Role::kServer, map_->server(server)), FormatMebibytes(NeedOf(server)),
+        budget.Describe(), kRemedy));
   }
-  return needs;
+  return absl::OkStatus();
+}
+
+absl::Status ServerMemory::CheckRoom(const std::string& what,
+                                     std::span<const proto::Control> replies,
+                                     const ServerMemory* freed) const {
+  struct Answer {
+    std::int64_t room = -kNoMemoryLimit;
+    std::int64_t needed = 0;
+  };
+  std::map<ServerId, Answer> answers;
+  for (const proto::Control& reply : replies) {
+    const ServerId server = reply.room().server();
+    if (!reply.has_room() || server < 0 || !map_->Serves(server)) continue;
+    // A lane that answers later may count what another worker has reserved for the same purpose.
+    answers[server].room =
+        std::max(answers[server].room, std::min(reply.room().room(), kNoMemoryLimit));
+    answers[server].needed += BytesFromWire(reply.room().needed());
+  }
+  for (const auto& [server, answer] : answers) {
+    const std::int64_t needed =
+        answer.needed + NeedOf(server) - (freed != nullptr ? freed->NeedOf(server) : 0);
+    const MemoryBudget budget = BudgetOf(*map_, server);
+    if (needed <= std::max<std::int64_t>(answer.room + budget.tolerance(), 0)) continue;
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "%s does not fit: %s would need %s more and has room for %s, since %s. %s", what,
+        Describe(Role::kServer, map_->server(server)), FormatMebibytes(needed),
+        FormatMebibytes(std::max<std::int64_t>(answer.room, 0)), budget.Describe(), kRemedy));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status ServerMemory::CheckSurvivesADeath() const {
   const std::vector<ServerId> servers = LiveServers(map_->proto());
-  const std::uint64_t survivors = servers.size() - 1;
+  const std::int64_t survivors = std::ssize(servers) - 1;
   if (survivors == 0 || map_->proto().replicas() == 1) return absl::OkStatus();
-  const std::uint64_t copies = std::min<std::uint64_t>(survivors, 2);
-  const std::uint64_t share = (copies * needs_.one_copy + needs_.parked) / survivors;
+  const std::int64_t share =
+      (std::min<std::int64_t>(survivors, 2) * one_copy_ + waiting_) / survivors + working_;
   for (const ServerId server : servers) {
-    const proto::Seat& seat = map_->server(server);
-    const std::uint64_t limit = MemoryBudget::Of(map_->proto(), seat.node()).limit;
-    if (share <= limit) continue;
+    const MemoryBudget budget = BudgetOf(*map_, server);
+    if (share <= budget.capacity) continue;
     return absl::ResourceExhaustedError(absl::StrFormat(
-        "the keys fit, but leave no room for a failover: after another server's death, %s could "
-        "need %.1f MiB, and has %.1f MiB. Add a server, or give them more memory.",
-        Describe(Role::kServer, seat), Mebibytes(share), Mebibytes(limit)));
+        "the keys fit, but leave no room for a rebuild: after another server's death, %s could "
+        "need %s, but %s. Some shards would then keep one copy until a replacement came.",
+        Describe(Role::kServer, map_->server(server)), FormatMebibytes(share), budget.Describe()));
   }
   return absl::OkStatus();
 }

@@ -2,38 +2,41 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
+#include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "protocol/job_map.h"
-#include "updater/rule.h"
 
 namespace kvstore {
 
-// The most memory that each server can need for the job's keys under one map. Every worker keeps
-// the same sums, so all refuse a key that does not fit, before any server has heard of it.
+// What some keys would be charged on each server under one map. A worker uses it to refuse what
+// does not fit, before any server has been asked to hold it.
 class ServerMemory {
  public:
-  struct Needs {
-    std::vector<std::uint64_t> by_server;
-    // Over all servers.
-    std::uint64_t one_copy = 0;
-    std::uint64_t parked = 0;
-  };
+  explicit ServerMemory(std::shared_ptr<const JobMap> map);
 
-  // A block can have `parked_pushes` waiting in its one open round.
-  ServerMemory(std::shared_ptr<const JobMap> map, int parked_pushes);
+  // A table counts with its max_bytes, and without that as empty.
+  void Add(const KeySpec& key);
 
-  // The needs with `key` added, if they fit.
-  absl::StatusOr<Needs> With(const KeySpec& key, const RuleTraits& optimizer) const;
-  void Accept(Needs needs) { needs_ = std::move(needs); }
+  // Whether the keys fit servers that hold nothing else. Every worker comes to the same answer.
+  absl::Status CheckCapacity(const std::string& what) const;
+  // Whether they fit beside what the servers hold by their `replies`, once `freed` has gone. Adds
+  // what the replies say is needed.
+  absl::Status CheckRoom(const std::string& what, std::span<const proto::Control> replies,
+                         const ServerMemory* freed = nullptr) const;
   // Whether the others have room for a dead server's shards, if those spread evenly.
   absl::Status CheckSurvivesADeath() const;
 
  private:
+  std::int64_t NeedOf(ServerId server) const { return by_server_[server] + working_; }
+
   std::shared_ptr<const JobMap> map_;
-  int parked_pushes_;
-  Needs needs_;
+  std::vector<std::int64_t> by_server_;
+  std::int64_t working_ = 0;
+  // Over all servers.
+  std::int64_t one_copy_ = 0;
+  std::int64_t waiting_ = 0;
 };
 
 }  // namespace kvstore

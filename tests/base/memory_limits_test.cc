@@ -27,13 +27,13 @@ class MemoryGauges : public testing::Test {
 
 TEST_F(MemoryGauges, HaveTheMachineAndWhatItHasLeft) {
   Put("/proc/meminfo", "MemTotal:  900 kB\nHugePages_Total:  0\nMemAvailable:  300 kB\n");
-  Put("/proc/self/statm", "1000 70 20 1 0 1 0\n");
+  Put("/proc/self/status", "Name:\tx\nRssAnon:\t  40 kB\nRssFile:\t10 kB\nRssShmem:\t7 kB\n");
   Put("/proc/sys/kernel/random/boot_id", "a-b\n");
   const std::vector<MemoryGauge> gauges = ReadMemoryGauges(root);
   ASSERT_EQ(gauges.size(), 1);
   EXPECT_EQ(gauges[0].limit, PhysicalMemory());
   EXPECT_EQ(gauges[0].available, 300 << 10);
-  EXPECT_EQ(gauges[0].used, 50 * getpagesize() + SharedArena::BytesInProcess());
+  EXPECT_EQ(gauges[0].used, (50 << 10) + SharedArena::BytesInProcess());
   Put("/proc/sys/kernel/random/boot_id", "a-c\n");
   EXPECT_NE(gauges[0].group, MachineId(root));
 }

@@ -8,9 +8,18 @@ namespace {
 constexpr int kServers = 3;
 constexpr Instant kNow;
 
+std::optional<proto::Control> ControlIn(const Message& message) {
+  const Frame frame = *ParseFrame(message.header);
+  if (frame.kind == FrameKind::kBatch) return std::nullopt;
+  proto::Control control;
+  EXPECT_TRUE(control.ParseFromString(std::string(frame.content)));
+  return control;
+}
+
 }  // namespace
 
-ServerGroup::ServerGroup(const std::string& store_type, int workers)
+ServerGroup::ServerGroup(const std::string& store_type, int workers,
+                         const std::vector<std::int64_t>& memory)
     : map_(MapOf(workers, kServers, /*shards=*/1)) {
   // A piece of a partition is one record.
   config_.tuning.block_bytes = 1;
@@ -21,6 +30,8 @@ ServerGroup::ServerGroup(const std::string& store_type, int workers)
   // Each server's marks start from its incarnation.
   for (proto::Seat& seat : *map_.mutable_servers())
     seat.mutable_node()->set_incarnation(seat.node().incarnation() << 40);
+  for (ServerId id = 0; id < std::ssize(memory); ++id)
+    map_.mutable_servers(id)->mutable_node()->add_memory()->set_bytes(memory[id]);
   for (ServerId id = 0; id < kServers; ++id) {
     stores_.push_back(std::make_unique<ShardStore>(config_, id, Parsed(map_), Registry()));
     for (int rank = 0; rank < workers; ++rank) stores_[id]->Open(Role::kWorker, rank);
@@ -85,21 +96,23 @@ std::vector<ServerGroup::Answer> ServerGroup::TakeAnswers() { return std::exchan
 void ServerGroup::DeliverEntries(ServerId from, ServerId to) {
   Link& link = links_.at({from, to});
   for (const Message& message : std::exchange(link.entries, {})) {
-    const Frame frame = *ParseFrame(message.header);
-    if (frame.kind == FrameKind::kBatch) {
-      EXPECT_EQ(stores_[to]->OnBatch(link.session, Receive(message), kNow), absl::OkStatus());
-    } else {
-      proto::Control control;
-      EXPECT_TRUE(control.ParseFromString(std::string(frame.content)));
-      EXPECT_EQ(stores_[to]->OnControl(link.session, control, kNow), absl::OkStatus());
-    }
+    const std::optional<proto::Control> control = ControlIn(message);
+    EXPECT_EQ(control ? stores_[to]->OnControl(link.session, *control, kNow)
+                      : stores_[to]->OnBatch(link.session, Receive(message), kNow),
+              absl::OkStatus());
   }
   CollectEffects();
 }
 
 void ServerGroup::DeliverConfirmations(ServerId from, ServerId to) {
-  for (const Message& message : std::exchange(links_.at({from, to}).confirmations, {}))
-    EXPECT_EQ(stores_[from]->replicator().OnConfirmation(to, Receive(message)), absl::OkStatus());
+  Replicator& replicator = stores_[from]->replicator();
+  for (const Message& message : std::exchange(links_.at({from, to}).confirmations, {})) {
+    if (const std::optional<proto::Control> control = ControlIn(message)) {
+      replicator.OnAllowance(to, control->allowance());
+    } else {
+      EXPECT_EQ(replicator.OnConfirmation(to, Receive(message)), absl::OkStatus());
+    }
+  }
   CollectEffects();
 }
 

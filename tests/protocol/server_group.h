@@ -12,6 +12,27 @@
 
 namespace kvstore {
 
+// The payload of a push of rows that have one element.
+inline Buffer RowsOf(const std::vector<std::int64_t>& ids, const std::vector<float>& gradients) {
+  Buffer payload = AllocateBuffer(ids.size() * (sizeof(std::int64_t) + sizeof(float)));
+  std::byte* next = std::ranges::copy(std::as_bytes(std::span(ids)), payload.data).out;
+  std::ranges::copy(std::as_bytes(std::span(gradients)), next);
+  return payload;
+}
+
+// All that decides a partition's future, the order of its records included.
+inline std::string ContentsOf(const Partition& partition) {
+  std::string contents = partition.layout().rule;
+  contents.append(reinterpret_cast<const char*>(&partition.counters()),
+                  sizeof(Partition::Counters));
+  for (const Partition::Kind kind : Partition::kKinds) {
+    const Buffer bytes = partition.Bytes(kind);
+    contents += std::to_string(bytes.size);
+    contents.append(reinterpret_cast<const char*>(bytes.data), bytes.size);
+  }
+  return contents;
+}
+
 // The logic of three servers that share one shard, with the test as their network and scheduler.
 // Servers 0 and 1 begin as its primary and backup. Messages between servers wait to be delivered.
 class ServerGroup {
@@ -22,7 +43,9 @@ class ServerGroup {
     Buffer payload;
   };
 
-  ServerGroup(const std::string& store_type, int workers);
+  // `memory` has each server's limit, if they have any.
+  ServerGroup(const std::string& store_type, int workers,
+              const std::vector<std::int64_t>& memory = {});
 
   // Every server adopts each change at once.
   void SetCopies(Copies copies);

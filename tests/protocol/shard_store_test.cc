@@ -77,10 +77,10 @@ TEST_F(ShardStoreTest, PassingALimitEndsTheJobOnlyIfAWorkerDoesIt) {
   EXPECT_EQ(introduce(1, SpecOf("second", 1)), "");
   EXPECT_THAT(introduce(reader, SpecOf("third", 1)), HasSubstr("3 keys, and a job may have 2"));
   EXPECT_THAT(introduce(reader, SpecOf("w", 7)), HasSubstr("exists as float32[1]"));
-  EXPECT_TRUE(absl::IsResourceExhausted(store_.Place(reader, "", std::size_t{1} << 50).status()));
+  EXPECT_TRUE(absl::IsResourceExhausted(store_.Place(reader, "", std::size_t{1} << 51).status()));
   EXPECT_FALSE(store_.effects().failure);
 
-  EXPECT_FALSE(store_.Place(1, "", std::size_t{1} << 50).ok());
+  EXPECT_FALSE(store_.Place(1, "", std::size_t{1} << 51).ok());
   EXPECT_THAT(std::string(store_.effects().failure.value().status.message()),
               HasSubstr("is more than the memory of server 0"));
 }

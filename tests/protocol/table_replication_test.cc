@@ -22,27 +22,6 @@ using testing::SizeIs;
 
 constexpr std::uint32_t kTicketOfAPush = 1;
 
-// The payload of a push of rows that have one element.
-Buffer RowsOf(const std::vector<std::int64_t>& ids, const std::vector<float>& gradients) {
-  Buffer payload = AllocateBuffer(ids.size() * (sizeof(std::int64_t) + sizeof(float)));
-  std::byte* next = std::ranges::copy(std::as_bytes(std::span(ids)), payload.data).out;
-  std::ranges::copy(std::as_bytes(std::span(gradients)), next);
-  return payload;
-}
-
-// All that decides a partition's future, the order of its records included.
-std::string ContentsOf(const Partition& partition) {
-  std::string contents = partition.layout().rule;
-  contents.append(reinterpret_cast<const char*>(&partition.counters()),
-                  sizeof(Partition::Counters));
-  for (const Partition::Kind kind : Partition::kKinds) {
-    const Buffer bytes = partition.Bytes(kind);
-    contents += std::to_string(bytes.size);
-    contents.append(reinterpret_cast<const char*>(bytes.data), bytes.size);
-  }
-  return contents;
-}
-
 // Three asynchronous workers, and one partition that admits, expires and evicts all the time.
 class TableReplicationTest : public testing::Test {
  protected:

@@ -119,6 +119,7 @@ std::string FormatStatus(const Report& report) {
   text += NodeTable(report, {"scheduler", "reader"}, {});
   text += NodeTable(report, {"server"},
                     {{"LIMIT", "memory_limit_bytes", Size},
+                     {"ROOM", "memory_room_bytes", Size},
                      {"LEADS", "primary_shards"},
                      {"BACKS UP", "backup_shards"},
                      {"JOINS", "joining_shards"},

@@ -1,6 +1,9 @@
 // kvstore._core, which only the package around it uses. _core.pyi lists its contents.
 
 #include <nanobind/stl/optional.h>
+#include <sys/resource.h>
+
+#include <new>
 
 #include "bindings.h"
 #include "kvstore/error.h"
@@ -15,6 +18,13 @@ void RaiseError(const std::exception_ptr& thrown, void*) {
   } catch (const Error& error) {
     const nb::object type = nb::module_::import_("kvstore._errors").attr("Error");
     PyErr_SetObject(type.ptr(), type(static_cast<int>(error.code()), ToStr(error.what())).ptr());
+  } catch (const std::bad_alloc&) {
+    rlimit limit = {};
+    if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) throw;
+    PyErr_Format(PyExc_MemoryError,
+                 "this process has used up its %zu MiB of address space. Raise that limit "
+                 "(ulimit -v).",
+                 static_cast<std::size_t>(limit.rlim_cur >> 20));
   }
 }
 

@@ -12,6 +12,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
+#include "base/address_space.h"
 #include "base/shared_arena.h"
 #include "kvstore/error.h"
 
@@ -28,9 +29,9 @@ using Memory = std::unique_ptr<void, Free>;
 Memory Allocate(std::size_t size) {
   void* memory = nullptr;
   if (posix_memalign(&memory, kAlignment, std::max<std::size_t>(size, 1)) != 0) {
+    const std::string remedy = MemoryRemedy("Use smaller arrays, or a machine with more memory.");
     throw Error(ErrorCode::kResourceExhausted,
-                absl::StrCat("out of memory for ", size,
-                             " bytes. Use smaller arrays, or a machine with more memory."));
+                absl::StrCat("out of memory for ", size, " bytes. ", remedy));
   }
   return Memory(memory);
 }

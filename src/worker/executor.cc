@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "base/thread.h"
+
 namespace kvstore {
 
 Executor::~Executor() {
@@ -15,8 +17,8 @@ Executor::~Executor() {
 
 void Executor::Post(std::function<void()> task) {
   const std::lock_guard lock(mutex_);
+  if (!thread_.joinable()) thread_ = StartThread([this] { Run(); });
   tasks_.push_back(std::move(task));
-  if (!thread_.joinable()) thread_ = std::thread([this] { Run(); });
   changed_.notify_one();
 }
 

@@ -67,8 +67,10 @@ void Work() {
 }  // namespace
 
 int main(int argc, char** argv) {
-  const std::map<std::string, void (*)()> tasks = {
-      {"multiply", Multiply}, {"train", Train}, {"work", Work}};
+  const std::map<std::string, void (*)()> tasks = {{"multiply", Multiply},
+                                                   {"train", Train},
+                                                   {"work", Work},
+                                                   {"outgrow", [] { NDArray::Zeros({1 << 28}); }}};
   try {
     tasks.at(argc > 1 ? argv[1] : "")();
     return 0;

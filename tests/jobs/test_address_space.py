@@ -95,3 +95,7 @@ def test_matrix_products_work_or_name_the_limit(build_dir: Path, mebibytes: int)
 def test_a_local_store_makes_do_with_fewer_threads(build_dir: Path, mebibytes: int) -> None:
     result = run_alone(build_dir, mebibytes, "train")
     assert result.returncode == 0, result.stderr
+
+
+def test_an_array_that_does_not_fit_names_the_limit(build_dir: Path) -> None:
+    assert re.search(f"out of memory .*{naming(300)}", run_alone(build_dir, 300, "outgrow").stderr)

@@ -25,6 +25,12 @@ std::vector<int> RanksOf(const StepCounts::Calls& calls) {
   return ranks;
 }
 
+std::uint64_t MostSteps(const StepCounts::Calls& calls) {
+  std::uint64_t most = 0;
+  for (const auto& [rank, call] : calls) most = std::max(most, call->steps());
+  return most;
+}
+
 Failure LoneCall(const StepCounts::Calls& calls, const std::string& name,
                  const std::vector<int>& others, const char* what_they_did) {
   return {absl::FailedPreconditionError(absl::StrFormat(
@@ -44,7 +50,10 @@ std::optional<Failure> StepCounts::Conclude(const proto::Meeting& last, const Ca
   meeting.set_last_call(last.last_call());
   if (last.result() == proto::Meeting::WORK) {
     // A load gives every worker the same count.
-    if (meeting.outcome().has_loaded()) Record({}, meeting);
+    if (meeting.outcome().has_loaded()) {
+      behind_.clear();
+      Record({}, meeting);
+    }
     return std::nullopt;
   }
   if (meeting.result() == proto::Meeting::CALLS_DIFFER) return std::nullopt;
@@ -62,6 +71,7 @@ std::optional<Failure> StepCounts::Conclude(const proto::Meeting& last, const Ca
     return LoneCall(calls, tag, ahead, "closed");
   meeting.mutable_closed_ahead()->Assign(ahead.begin(), ahead.end());
   meeting.set_last_call(joined ? "" : tag);
+  NoteWhoIsBehind(last, calls);
   Record(calls, meeting);
   return std::nullopt;
 }
@@ -108,7 +118,7 @@ std::optional<Failure> StepCounts::CheckPeriodicSave(const proto::Meeting& last,
 }
 
 std::optional<Failure> StepCounts::CheckNobodyTrainsOnAlone(const proto::Meeting& last) const {
-  const bool uneven = last.steps_size() > 1 || !last.closed_ahead().empty();
+  const bool uneven = last.steps_size() > 1 || !behind_.empty() || !last.closed_ahead().empty();
   const bool half_may_have_closed = 2 * (std::ssize(final_) + last.closed_ahead_size()) >=
                                     map_.workers_size() - last.absent_workers_size();
   if (!uneven || !half_may_have_closed || last.last_call().empty()) return std::nullopt;
@@ -117,6 +127,7 @@ std::optional<Failure> StepCounts::CheckNobodyTrainsOnAlone(const proto::Meeting
   std::vector<int> training;
   std::size_t staying = 0;
   std::uint64_t furthest = 0;
+  bool all_were_behind = true;
   for (int rank = 0; rank < map_.workers_size(); ++rank) {
     const bool closed = final_.contains(rank);
     if (closed ? absent.contains(rank) : !IsLive(map_.workers(rank))) continue;
@@ -127,31 +138,43 @@ std::optional<Failure> StepCounts::CheckNobodyTrainsOnAlone(const proto::Meeting
       continue;
     }
     ++staying;
+    all_were_behind &= behind_.contains(rank);
     furthest = std::max(furthest, StepsAt(last, rank));
     if (stepped) training.push_back(rank);
   }
-  std::erase_if(finished, [&](int rank) { return StepsAt(last, rank) <= furthest; });
+  std::erase_if(finished, [&](int rank) {
+    return StepsAt(last, rank) <= furthest && (!all_were_behind || behind_.contains(rank));
+  });
   finished.insert(finished.end(), last.closed_ahead().begin(), last.closed_ahead().end());
   // A few that close while most go on have only run out of data.
   if (training.empty() || finished.size() < staying) return std::nullopt;
   std::ranges::sort(finished);
   return Failure{
       absl::FailedPreconditionError(absl::StrFormat(
-          "%s called %s after %d steps, waited there while %s trained to the end and closed, and "
+          "%s called %s, waited there while %s trained to the end and closed, and "
           "then trained on alone. Make every collective call on every worker, and none under "
           "`if (rank == 0)`. To go on alone on purpose, call Join first.",
-          DescribeRanks(Role::kWorker, training), last.last_call(), StepsAt(last, training.front()),
+          DescribeRanks(Role::kWorker, training), last.last_call(),
           DescribeRanks(Role::kWorker, finished))),
       NodeId{Role::kWorker, training.front()}};
 }
 
+void StepCounts::NoteWhoIsBehind(const proto::Meeting& last, const Calls& calls) const {
+  const auto has_led_on = [&](const auto& each) {
+    return !behind_.contains(each.first) && StepsSince(last, each.first, each.second->steps()) > 0;
+  };
+  if (std::ranges::any_of(calls, has_led_on)) behind_.clear();
+  const std::uint64_t most = MostSteps(calls);
+  for (const auto& [rank, call] : calls) {
+    if (call->steps() < most) behind_.insert(rank);
+  }
+}
+
 void StepCounts::Record(const Calls& calls, proto::Meeting& meeting) const {
-  // A dead worker's replacement goes on from the others' step.
-  std::uint64_t most = 0;
-  for (const auto& [rank, call] : calls) most = std::max(most, call->steps());
   auto& recorded = *meeting.mutable_steps();
   recorded.Clear();
-  recorded.Resize(map_.workers_size(), most);
+  // A dead worker's replacement goes on from the others' step.
+  recorded.Resize(map_.workers_size(), MostSteps(calls));
   for (const auto& [rank, steps] : final_) recorded[rank] = steps;
   for (const auto& [rank, call] : calls) recorded[rank] = call->steps();
   while (recorded.size() > 1 && recorded[recorded.size() - 1] == recorded[recorded.size() - 2])

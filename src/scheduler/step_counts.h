@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "protocol/job_map.h"
@@ -35,12 +36,16 @@ class StepCounts {
  private:
   std::vector<int> ClosedAhead(const proto::Meeting& last, const Calls& calls) const;
   std::optional<Failure> CheckPeriodicSave(const proto::Meeting& last, const Calls& calls) const;
+  void NoteWhoIsBehind(const proto::Meeting& last, const Calls& calls) const;
   void Record(const Calls& calls, proto::Meeting& meeting) const;
 
   const proto::JobMap& map_;
   // By rank: the count that a worker last reported, and the one with which it closed.
   std::map<int, std::uint64_t> latest_;
   std::map<int, std::uint64_t> final_;
+  // Those who came to a meeting with fewer steps than others, which have taken none since. They may
+  // have drawn level by skipping, as the PyTorch wrapper does. A restarted scheduler starts anew.
+  mutable std::set<int> behind_;
 };
 
 }  // namespace kvstore

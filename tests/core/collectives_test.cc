@@ -176,13 +176,23 @@ TEST_F(LoneCall, PeriodicSaveFailsWhenTheOthersReachTheirLastCall) {
 TEST_F(LoneCall, ThatMeetsTheOthersLastCallFailsWhenItsCallerTrainsOn) {
   for (const char* type : {"dist_sync", "dist_async", "dist_ssp"}) {
     EXPECT_THAT(Verdict({.type = type}, 2, save_, save_),
-                HasSubstr("worker 2 called Save() after 3 steps, waited there while workers 0"));
+                HasSubstr("worker 2 called Save(), waited there while workers 0"));
     Cluster({.workers = 1}).Run([&](KVStore& kv) {
       kv.Load(path_);
       kv.Init("w", Make({1}, {0}));
       EXPECT_EQ(Pulled(kv, "w", {1}).Item(), 2 * kSteps + 3);
     });
   }
+}
+
+TEST_F(LoneCall, IsNotHiddenBySkipsThatLevelTheSteps) {
+  const Work level_and_save = [&](KVStore& kv) {
+    kv.Join();
+    for (auto step = kv.Resume({"w"}).steps; step < kSteps; ++step) kv.Skip("w");
+    kv.Join();
+    kv.Save(path_);
+  };
+  EXPECT_THAT(Verdict({}, 0, level_and_save, level_and_save), HasSubstr("then trained on alone"));
 }
 
 TEST_F(LoneCall, AsynchronousOneFailsOnlyIfItsCallerTrainsOn) {
@@ -213,6 +223,15 @@ TEST_F(LoneCall, WorksAfterTheLastStep) {
     });
     EXPECT_TRUE(std::filesystem::exists(path_));
   }
+}
+
+TEST_F(LoneCall, WorksAfterSkipsInPlaceOfTheLastSteps) {
+  Cluster().Run([&](KVStore& kv) {
+    Train(kv, kv.rank() == 0 ? 3 : kSteps);
+    if (kv.rank() != 0) return;
+    for (int step = 3; step < kSteps; ++step) kv.Skip("w");
+    kv.Save(path_);
+  });
 }
 
 TEST_F(LoneCall, WorksAfterALoadHasLevelledUnevenWorkers) {

@@ -55,6 +55,11 @@ SavedKey Summarize(const std::vector<Piece>& pieces) {
       if (array) key.stored_bytes += array->bytes;
     }
     if (!piece.partition) continue;
+    std::uint64_t& cost = key.partition_costs.emplace_back();
+    for (const Partition::Kind kind : Partition::kKinds) {
+      const std::size_t stride = piece.Stride(kind);
+      cost += piece.arrays[kind]->bytes / stride * (stride + RecordStore::kMostIndexBytesPerRecord);
+    }
     key.rows += piece.partition->live_rows;
     key.record_bytes = std::max(key.record_bytes, piece.Stride(Partition::kRows));
   }
@@ -235,6 +240,27 @@ absl::Status Checkpoint::StreamRows(const std::string& name, const RowSink& sink
           KV_RETURN_IF_ERROR(sink(reader.ids()[i], reader.record(i) + sizeof(RecordHead)));
         }
       }
+    }
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Checkpoint::VerifyBlock(const SavedKey& key, std::uint32_t block) const {
+  return state_->Reading([&]() -> absl::Status {
+    const Piece& piece = state_->contents.at(key.spec.name()).at(block);
+    if (piece.partition) {
+      for (const Partition::Kind kind : Partition::kKinds) {
+        for (checkpoint::RecordReader reader(piece, kind); reader.NextBatch();) {
+        }
+      }
+      return absl::OkStatus();
+    }
+    // State can be twice as wide as the value.
+    const Buffer scratch = AllocateBuffer(
+        std::min<std::size_t>(checkpoint::kChunkBytes, 2 * key.spec.ByteCount(block)));
+    for (std::size_t array = 0; array < piece.arrays.size(); ++array) {
+      KV_RETURN_IF_ERROR(checkpoint::StreamArray(
+          piece, array, scratch, [](std::span<const std::byte>) { return absl::OkStatus(); }));
     }
     return absl::OkStatus();
   });

@@ -30,6 +30,8 @@ struct SavedKey {
   // Of a table: the rows that have not expired, and the size of the largest row's record.
   std::uint64_t rows = 0;
   std::size_t record_bytes = 0;
+  // What Partition::Cost would give for each saved partition.
+  std::vector<std::uint64_t> partition_costs;
 
   // One of the `rules` that Trains, or "".
   std::string TrainedBy() const;
@@ -83,6 +85,9 @@ class Checkpoint {
   // Verifies what Open has not: every array, and every record of a table. If all is intact
   // but a trained key has NaN, fails with FailedPrecondition.
   absl::Status Verify() const;
+  // The same for one block as it was saved, in about 1 MiB of memory. It does not look for NaN or
+  // for a repeated id.
+  absl::Status VerifyBlock(const SavedKey& key, std::uint32_t block) const;
 
  private:
   struct State;

@@ -35,41 +35,51 @@ absl::Status CheckLoadable(const KeySpec& layout, const KeySpec& saved) {
                       layout.DescribeType(), saved.DescribeType(), remedy));
 }
 
-// Fills in the image or the partition.
-absl::Status ReadContents(const Checkpoint& checkpoint, SavedBlock& block) {
-  if (block.key->table()) {
-    absl::StatusOr<Partition> partition = checkpoint.ReadPartition(block.key, block.block);
-    KV_RETURN_IF_ERROR(partition.status());
-    block.partition = *std::move(partition);
-  } else {
-    absl::StatusOr<BlockImage> image = checkpoint.Read(*block.key, block.block);
-    KV_RETURN_IF_ERROR(image.status());
-    block.image = *std::move(image);
+}  // namespace
+
+absl::StatusOr<std::vector<RestoredKey>> PlanRestore(
+    const Checkpoint& checkpoint, std::span<const std::shared_ptr<const KeySpec>> existing,
+    int servers) {
+  absl::flat_hash_map<KeyId, std::shared_ptr<const KeySpec>> layouts;
+  layouts.reserve(std::max(existing.size(), checkpoint.keys().size()));
+  for (const auto& key : existing) layouts[key->id()] = key;
+  std::vector<RestoredKey> keys;
+  for (const SavedKey& saved : checkpoint.keys()) {
+    std::shared_ptr<const KeySpec>& layout = layouts[saved.spec.id()];
+    if (!layout) layout = std::make_shared<KeySpec>(NewLayout(saved, servers));
+    KV_RETURN_IF_ERROR(CheckLoadable(*layout, saved.spec));
+    keys.push_back({layout, &saved});
   }
-  return absl::OkStatus();
+  return keys;
 }
 
-}  // namespace
+absl::StatusOr<SavedBlock> ReadBlock(const Checkpoint& checkpoint, const RestoredKey& key,
+                                     std::uint32_t block) {
+  SavedBlock read = {.key = key.layout, .block = block, .rounds = key.saved->rounds};
+  if (key.layout->table()) {
+    absl::StatusOr<Partition> partition = checkpoint.ReadPartition(key.layout, block);
+    KV_RETURN_IF_ERROR(partition.status());
+    read.partition = *std::move(partition);
+  } else {
+    absl::StatusOr<BlockImage> image = checkpoint.Read(*key.layout, block);
+    KV_RETURN_IF_ERROR(image.status());
+    read.image = *std::move(image);
+  }
+  return read;
+}
 
 absl::Status ReadBlocks(const Checkpoint& checkpoint,
                         std::span<const std::shared_ptr<const KeySpec>> existing,
                         const std::function<bool(KeyId key, std::uint32_t block)>& wanted,
                         const std::function<bool(SavedBlock)>& take, int servers) {
-  absl::flat_hash_map<KeyId, std::shared_ptr<const KeySpec>> layouts;
-  layouts.reserve(std::max(existing.size(), checkpoint.keys().size()));
-  for (const auto& key : existing) layouts[key->id()] = key;
-  for (const SavedKey& saved : checkpoint.keys()) {
-    std::shared_ptr<const KeySpec>& layout = layouts[saved.spec.id()];
-    if (!layout) layout = std::make_shared<KeySpec>(NewLayout(saved, servers));
-    KV_RETURN_IF_ERROR(CheckLoadable(*layout, saved.spec));
-  }
-  for (const SavedKey& saved : checkpoint.keys()) {
-    const std::shared_ptr<const KeySpec>& layout = layouts[saved.spec.id()];
-    for (std::uint32_t block = 0; block < layout->num_blocks(); ++block) {
-      if (!wanted(layout->id(), block)) continue;
-      SavedBlock read = {.key = layout, .block = block, .rounds = saved.rounds};
-      KV_RETURN_IF_ERROR(ReadContents(checkpoint, read));
-      if (!take(std::move(read))) return absl::CancelledError("the load was cancelled.");
+  const absl::StatusOr<std::vector<RestoredKey>> keys = PlanRestore(checkpoint, existing, servers);
+  KV_RETURN_IF_ERROR(keys.status());
+  for (const RestoredKey& key : *keys) {
+    for (std::uint32_t block = 0; block < key.layout->num_blocks(); ++block) {
+      if (!wanted(key.layout->id(), block)) continue;
+      absl::StatusOr<SavedBlock> read = ReadBlock(checkpoint, key, block);
+      KV_RETURN_IF_ERROR(read.status());
+      if (!take(*std::move(read))) return absl::CancelledError("the load was cancelled.");
     }
   }
   return absl::OkStatus();

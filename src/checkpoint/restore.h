@@ -4,16 +4,30 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "checkpoint/reader.h"
 #include "checkpoint/writer.h"
 
 namespace kvstore {
 
-// Gives `take` the checkpoint's blocks that are `wanted`, each key's in order. A key that is among
-// the `existing` is split as that is, and must have its type and shape; a table also keeps its
-// options. Any other table has the saved options, and at least the default partitions for `servers`
-// if its max_bytes allows. If `take` returns false, the call is cancelled.
+// How a checkpoint's keys are to lie in a store. A key that is among the `existing` is split as
+// that is, and must have its type and shape; a table also keeps its options. Any other table has
+// the saved options, and at least the default partitions for `servers` if its max_bytes allows.
+struct RestoredKey {
+  std::shared_ptr<const KeySpec> layout;
+  // It lives as long as the checkpoint.
+  const SavedKey* saved;
+};
+absl::StatusOr<std::vector<RestoredKey>> PlanRestore(
+    const Checkpoint& checkpoint, std::span<const std::shared_ptr<const KeySpec>> existing,
+    int servers = 0);
+
+absl::StatusOr<SavedBlock> ReadBlock(const Checkpoint& checkpoint, const RestoredKey& key,
+                                     std::uint32_t block);
+
+// Gives `take` all the blocks of that plan that are `wanted`, each key's in order. If `take`
+// returns false, the call is cancelled.
 absl::Status ReadBlocks(const Checkpoint& checkpoint,
                         std::span<const std::shared_ptr<const KeySpec>> existing,
                         const std::function<bool(KeyId key, std::uint32_t block)>& wanted,

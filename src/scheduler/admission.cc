@@ -7,7 +7,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "base/memory_limits.h"
 #include "base/status.h"
+#include "protocol/memory_budget.h"
 
 namespace kvstore {
 namespace {
@@ -215,6 +217,25 @@ absl::StatusOr<std::optional<int>> FindRank(const proto::JobMap& map, const Rost
                                             const Roster::Entry& newcomer) {
   return newcomer.role() == Role::kServer ? FindServerRank(map, roster, newcomer)
                                           : FindWorkerRank(map, roster, newcomer);
+}
+
+absl::Status CheckLargeEnough(const proto::JobMap& map, const proto::Node& server, int rank,
+                              const Loads& loads) {
+  proto::JobMap trial = map;
+  proto::Seat& seat = *trial.add_servers();
+  *seat.mutable_node() = server;
+  seat.set_rank(rank);
+  const MemoryBudget budget = MemoryBudget::Of(trial, server);
+  const auto is_no_larger = [&](ServerId other) {
+    return MemoryBudget::Of(trial, trial.servers(other).node()).capacity <=
+           budget.capacity + budget.tolerance();
+  };
+  if (std::ranges::any_of(LiveServers(map), is_no_larger)) return absl::OkStatus();
+  const std::int64_t share = ShareOf(trial, map.servers_size(), loads);
+  if (share <= budget.capacity) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "it is too small: its share of the shards takes %s, but %s. Start it with more memory.",
+      FormatMebibytes(share), budget.Describe()));
 }
 
 void Seat(Roster::Entry& entry, int rank, proto::JobMap& map) {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "scheduler/layout.h"
 #include "scheduler/roster.h"
 
 // Who may have which seat. Each refusal is a message for the node.
@@ -28,6 +29,10 @@ void SeatFounders(const Config& config, Roster& roster, proto::JobMap& map);
 // may yet turn out to be dead.
 absl::StatusOr<std::optional<int>> FindRank(const proto::JobMap& map, const Roster& roster,
                                             const Roster::Entry& newcomer);
+// Refuses a new server that could not hold its share, unless it is as large as another: that one
+// would do no better, and part of a share is then all the help there is.
+absl::Status CheckLargeEnough(const proto::JobMap& map, const proto::Node& server, int rank,
+                              const Loads& loads);
 // For the next version of `map`.
 void Seat(Roster::Entry& entry, int rank, proto::JobMap& map);
 

@@ -295,7 +295,12 @@ void Coordinator::AdmitNewcomers(Instant now) {
   for (auto it = roster_.entries().begin(); it != roster_.entries().end();) {
     Entry& node = *it++;
     if (node.seat || node.returning || node.role() == Role::kReader) continue;
-    const absl::StatusOr<std::optional<int>> rank = FindRank(map_, roster_, node);
+    absl::StatusOr<std::optional<int>> rank = FindRank(map_, roster_, node);
+    if (rank.ok() && *rank && node.role() == Role::kServer) {
+      const absl::Status fits =
+          CheckLargeEnough(map_, node.hello.node(), **rank, WithReports(loads_at_loss_));
+      if (!fits.ok()) rank = fits;
+    }
     if (!rank.ok()) {
       Refuse(node, rank.status());
       roster_.Remove(node);
@@ -387,6 +392,7 @@ void Coordinator::OnTick(Instant now) {
   if (running()) {
     JudgeComplaints(now);
     Settle(/*changed=*/stale_, now);
+    RetryCrampedMove(now);
     CheckVacancies(now);
     if (auto stall = meetings_.CheckStalls(config_.timeout, now)) End(*std::move(stall), now);
   } else if (!recovery_) {

@@ -12,6 +12,7 @@
 #include "base/patience.h"
 #include "scheduler/complaints.h"
 #include "scheduler/effects.h"
+#include "scheduler/layout.h"
 #include "scheduler/meetings.h"
 #include "scheduler/recovery.h"
 #include "scheduler/repair_log.h"
@@ -47,6 +48,8 @@ class Coordinator {
   const proto::JobMap& map() const { return map_; }
   const Meetings& meetings() const { return meetings_; }
   bool running() const { return map_.has_version(); }
+  // The size of the copies that are missing for want of room.
+  std::int64_t unplaced_bytes() const { return last_move_.unplaced_bytes; }
   bool recovering() const { return recovery_.has_value(); }
 
   // Set once the job has ended; its status is OK if the workers left cleanly.
@@ -97,7 +100,11 @@ class Coordinator {
   void BuryServers(const std::vector<Death>& deaths, Instant now);
   void CheckVacancies(Instant now);
   std::set<ServerId> SettledServers() const;
+  // Adds the servers' latest reports.
+  Loads WithReports(Loads loads) const;
   void MoveOn(Instant now);
+  // Room can appear with no change of servers.
+  void RetryCrampedMove(Instant now);
   void OnDrain(Peer from, const proto::Control& request, Instant now);
   void AnswerDrains();
 
@@ -134,6 +141,10 @@ class Coordinator {
   bool may_be_closing_ = false;
   // The servers have changed since the shards last reached their places.
   bool moving_ = false;
+  Move last_move_;
+  Instant next_move_retry_;
+  // As they were when servers last died, since nobody reports their shards for a moment after.
+  Loads loads_at_loss_;
   std::vector<Drain> drains_;
   Straggler unsettled_server_;
   Straggler remaining_worker_;

@@ -12,6 +12,7 @@ namespace kvstore {
 namespace {
 
 constexpr std::size_t kMostShardsInALine = 8;
+constexpr Duration kBetweenMoveRetries = std::chrono::seconds(1);
 
 std::string DescribeShards(std::vector<int> shards, int total) {
   const std::size_t count = shards.size();
@@ -169,6 +170,7 @@ void Coordinator::BuryServers(const std::vector<Death>& deaths, Instant now) {
     stories.push_back(Describe(Role::kServer, map_.servers(death.seat)) + " " +
                       death.what_happened);
   }
+  loads_at_loss_ = WithReports(std::move(loads_at_loss_));
   const Promotion promotion = DropServers(map_, dead, SettledServers());
   if (!promotion.lost.empty()) {
     const bool single = map_.replicas() == 1 || map_.servers_size() == 1;
@@ -225,6 +227,13 @@ std::set<ServerId> Coordinator::SettledServers() const {
   return settled;
 }
 
+Loads Coordinator::WithReports(Loads loads) const {
+  for (const auto& [key, node] : roster_.Of(Role::kServer)) {
+    if (node->seat) loads.Add(map_, *node->seat, node->standing.vitals().memory());
+  }
+  return loads;
+}
+
 // Shards move only when every server has settled. So no server can miss that it was deposed and
 // promoted again, and nothing that it sent as the primary is still on its way by then.
 void Coordinator::MoveOn(Instant now) {
@@ -240,24 +249,35 @@ void Coordinator::MoveOn(Instant now) {
   };
   if (!moving_ || unsettled_server_.IsAmong(map_.servers(), unsettled)) return;
 
-  Loads loads;
-  for (const auto& [key, node] : roster_.Of(Role::kServer)) {
-    if (node->seat) loads.Add(map_, *node->seat, node->standing.vitals().memory());
-  }
-  moving_ = MoveShards(map_, loads).changed;
+  last_move_ = MoveShards(map_, WithReports({}));
+  moving_ = last_move_.changed;
+  next_move_retry_ = now + kBetweenMoveRetries;
+  if (moving_) repair_log_.NoteChange(now);
   std::vector<ServerId> drained;
   for (const ServerId server : LiveServers(map_)) {
     proto::Seat& seat = *map_.mutable_servers(server);
-    if (seat.state() != proto::Seat::DRAINING || HoldsShards(map_, server)) continue;
+    if (seat.state() != proto::Seat::DRAINING) continue;
+    if (HoldsShards(map_, server)) {
+      // The others have taken all that they can, and it gets that back.
+      if (!last_move_.changed) seat.set_state(proto::Seat::PRESENT);
+      moving_ = true;
+      continue;
+    }
     effects_.news.push_back(Describe(Role::kServer, seat) + " is drained, and leaves");
     Vacate(seat, proto::Seat::LEFT, map_.version().number());
     drained.push_back(server);
   }
-  repair_log_.NoteMove(/*at_goal=*/!moving_, now);
+  repair_log_.NoteMove(/*at_goal=*/!moving_, last_move_, now);
   if (moving_ || !drained.empty()) Publish(now);
   for (const ServerId server : drained)
     roster_.Remove(*roster_.Find(map_.servers(server).node().incarnation()));
   Settle(/*changed=*/false, now);
+}
+
+void Coordinator::RetryCrampedMove(Instant now) {
+  if (moving_ || !last_move_.cramped || now < next_move_retry_ || outcome_) return;
+  moving_ = true;
+  MoveOn(now);
 }
 
 void Coordinator::OnDrain(Peer from, const proto::Control& request, Instant now) {
@@ -292,7 +312,10 @@ void Coordinator::AnswerDrains() {
     const proto::Seat& seat = map_.servers(drain.server);
     if (seat.state() == proto::Seat::DRAINING) return false;
     const absl::Status last = absl::FailedPreconditionError(absl::StrFormat(
-        "no other server could take the shards of server %d. Start one first.", seat.rank()));
+        "%s the shards of server %d. Start one first.",
+        LiveServers(map_).size() > 1 && last_move_.cramped ? "the other servers have no room for"
+                                                           : "no other server could take",
+        seat.rank()));
     effects_.messages.push_back(
         {drain.peer, ReplyTo(drain.request, IsLive(seat) ? last : absl::OkStatus())});
     return true;

@@ -1,7 +1,7 @@
 #include "scheduler/repair_log.h"
 
 #include "absl/strings/str_format.h"
-#include "scheduler/layout.h"
+#include "base/memory_limits.h"
 
 namespace kvstore {
 
@@ -23,7 +23,7 @@ void RepairLog::NoteAdopted(MapVersion version, Instant now) {
   promoting_.reset();
 }
 
-void RepairLog::NoteMove(bool at_goal, Instant now) {
+void RepairLog::NoteMove(bool at_goal, const Move& move, Instant now) {
   const bool degraded = FewestCopies(map_) < map_.replicas();
   if (rebuilding_since_ && !degraded) {
     effects_.news.push_back("every shard has 2 copies again: rebuilt in " +
@@ -31,7 +31,12 @@ void RepairLog::NoteMove(bool at_goal, Instant now) {
   }
   if (!degraded || at_goal) rebuilding_since_.reset();
   if (!at_goal || !balancing_since_) return;
-  if (degraded) {
+  if (move.unplaced_bytes > 0) {
+    effects_.warnings.push_back(absl::StrFormat(
+        "%d shards keep one copy, since the servers have no room for %s more. Start another "
+        "server, or one more death could end the job.",
+        std::ranges::count(map_.backup(), kNoServer), FormatMebibytes(move.unplaced_bytes)));
+  } else if (degraded) {
     effects_.warnings.emplace_back(
         "one server is left, so each shard has one copy. Start another server, or its death will "
         "end the job.");

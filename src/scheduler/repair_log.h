@@ -5,6 +5,7 @@
 #include "base/time.h"
 #include "protocol/job_map.h"
 #include "scheduler/effects.h"
+#include "scheduler/layout.h"
 
 namespace kvstore {
 
@@ -21,7 +22,7 @@ class RepairLog {
   // Every server has this map or a newer one.
   void NoteAdopted(MapVersion version, Instant now);
   // The shards have taken a step, or have reached their places.
-  void NoteMove(bool at_goal, Instant now);
+  void NoteMove(bool at_goal, const Move& move, Instant now);
 
  private:
   struct Promoting {

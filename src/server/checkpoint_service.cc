@@ -5,7 +5,6 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "base/status.h"
-#include "checkpoint/key_match.h"
 #include "checkpoint/restore.h"
 
 namespace kvstore {
@@ -14,6 +13,10 @@ namespace {
 constexpr Duration kTimeToCancel = std::chrono::seconds(1);
 // How long a network file system may take to show what another server has made.
 constexpr Duration kTimeToAppear = std::chrono::seconds(5);
+
+bool ChangesBlocks(proto::CheckpointTask::Step step) {
+  return step == proto::CheckpointTask::UNLOAD || step == proto::CheckpointTask::LOAD;
+}
 
 void AddKey(KeyId key, const std::string& optimizer, proto::CheckpointResult& result) {
   const auto& known = result.optimizers();
@@ -72,8 +75,8 @@ void CheckpointService::Gather() {
     share.shards = store.LedShards();
     if (step == proto::CheckpointTask::WRITE) share.blocks = store.Snapshot();
     if (step == proto::CheckpointTask::LIST_OPTIMIZERS) share.trained = TrainedKeys(store);
-    if (step == proto::CheckpointTask::VERIFY || step == proto::CheckpointTask::LOAD)
-      share.keys = store.Keys();
+    if (step == proto::CheckpointTask::VERIFY || ChangesBlocks(step))
+      share.holdings = store.Holdings();
     done();
   };
   OnEveryLane(gather, &CheckpointService::StartWork);
@@ -129,60 +132,74 @@ absl::Status CheckpointService::Work(Task& task, ServerId self, const Checkpoint
       DiscardSave(order.path(), order.folder());
       return absl::OkStatus();
     default:
-      return Read(task, progress);
+      return Read(task, self, progress);
   }
 }
 
-absl::Status CheckpointService::Read(Task& task, const Progress& progress) {
+absl::Status CheckpointService::Read(Task& task, ServerId self, const Progress& progress) {
   const proto::CheckpointTask& order = task.request.checkpoint();
-  const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(order.path());
-  KV_RETURN_IF_ERROR(checkpoint.status());
-  task.result.set_folder(checkpoint->folder());
-  const bool keeps = order.step() == proto::CheckpointTask::LOAD;
-  if (keeps && checkpoint->folder() != order.folder()) return absl::OkStatus();
-  if (keeps) {
-    task.result.set_blob(checkpoint->blob());
-    for (const SavedKey& key : checkpoint->keys()) {
-      AddKey(key.spec.id(), key.TrainedBy(), task.result);
-      task.result.add_rounds(key.rounds);
-    }
+  const bool verifies = !ChangesBlocks(order.step());
+  if (!task.loader) {
+    std::vector<Holdings> lanes;
+    for (LaneShare& lane : task.lanes) lanes.push_back(std::move(lane.holdings));
+    auto loader = CheckpointLoader::Open(order.path(), self, std::move(lanes),
+                                         order.allow_unrelated() || !verifies);
+    KV_RETURN_IF_ERROR(loader.status());
+    task.result.set_folder(loader->checkpoint().folder());
+    // Another save has been published since the files were verified.
+    if (!verifies && loader->checkpoint().folder() != order.folder()) return absl::OkStatus();
+    task.loader = *std::move(loader);
   }
-  const JobMap& map = *task.map;
-  std::vector<std::shared_ptr<const KeySpec>> keys;
-  std::vector<bool> leads(map.num_shards());
-  for (const LaneShare& lane : task.lanes) {
-    keys.insert(keys.end(), lane.keys.begin(), lane.keys.end());
-    for (const int shard : lane.shards) leads[shard] = true;
+  CheckpointLoader& loader = *task.loader;
+  if (verifies) {
+    const absl::StatusOr<bool> tight = loader.CheckFits();
+    KV_RETURN_IF_ERROR(tight.status());
+    task.result.set_tight(*tight);
+    return loader.Verify(progress);
   }
-  if (!keeps && !order.allow_unrelated()) KV_RETURN_IF_ERROR(CheckRelated(*checkpoint, keys));
-  return ReadBlocks(
-      *checkpoint, keys,
-      [&](KeyId key, std::uint32_t block) { return leads[map.ShardOf(key, block)]; },
-      [&](SavedBlock saved) {
-        LaneShare& lane = task.lanes[map.LaneOf(saved.key->id(), saved.block)];
-        if (keeps) lane.blocks.push_back(std::move(saved));
-        return progress();
-      },
-      // Every server and every attempt must partition a new table alike.
-      map.proto().founding_servers());
+  if (order.step() == proto::CheckpointTask::UNLOAD) return absl::OkStatus();
+  const auto take = [&](SavedBlock saved) {
+    task.lanes[task.map->LaneOf(saved.key->id(), saved.block)].blocks.push_back(std::move(saved));
+  };
+  KV_RETURN_IF_ERROR(loader.ReadMore(take, progress));
+  if (!loader.done()) return absl::OkStatus();
+  task.result.set_blob(loader.checkpoint().blob());
+  for (const SavedKey& key : loader.checkpoint().keys()) {
+    AddKey(key.spec.id(), key.TrainedBy(), task.result);
+    task.result.add_rounds(key.rounds);
+  }
+  return absl::OkStatus();
 }
 
 void CheckpointService::OnWorked(ShardStore& lane_0) {
   std::exchange(thread_, nullptr)->Join();
   const Task& task = *tasks_.front();
+  const proto::CheckpointTask::Step step = task.request.checkpoint().step();
   // Once its asker has gone, training may be under way again, and a load would turn it back. Any
   // other end of the call passes through here first, and so follows the load in every lane.
-  if (task.request.checkpoint().step() != proto::CheckpointTask::LOAD || !task.status.ok() ||
+  if (!ChangesBlocks(step) || !task.loader || !task.status.ok() ||
       lane_0.sessions().Find(task.from) == nullptr) {
     return Answer(lane_0);
   }
-  const auto load = [](LaneShare& share, ShardStore& store, Instant now, const auto& done) {
-    store.Load(std::exchange(share.blocks, {}), now, [&share, done](bool confirmed) {
-      share.confirmed = confirmed;
+  const auto change = [step, checkpoint = task.loader->checkpoint()](
+                          LaneShare& share, ShardStore& store, Instant now, const auto& done) {
+    const auto confirm = [&share, done](bool confirmed) {
+      share.confirmed &= confirmed;
       done();
-    });
+    };
+    step == proto::CheckpointTask::LOAD ? store.Load(std::exchange(share.blocks, {}), now, confirm)
+                                        : store.Unload(checkpoint.keys(), confirm);
   };
-  OnEveryLane(load, &CheckpointService::Answer);
+  OnEveryLane(change, &CheckpointService::OnLoaded);
+}
+
+void CheckpointService::OnLoaded(ShardStore& lane_0) {
+  const Task& task = *tasks_.front();
+  const bool goes_on = task.request.checkpoint().step() == proto::CheckpointTask::LOAD &&
+                       !task.loader->done() &&
+                       std::ranges::all_of(task.lanes, &LaneShare::confirmed);
+  if (goes_on) return StartWork(lane_0);
+  Answer(lane_0);
 }
 
 void CheckpointService::Answer(ShardStore& lane_0) {

@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -41,7 +42,7 @@ class CheckpointService {
   // What one lane leads, by its own map.
   struct LaneShare {
     std::vector<int> shards;
-    std::vector<std::shared_ptr<const KeySpec>> keys;
+    Holdings holdings;
     std::vector<SavedBlock> blocks;
     // Each key with its optimizer.
     std::vector<std::pair<KeyId, std::string>> trained;
@@ -55,6 +56,7 @@ class CheckpointService {
     std::shared_ptr<const JobMap> map;
     std::vector<LaneShare> lanes;
     std::atomic<int> lanes_at_work = 0;
+    std::optional<CheckpointLoader> loader;
     proto::CheckpointResult result;
     absl::Status status;
     std::atomic<bool> progressed = false;
@@ -70,9 +72,10 @@ class CheckpointService {
   void Gather();
   void StartWork(ShardStore& lane_0);
   void OnWorked(ShardStore& lane_0);
+  void OnLoaded(ShardStore& lane_0);
   void Answer(ShardStore& lane_0);
   static absl::Status Work(Task& task, ServerId self, const CheckpointPlace& place);
-  static absl::Status Read(Task& task, const Progress& progress);
+  static absl::Status Read(Task& task, ServerId self, const Progress& progress);
 
   NodeContext& node_;
   const CheckpointPlace place_;

@@ -133,7 +133,7 @@ absl::Status Follower::ApplyState(Target target, const Batch& batch, std::size_t
   block.settings = *settings;
   block.clocks = Clocks(state.clocks());
 
-  block.peak_cost = BytesFromWire(state.charge());
+  block.peak_cost = BytesFromWire(state.peak_cost());
   if (state.empty()) {
     block.Clear();
     return absl::OkStatus();

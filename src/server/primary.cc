@@ -132,17 +132,30 @@ void Primary::Fill(Target target, const Request& request, Instant now) {
   OnChanged(target);
 }
 
+void Primary::Unload(Target target, std::function<void(bool)> done) {
+  target.block->Clear();
+  memory_.Recharge(target);
+  target.block->mark = ++last_mark_;
+  replicator_.Commit(target, {.op = Op::kState}, {}, std::move(done));
+}
+
 void Primary::Load(Target target, SavedBlock saved, std::function<void(bool)> done) {
   Block& block = *target.block;
-  if (block.filled()) ++block.version;
+  if (block.mark != 0) ++block.version;
+  // Workers compare it with what they last heard.
+  if (saved.partition) saved.partition->counters().refusals = block.Refusals();
+  block.Clear();
   if (saved.partition) {
-    // Workers compare it with what they last heard.
-    saved.partition->counters().refusals =
-        block.partition ? block.partition->counters().refusals : 0;
     block.partition = std::move(saved.partition);
-    block.undo.clear();
-    block.peak_cost = 0;
   } else {
+    // The pool has the buffers that the old contents have just freed, and peers can read it in
+    // place.
+    const auto pool = [&](Buffer& array) {
+      if (MayBeBorrowed(array.size)) array = context_.pool.CopyOf(array);
+    };
+    pool(saved.image.value);
+    pool(saved.image.master);
+    std::ranges::for_each(saved.image.state, pool);
     block.parameter.emplace(target.spec().dtype(), target.spec().ElementCount(block.index),
                             std::move(saved.image), context_.pool);
   }

@@ -31,6 +31,7 @@ class Primary {
   void Fill(Target target, const Request& request, Instant now);
   // A whole round in rank order, or one asynchronous push or skip.
   void Apply(Target target, std::span<const Contribution> round, Instant now);
+  void Unload(Target target, std::function<void(bool)> done);
   void Load(Target target, SavedBlock saved, std::function<void(bool)> done);
 
   // Answers the reads that need wait no longer, after a worker has sat out.

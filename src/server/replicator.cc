@@ -39,7 +39,7 @@ bool Replicator::HasFollowers(Target target) const {
 void Replicator::Commit(Target target, Entry entry, Answers answers,
                         std::function<void(bool)> done) {
   entry.after = target.block->mark;
-  if (target.block->lagging && target.block->partition) NoteForTableCopy(target, entry);
+  if (target.block->lagging && target.spec().table() != nullptr) NoteForTableCopy(target, entry);
   if (!HasFollowers(target)) {
     target.block->undo.clear();
     for (const Answer& answer : answers) context_.sessions.Send(answer);
@@ -180,7 +180,7 @@ void Replicator::WriteState(Link& link, const EntryRecord& record, const Block& 
   if (!block.filled()) {
     state.set_empty(true);
   } else if (block.partition) {
-    state.set_charge(block.peak_cost);
+    state.set_peak_cost(block.peak_cost);
     const bool copying = link.table_copy && link.table_copy->IsOf(record.key, record.block);
     if (!copying || !link.table_copy->done())
       SendPartition(*block.partition, record.block, context_.config.tuning.block_bytes, writer);
@@ -339,7 +339,7 @@ void Replicator::PlanCopies(const JobMap& earlier) {
       const Copies now = context_.map->CopiesOf(id, index);
       const Copies before = earlier.CopiesOf(id, index);
       const bool anew = now.primary != before.primary || now.joining != before.joining;
-      block.lagging = now.primary == context_.self && now.joining != kNoServer && block.filled() &&
+      block.lagging = now.primary == context_.self && now.joining != kNoServer && block.mark != 0 &&
                       (anew || block.lagging);
       if (!block.lagging) continue;
       Link& link = links_.at(now.joining);

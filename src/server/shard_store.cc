@@ -309,10 +309,20 @@ bool ShardStore::AllWorkersGone() const {
   return true;
 }
 
-std::vector<std::shared_ptr<const KeySpec>> ShardStore::Keys() const {
-  std::vector<std::shared_ptr<const KeySpec>> keys;
-  for (const auto& key : directory_.named()) keys.push_back(key->spec);
-  return keys;
+Holdings ShardStore::Holdings() const {
+  proto::MemoryUse use;
+  context_.charges.account().Report(use);
+  kvstore::Holdings holdings = {
+      .map = context_.map, .held = BytesFromWire(use.held()), .room = use.room()};
+  for (const auto& key : directory_.named()) {
+    Holdings::Key& held = holdings.keys.emplace_back(Holdings::Key{key->spec, key->planned_states});
+    for (const auto& [index, block] : key->blocks) {
+      held.charge += block.charge.held();
+      if (block.filled() && context_.Leads(key->spec->id(), index))
+        held.charge += WaitingCharge(*context_.map, *key->spec, index);
+    }
+  }
+  return holdings;
 }
 
 std::vector<int> ShardStore::LedShards() const {
@@ -337,20 +347,42 @@ std::vector<SavedBlock> ShardStore::Snapshot() const {
   return blocks;
 }
 
-void ShardStore::Load(std::vector<SavedBlock> blocks, Instant now, std::function<void(bool)> done) {
+std::function<void(bool)> ShardStore::Countdown(std::size_t count, std::function<void(bool)> done) {
   struct Count {
     std::function<void(bool)> done;
     std::size_t left;
     bool confirmed = true;
   };
   ++loads_;
-  const auto count = [this, tally = std::make_shared<Count>(
-                                Count{std::move(done), blocks.size() + 1})](bool confirmed) {
-    tally->confirmed &= confirmed;
-    if (--tally->left > 0) return;
-    --loads_;
-    tally->done(tally->confirmed);
-  };
+  return
+      [this, tally = std::make_shared<Count>(Count{std::move(done), count + 1})](bool confirmed) {
+        tally->confirmed &= confirmed;
+        if (--tally->left > 0) return;
+        --loads_;
+        tally->done(tally->confirmed);
+      };
+}
+
+void ShardStore::Unload(std::span<const SavedKey> keys, std::function<void(bool)> done) {
+  std::vector<Target> targets;
+  for (const SavedKey& saved : keys) {
+    StoredKey* key = directory_.Find(saved.spec.id());
+    if (key == nullptr) continue;
+    for (auto& [index, block] : key->blocks) {
+      if (block.mark != 0 && context_.Leads(saved.spec.id(), index))
+        targets.push_back({key, &block});
+    }
+  }
+  const auto count = Countdown(targets.size(), [this, done = std::move(done)](bool confirmed) {
+    memory_.GiveBackIdleBuffers();
+    done(confirmed);
+  });
+  for (const Target target : targets) primary_.Unload(target, count);
+  count(true);
+}
+
+void ShardStore::Load(std::vector<SavedBlock> blocks, Instant now, std::function<void(bool)> done) {
+  const auto count = Countdown(blocks.size(), std::move(done));
   for (SavedBlock& saved : blocks) {
     if (!context_.Leads(saved.key->id(), saved.block)) {
       count(false);

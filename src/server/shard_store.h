@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoint/writer.h"
+#include "server/checkpoint_loader.h"
 #include "server/follower.h"
 #include "server/rounds.h"
 
@@ -58,13 +59,15 @@ class ShardStore {
   proto::Vitals vitals() const;
   bool AllWorkersGone() const;
 
-  // For checkpoints: the named keys, and the shards that this lane leads and snapshots of their
-  // blocks.
-  std::vector<std::shared_ptr<const KeySpec>> Keys() const;
+  // For checkpoints: the named keys with their charges, and the shards that this lane leads and
+  // snapshots of their blocks.
+  kvstore::Holdings Holdings() const;
   std::vector<int> LedShards() const;
   std::vector<SavedBlock> Snapshot() const;
   // `done` is told whether every block was this server's to change, and has been confirmed.
   void Load(std::vector<SavedBlock> blocks, Instant now, std::function<void(bool)> done);
+  // Drops the contents of these keys' blocks, on every copy. Reads of them wait for the load.
+  void Unload(std::span<const SavedKey> keys, std::function<void(bool)> done);
   bool loading() const { return loads_ > 0; }
 
  private:
@@ -80,6 +83,8 @@ class ShardStore {
   absl::Status Reject(SessionId from, absl::Status why);
   // For when a worker need no longer be waited for.
   void ReviewWaits(StoredKey& key, Instant now);
+  // Returns a function to call `count` + 1 times, after which it calls `done`.
+  std::function<void(bool)> Countdown(std::size_t count, std::function<void(bool)> done);
   void OnCheckSettings(SessionId from, const proto::Control& request);
 
   ShardContext context_;

@@ -52,7 +52,11 @@ struct Undo {
 
 struct Block : Tally {
   bool filled() const { return parameter || partition; }
+  std::uint64_t Refusals() const {
+    return partition ? partition->counters().refusals : refusals_when_cleared;
+  }
   void Clear() {
+    refusals_when_cleared = Refusals();
     parameter.reset();
     partition.reset();
     undo.clear();
@@ -84,6 +88,7 @@ struct Block : Tally {
   int charged_states = -1;
   // The most that the partition has cost. It keeps that memory when rows expire or are evicted.
   std::int64_t peak_cost = 0;
+  std::uint64_t refusals_when_cleared = 0;
   BlockCharge charge;
   // A partition's unconfirmed rounds. A deposed primary keeps them: taking them back costs far less
   // than being sent the partition.

@@ -26,9 +26,11 @@ constexpr std::array<Metric, 3> kJobMetrics = {{
     {"server_deaths", "server_deaths_total", "Servers that the job has gone on without."},
 }};
 
-constexpr std::array<Metric, 14> kNodeMetrics = {{
+constexpr std::array<Metric, 16> kNodeMetrics = {{
     {"resident_bytes", "resident_bytes", "The process's resident memory, shared pages included."},
     {"memory_limit_bytes", "memory_limit_bytes", "The memory that a server may use."},
+    {"memory_held_bytes", "memory_held_bytes", "What a server's keys and tables are charged."},
+    {"memory_room_bytes", "memory_room_bytes", "How much more a server can hold."},
     {"sent_bytes", "sent_bytes_total", "Bytes sent to servers, workers and readers."},
     {"received_bytes", "received_bytes_total", "Bytes received from servers, workers and readers."},
     {"steps", "steps_total", "A worker's most pushes and skips of one key."},

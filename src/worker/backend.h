@@ -23,7 +23,6 @@ using KeySpecs = std::vector<std::shared_ptr<const KeySpec>>;
 struct NewKey {
   KeySpec spec;
   NDArray value;
-  RuleTraits optimizer;
 };
 
 struct KeyHistory {
@@ -55,6 +54,12 @@ class Backend {
 
   // Asks those who will run the optimizer whether they can.
   virtual absl::StatusOr<RuleTraits> CheckSettings(const proto::Settings& settings) = 0;
+  // Before the optimizer is set for keys that exist and would need more state. Refuses if there is
+  // no room for that, and otherwise keeps the room.
+  virtual absl::Status PlanState(const proto::Settings& /*settings*/,
+                                 const std::vector<KeyId>& /*keys*/) {
+    return absl::OkStatus();
+  }
   // The newest settings' stamp that this worker has heard of.
   virtual std::uint64_t newest_stamp() const = 0;
 

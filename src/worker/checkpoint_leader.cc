@@ -93,6 +93,15 @@ absl::StatusOr<std::optional<proto::CheckpointResult>> CheckpointLeader::TryLoad
   if (!std::ranges::all_of(verified->replies, read_same)) return std::nullopt;
 
   begun = true;
+  const auto is_tight = [](const proto::Control& reply) {
+    return reply.checkpoint_result().tight();
+  };
+  if (std::ranges::any_of(verified->replies, is_tight)) {
+    const auto dropped = Order(Task::UNLOAD, Whom::kAllServers, In(folder));
+    KV_RETURN_IF_ERROR(dropped.status());
+    if (!CoversEachShardOnce(*dropped) || !std::ranges::all_of(dropped->replies, read_same))
+      return std::nullopt;
+  }
   const auto loaded = Order(Task::LOAD, Whom::kAllServers, In(folder));
   KV_RETURN_IF_ERROR(loaded.status());
   if (!CoversEachShardOnce(*loaded) || !std::ranges::all_of(loaded->replies, read_same))

@@ -53,7 +53,6 @@ absl::StatusOr<proto::Meeting> Collectives::MeetUntilDone(const Call& call) {
     barrier.set_kind(call.kind);
     barrier.set_tag(call.tag);
     barrier.set_step(call.step);
-    barrier.set_scratch_bytes(call.scratch_bytes);
     absl::StatusOr<proto::Meeting> meeting = Meet(barrier);
     KV_RETURN_IF_ERROR(meeting.status());
     const proto::Meeting::Result result = meeting->result();

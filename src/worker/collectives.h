@@ -21,8 +21,6 @@ class Collectives {
     std::int64_t step = 0;
     // Runs before held transfers go on.
     std::function<void(const proto::Outcome&)> on_done;
-    // See proto::Barrier.
-    std::uint64_t scratch_bytes = 0;
   };
 
   // The references outlive this.

@@ -18,7 +18,7 @@
 #include "worker/collectives.h"
 #include "worker/list_keys.h"
 #include "worker/list_sum.h"
-#include "worker/server_memory.h"
+#include "worker/memory_guard.h"
 
 namespace kvstore {
 namespace {
@@ -47,6 +47,9 @@ class DistBackend final : public Backend {
   }
 
   absl::StatusOr<RuleTraits> CheckSettings(const proto::Settings& settings) override;
+  absl::Status PlanState(const proto::Settings& settings, const std::vector<KeyId>& keys) override {
+    return memory_->PlanState(settings, keys);
+  }
   absl::StatusOr<KeySpecs> Init(std::span<const NewKey> keys) override;
   absl::StatusOr<std::shared_ptr<Completion>> Start(std::span<Call> calls) override;
   absl::Status WaitAll() override { return engine().WaitAll(); }
@@ -92,15 +95,15 @@ class DistBackend final : public Backend {
   bool survives_workers() const { return first_map().on_worker_death() != WorkerPolicy::kFail; }
 
   // Adds them to `stored`, as the job has them.
-  absl::Status FindKeys(std::span<const NewKey> keys, KeySpecs& stored);
+  absl::Status FindKeys(std::span<const NewKey> keys, KeySpecs& stored, MemoryGuard::Init& memory);
   absl::Status Fill(std::span<const NewKey> keys,
                     std::span<const std::shared_ptr<const KeySpec>> stored);
   // Returns how many of this rank's pushes each call's key has taken.
   absl::StatusOr<std::vector<std::uint64_t>> RunAll(std::vector<Call> calls);
   absl::Status Make(const Collectives::Call& call);
   absl::Status Make(const Exchange& exchange, const NDArray& array);
-  absl::Status Run(const Exchange& exchange, const proto::Meeting& meeting, const NDArray& source,
-                   const NDArray& target);
+  absl::Status Run(const Exchange& exchange, const KeySpec& key, const proto::Meeting& meeting,
+                   const NDArray& source, const NDArray& target);
 
   Client client_;
   bool bounds_staleness_ = false;
@@ -111,7 +114,7 @@ class DistBackend final : public Backend {
   // Init, collective calls and Close take turns.
   std::mutex turn_;
   std::optional<Collectives> collectives_;
-  std::optional<ServerMemory> memory_;
+  std::optional<MemoryGuard> memory_;
   std::size_t num_keys_ = 0;
 };
 
@@ -120,7 +123,7 @@ absl::Status DistBackend::Connect(const Registry& registry, const std::string& t
   catching_up_ = restarted();
   bounds_staleness_ = first_map().bounds_staleness();
   collectives_.emplace(client_.member, engine(), client_.node->admission);
-  memory_.emplace(client_.node->admission.map, first_map().synchronous() ? num_workers() - 1 : 0);
+  memory_.emplace(client_.member, engine(), client_.node->admission.map);
   return absl::OkStatus();
 }
 
@@ -153,22 +156,14 @@ absl::StatusOr<RuleTraits> DistBackend::CheckSettings(const proto::Settings& set
 absl::StatusOr<KeySpecs> DistBackend::Init(std::span<const NewKey> keys) {
   const Turn turn = TakeTurn();
   KV_RETURN_IF_ERROR(CheckKeyCount(num_keys_ + keys.size(), client_.config.tuning));
-  ServerMemory memory = *memory_;
-  for (const NewKey& key : keys) {
-    absl::StatusOr<ServerMemory::Needs> needs = memory.With(key.spec, key.optimizer);
-    // A restarted worker may find fewer servers than the keys were made for.
-    if (!restarted()) KV_RETURN_IF_ERROR(needs.status());
-    if (needs.ok()) memory.Accept(*std::move(needs));
-  }
+  // A restarted worker may find fewer servers than the keys were made for.
+  absl::StatusOr<MemoryGuard::Init> memory = memory_->BeginInit(keys, /*check=*/!restarted());
+  KV_RETURN_IF_ERROR(memory.status());
   // All are found before any is made, so that a refusal leaves nothing behind.
   KeySpecs stored;
   for (std::size_t first = 0; first < keys.size(); first += kKeysInAMessage)
-    KV_RETURN_IF_ERROR(FindKeys(SomeFrom(keys, first), stored));
-  if (rank() == 0 && memory_->CheckSurvivesADeath().ok()) {
-    const absl::Status survives = memory.CheckSurvivesADeath();
-    LOG_IF(WARNING, !survives.ok()) << survives.message();
-  }
-  memory_ = std::move(memory);
+    KV_RETURN_IF_ERROR(FindKeys(SomeFrom(keys, first), stored, *memory));
+  memory_->Accept(*std::move(memory), /*warn=*/rank() == 0);
   num_keys_ += keys.size();
   for (std::size_t first = 0; first < keys.size(); first += kKeysInAMessage)
     KV_RETURN_IF_ERROR(Fill(SomeFrom(keys, first), std::span(stored).subspan(first)));
@@ -205,7 +200,8 @@ absl::StatusOr<std::vector<std::uint64_t>> DistBackend::RunAll(std::vector<Call>
   return taken;
 }
 
-absl::Status DistBackend::FindKeys(std::span<const NewKey> keys, KeySpecs& stored) {
+absl::Status DistBackend::FindKeys(std::span<const NewKey> keys, KeySpecs& stored,
+                                   MemoryGuard::Init& memory) {
   std::vector<Engine::Question> questions;
   for (const NewKey& key : keys) {
     const int lane = first_map().LaneOf(key.spec.id(), 0);
@@ -224,6 +220,7 @@ absl::Status DistBackend::FindKeys(std::span<const NewKey> keys, KeySpecs& store
       for (const proto::Key& key : reply.keys().keys()) known.emplace(KeyIdOf(key.name()), &key);
     }
   }
+  const ServerMemory::Rooms rooms = memory.new_keys.RoomsIn(answers->front().replies);
   for (const NewKey& key : keys) {
     const auto entry = known.find(key.spec.id());
     if (entry == known.end() && rank() != 0) {
@@ -237,7 +234,11 @@ absl::Status DistBackend::FindKeys(std::span<const NewKey> keys, KeySpecs& store
         entry != known.end() ? KeySpec::FromProto(*entry->second) : key.spec;
     KV_RETURN_IF_ERROR(found.status());
     KV_RETURN_IF_ERROR(found->CheckSameKey(key.spec));
-    stored.push_back(std::make_shared<const KeySpec>(*std::move(found)));
+    stored.push_back(
+        std::make_shared<const KeySpec>(found->WithPlannedStates(key.spec.planned_states())));
+    if (entry != known.end()) continue;
+    memory.new_keys.Add(key.spec);
+    KV_RETURN_IF_ERROR(memory.new_keys.CheckRoom(key.spec.Label(), rooms));
   }
   return absl::OkStatus();
 }
@@ -281,35 +282,45 @@ absl::Status DistBackend::Allreduce(const NDArray& array, ReduceOp op) {
 
 absl::Status DistBackend::Make(const Exchange& exchange, const NDArray& array) {
   const Turn turn = TakeTurn();
+  const absl::StatusOr<KeySpec> key =
+      KeySpec::For(exchange.tag, array, /*unsplit=*/false, block_bytes());
+  KV_RETURN_IF_ERROR(key.status());
+  if (absl::Status fits = memory_->CheckScratch(*key, collectives_->epoch()); !fits.ok()) {
+    // With a tag of its own, the call fails on every worker, also on one that has found room.
+    KV_RETURN_IF_ERROR(
+        collectives_
+            ->Make({proto::Barrier::WHOLE, exchange.tag + ", for which the servers have no room"})
+            .status());
+    return fits;
+  }
   if (!survives_workers()) {
     const absl::StatusOr<proto::Meeting> meeting =
         collectives_->Make({proto::Barrier::WHOLE, exchange.tag});
     KV_RETURN_IF_ERROR(meeting.status());
-    return Run(exchange, *meeting, array, array);
+    return Run(exchange, *key, *meeting, array, array);
   }
   // If a worker dies in the round, some blocks lack it. So the array stays as it is until all have
   // met again.
   const NDArray result =
       NDArray::Empty(Pulls(exchange.op) ? array.shape() : Shape{0}, array.dtype());
   const auto work = [&](const proto::Meeting& opening, proto::Outcome&) {
-    return Run(exchange, opening, array, result);
+    return Run(exchange, *key, opening, array, result);
   };
   KV_RETURN_IF_ERROR(collectives_->Make({proto::Barrier::OPEN, exchange.tag, work}).status());
   if (Pulls(exchange.op)) NDArray(array).CopyFrom(result);
   return absl::OkStatus();
 }
 
-absl::Status DistBackend::Run(const Exchange& exchange, const proto::Meeting& meeting,
-                              const NDArray& source, const NDArray& target) {
+absl::Status DistBackend::Run(const Exchange& exchange, const KeySpec& key,
+                              const proto::Meeting& meeting, const NDArray& source,
+                              const NDArray& target) {
   if (exchange.root && std::ranges::count(meeting.absent_workers(), *exchange.root) > 0) {
     return absl::FailedPreconditionError(
         absl::StrFormat("%s: worker %d has closed or died. Choose a root that is still in the job.",
                         exchange.tag, *exchange.root));
   }
-  const absl::StatusOr<KeySpec> key =
-      KeySpec::For(exchange.tag, source, /*unsplit=*/false, block_bytes());
-  KV_RETURN_IF_ERROR(key.status());
-  Call call{.key = std::make_shared<KeySpec>(key->AsScratch(meeting)), .op = exchange.op};
+  Call call{.key = std::make_shared<KeySpec>(key.AsScratch(meeting)), .op = exchange.op};
+  memory_->NoteScratch(call.key);
   if (Pushes(call.op)) {
     call.sources = One(source);
     call.settings = std::make_shared<Note>(Note{ToProto(exchange.rule, {}).SerializeAsString()});

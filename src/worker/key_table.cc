@@ -121,6 +121,12 @@ absl::Status CheckTakes(const KeySpec& key, Codec codec) {
   return absl::OkStatus();
 }
 
+int CountStates(const Optimizer* optimizer, const KeySpec& key) {
+  if (optimizer == nullptr) return 0;
+  const bool has_master = ComputeDType(key.dtype()) != key.dtype() && optimizer->name != "assign";
+  return optimizer->traits.num_states + (has_master ? 1 : 0);
+}
+
 }  // namespace
 
 KeyTable::KeyTable(bool has_rounds) {
@@ -132,6 +138,30 @@ KeyTable::KeyTable(bool has_rounds) {
 RuleTraits KeyTable::TraitsFor(const std::string& key) const {
   const std::shared_ptr<const Optimizer>& optimizer = optimizers_.For(key);
   return optimizer ? optimizer->traits : RuleTraits{};
+}
+
+KeySpec KeyTable::WithPlannedStates(const KeySpec& key) const {
+  return key.WithPlannedStates(CountStates(optimizers_.For(key.name()).get(), key));
+}
+
+std::vector<KeyId> KeyTable::KeysThatGrowUnder(const std::optional<std::string>& key,
+                                               const Optimizer& next) const {
+  std::vector<KeyId> growing;
+  const auto consider = [&](const KeySpec& spec) {
+    const Optimizer* present = optimizers_.For(spec.name()).get();
+    // Another optimizer rewrites a table's rows, even if it needs no more.
+    if (CountStates(&next, spec) > CountStates(present, spec) ||
+        (spec.table() != nullptr && (present == nullptr || present->name != next.name))) {
+      growing.push_back(spec.id());
+    }
+  };
+  if (!key) {
+    for (const Entry& entry : entries_)
+      if (!optimizers_.HasOwn(entry.spec->name())) consider(*entry.spec);
+  } else if (const std::shared_ptr<const KeySpec> known = Find(*key)) {
+    consider(*known);
+  }
+  return growing;
 }
 
 std::shared_ptr<const KeySpec> KeyTable::Find(const std::string& key) const {

@@ -28,6 +28,13 @@ class KeyTable {
   // Of the optimizer that a push of `key` would use.
   RuleTraits TraitsFor(const std::string& key) const;
 
+  // The key, with the arrays of state that this optimizer will give it.
+  KeySpec WithPlannedStates(const KeySpec& key) const;
+  // Those of this worker's keys whose state could grow if the optimizer were set for `key`, or
+  // without one for the store.
+  std::vector<KeyId> KeysThatGrowUnder(const std::optional<std::string>& key,
+                                       const Optimizer& next) const;
+
   // Null if this worker has not initialised it.
   std::shared_ptr<const KeySpec> Find(const std::string& key) const;
   void Add(const std::shared_ptr<const KeySpec>& key);

@@ -107,7 +107,12 @@ class KVStore::Impl {
                                   settings.ByteSizeLong(), kMaxSettingsBytes));
     }
     const RuleTraits traits = ValueOrThrow(OpenToBlock().CheckSettings(settings));
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
+    const std::vector<KeyId> growing =
+        keys_.KeysThatGrowUnder(key, Optimizer(name, options, traits, 0));
+    lock.unlock();
+    if (!growing.empty()) ThrowIfError(backend_->PlanState(settings, growing));
+    lock.lock();
     keys_.optimizers().Set(key, name, options, traits, backend_->newest_stamp());
   }
 
@@ -139,7 +144,7 @@ class KVStore::Impl {
       const bool unsplit = options.unsplit || traits.whole_tensor;
       all.push_back(
           {ValueOrThrow(KeySpec::For(keys[i].name(), values[i], unsplit, backend.block_bytes())),
-           values[i], traits});
+           values[i]});
       CheckCanMake(all.back().spec);
     }
     Make(all, options);
@@ -147,9 +152,7 @@ class KVStore::Impl {
 
   void InitTable(const Key& key, const TableOptions& options) {
     const NewKey table = {
-        ValueOrThrow(KeySpec::ForTable(key.name(), options, OpenToBlock().num_servers())),
-        {},
-        TraitsFor(key)};
+        ValueOrThrow(KeySpec::ForTable(key.name(), options, OpenToBlock().num_servers())), {}};
     CheckCanMake(table.spec);
     Make(One(table), {});
   }
@@ -295,6 +298,7 @@ class KVStore::Impl {
     std::ranges::copy_if(keys, std::back_inserter(unknown), [&](const NewKey& key) {
       return !keys_.Find(key.spec.name()) && seen.insert(key.spec.name()).second;
     });
+    for (NewKey& key : unknown) key.spec = keys_.WithPlannedStates(key.spec);
     // A restarted worker has missed the job's Load, and with it the keys' optimizers.
     const bool must_ask = backend_->restarted() && !knows_trained_ &&
                           std::ranges::any_of(unknown, [&](const NewKey& key) {

@@ -29,6 +29,7 @@ class OptimizerTable {
  public:
   // Null if none has been set.
   const std::shared_ptr<const Optimizer>& For(const std::string& key) const;
+  bool HasOwn(const std::string& key) const { return by_key_.contains(key); }
 
   // Without a key, these are for the whole store.
   void Set(const std::optional<std::string>& key, const std::string& name, const Options& options,

@@ -13,14 +13,13 @@ namespace {
 
 constexpr const char* kRemedy = "Add servers, or give them more memory.";
 
-MemoryBudget BudgetOf(const JobMap& map, ServerId server) {
-  return MemoryBudget::Of(map.proto(), map.server(server).node());
-}
-
 }  // namespace
 
 ServerMemory::ServerMemory(std::shared_ptr<const JobMap> map)
-    : map_(std::move(map)), by_server_(map_->proto().servers_size()) {}
+    : map_(std::move(map)), by_server_(map_->proto().servers_size()) {
+  for (const ServerId server : LiveServers(map_->proto()))
+    budgets_.emplace(server, MemoryBudget::Of(map_->proto(), map_->server(server).node()));
+}
 
 void ServerMemory::Add(const KeySpec& key) {
   working_ = std::max(working_, WorkingCharge(key));
@@ -40,8 +39,7 @@ void ServerMemory::Add(const KeySpec& key) {
 }
 
 absl::Status ServerMemory::CheckCapacity(const std::string& what) const {
-  for (const ServerId server : LiveServers(map_->proto())) {
-    const MemoryBudget budget = BudgetOf(*map_, server);
+  for (const auto& [server, budget] : budgets_) {
     if (NeedOf(server) <= budget.capacity) continue;
     return absl::ResourceExhaustedError(absl::StrFormat(
         "%s does not fit: with it, %s could need %s for values, optimizer state, backups and "
@@ -52,26 +50,25 @@ absl::Status ServerMemory::CheckCapacity(const std::string& what) const {
   return absl::OkStatus();
 }
 
-absl::Status ServerMemory::CheckRoom(const std::string& what,
-                                     std::span<const proto::Control> replies,
-                                     const ServerMemory* freed) const {
-  struct Answer {
-    std::int64_t room = -kNoMemoryLimit;
-    std::int64_t needed = 0;
-  };
-  std::map<ServerId, Answer> answers;
+ServerMemory::Rooms ServerMemory::RoomsIn(std::span<const proto::Control> replies) const {
+  Rooms answers;
   for (const proto::Control& reply : replies) {
     const ServerId server = reply.room().server();
-    if (!reply.has_room() || server < 0 || !map_->Serves(server)) continue;
+    if (!reply.has_room() || !budgets_.contains(server)) continue;
     // A lane that answers later may count what another worker has reserved for the same purpose.
     answers[server].room =
         std::max(answers[server].room, std::min(reply.room().room(), kNoMemoryLimit));
     answers[server].needed += BytesFromWire(reply.room().needed());
   }
-  for (const auto& [server, answer] : answers) {
+  return answers;
+}
+
+absl::Status ServerMemory::CheckRoom(const std::string& what, const Rooms& rooms,
+                                     const ServerMemory* freed) const {
+  for (const auto& [server, answer] : rooms) {
     const std::int64_t needed =
         answer.needed + NeedOf(server) - (freed != nullptr ? freed->NeedOf(server) : 0);
-    const MemoryBudget budget = BudgetOf(*map_, server);
+    const MemoryBudget& budget = budgets_.at(server);
     if (needed <= std::max<std::int64_t>(answer.room + budget.tolerance(), 0)) continue;
     return absl::ResourceExhaustedError(absl::StrFormat(
         "%s does not fit: %s would need %s more and has room for %s, since %s. %s", what,
@@ -82,13 +79,11 @@ absl::Status ServerMemory::CheckRoom(const std::string& what,
 }
 
 absl::Status ServerMemory::CheckSurvivesADeath() const {
-  const std::vector<ServerId> servers = LiveServers(map_->proto());
-  const std::int64_t survivors = std::ssize(servers) - 1;
+  const std::int64_t survivors = std::ssize(budgets_) - 1;
   if (survivors == 0 || map_->proto().replicas() == 1) return absl::OkStatus();
   const std::int64_t share =
       (std::min<std::int64_t>(survivors, 2) * one_copy_ + waiting_) / survivors + working_;
-  for (const ServerId server : servers) {
-    const MemoryBudget budget = BudgetOf(*map_, server);
+  for (const auto& [server, budget] : budgets_) {
     if (share <= budget.capacity) continue;
     return absl::ResourceExhaustedError(absl::StrFormat(
         "the keys fit, but leave no room for a rebuild: after another server's death, %s could "

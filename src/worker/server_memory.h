@@ -1,12 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "protocol/job_map.h"
+#include "protocol/memory_budget.h"
 
 namespace kvstore {
 
@@ -21,9 +22,16 @@ class ServerMemory {
 
   // Whether the keys fit servers that hold nothing else. Every worker comes to the same answer.
   absl::Status CheckCapacity(const std::string& what) const;
-  // Whether they fit beside what the servers hold by their `replies`, once `freed` has gone. Adds
-  // what the replies say is needed.
-  absl::Status CheckRoom(const std::string& what, std::span<const proto::Control> replies,
+  // What the servers have said of their room in `replies`, by server.
+  struct Room {
+    std::int64_t room = -kNoMemoryLimit;
+    // For the request that they have answered.
+    std::int64_t needed = 0;
+  };
+  using Rooms = std::map<ServerId, Room>;
+  Rooms RoomsIn(std::span<const proto::Control> replies) const;
+  // Whether the keys fit beside what the servers hold, once `freed` has gone.
+  absl::Status CheckRoom(const std::string& what, const Rooms& rooms,
                          const ServerMemory* freed = nullptr) const;
   // Whether the others have room for a dead server's shards, if those spread evenly.
   absl::Status CheckSurvivesADeath() const;
@@ -32,6 +40,8 @@ class ServerMemory {
   std::int64_t NeedOf(ServerId server) const { return by_server_[server] + working_; }
 
   std::shared_ptr<const JobMap> map_;
+  // By id, and only for the live.
+  std::map<ServerId, MemoryBudget> budgets_;
   std::vector<std::int64_t> by_server_;
   std::int64_t working_ = 0;
   // Over all servers.

@@ -234,42 +234,5 @@ TEST(Init, KeyThatRankZeroNeverMakesIsAnErrorAndNoHang) {
   });
 }
 
-TEST(Init, RefusesAKeyThatCouldOutgrowAServer) {
-  Cluster({.workers = 3, .servers = 1, .variables = {{"KVSTORE_SERVER_MEMORY", "5M"}}})
-      .Run([](KVStore& kv) {
-        // Each key needs 1 MiB for its value and 2 for waiting pushes.
-        const NDArray value = NDArray::Zeros({1 << 18});
-        kv.Init("a", value);
-        EXPECT_ERROR(kv.Init("b", value), kResourceExhausted, "could need 6.0 MiB");
-        kv.Init("b", value.Slice(0, 1000));
-      });
-}
-
-// The log of a job whose two workers make `keys` keys of 4 MiB, on servers of 20 MiB.
-std::string LogOfInit(int servers, int replicas, int keys) {
-  testing::internal::CaptureStderr();
-  Cluster({.servers = servers,
-           .variables = {{"KVSTORE_SERVER_MEMORY", "20M"}, {"KVSTORE_REPLICAS", replicas}}})
-      .Run([&](KVStore& kv) {
-        for (int key = 0; key < keys; ++key) kv.Init(key, NDArray::Zeros({1 << 20}));
-        kv.Init("small", NDArray::Zeros({1}));
-      });
-  return testing::internal::GetCapturedStderr();
-}
-
-TEST(Init, WarnsOnceIfTheOthersCouldNotTakeADeadServersShards) {
-  constexpr const char* kWarning = "no room for a failover";
-  const auto warns = testing::HasSubstr(kWarning);
-  // Two copies and a waiting push of 16 MiB, on two survivors.
-  const std::string log = LogOfInit(/*servers=*/3, /*replicas=*/2, /*keys=*/4);
-  EXPECT_THAT(log, testing::AllOf(warns, testing::HasSubstr("need 24.0 MiB, and has 20.0 MiB")));
-  EXPECT_EQ(log.find(kWarning), log.rfind(kWarning));
-  EXPECT_THAT(LogOfInit(3, 2, 3), Not(warns));
-  // A last survivor keeps one copy.
-  EXPECT_THAT(LogOfInit(2, 2, 2), Not(warns));
-  EXPECT_THAT(LogOfInit(2, 2, 3), warns);
-  EXPECT_THAT(LogOfInit(2, 1, 3), Not(warns));
-}
-
 }  // namespace
 }  // namespace kvstore

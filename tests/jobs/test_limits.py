@@ -12,6 +12,8 @@ pytestmark = pytest.mark.long
 )
 def test_tensor_over_4_gib(job, scenario, shm, replicas):
     job.variables |= {"DMLC_NUM_WORKER": 1, "KVSTORE_SHM": shm, "KVSTORE_REPLICAS": replicas}
+    # Servers that share a machine could not promise this much.
+    job.variables["KVSTORE_SERVER_MEMORY"] = "16G"
     job.start_the_rest(scenario)
     job.assert_succeeds(seconds=600)
 

@@ -119,7 +119,9 @@ def test_a_full_table_refuses_ids_and_loses_none(filling, tmp_path, shm):
     rows = job.do("rows")
     assert int(rows.split()[0]) > 350_000
     assert "is nearly out of memory" in job.nodes["server 0"].log
-    assert nodes_of(job.await_finding("nearly out of memory"))["server 0"]["memory_room_bytes"] < 2**25
+    assert (
+        nodes_of(job.await_finding("nearly out of memory"))["server 0"]["memory_room_bytes"] < 2**25
+    )
 
     # What is small still finds room, as a front end's own state must before a save.
     job.do("small_table", "allreduce 1", f"save {tmp_path}")
@@ -175,13 +177,33 @@ def test_what_was_saved_loads_over_the_keys_that_fill_the_servers(filling, tmp_p
     job.end(limit=250)
 
 
+def test_every_worker_is_refused_a_key_that_could_outgrow_a_server(filling):
+    job = filling(limit=100, workers=3, servers=1)
+    # Each key needs twice its size more, for waiting pushes.
+    assert re.search(r"could need [67]\d\.\d MiB.* limit of 100\.0 MiB", job.refusal_of("init 40"))
+    job.do("init 16", "step", "check")
+    job.end()
+
+
+@pytest.mark.parametrize(
+    ("servers", "replicas", "warnings"), [(3, 2, 1), (2, 2, 0), (3, 1, 0), (4, 2, 0)]
+)
+def test_init_warns_once_if_survivors_could_not_rebuild(filling, servers, replicas, warnings):
+    job = filling(limit=100, servers=servers, KVSTORE_REPLICAS=replicas)
+    job.do(f"init {48 if servers == 2 else 72}", "init 4")
+    assert job.workers[0].log.count("no room for a rebuild") == warnings
+    job.end()
+
+
 def test_a_drain_is_refused_if_the_others_lack_room(filling):
     job = filling(limit=150, servers=3)
     job.do("init 140")
     result = job.kvctl("drain", job.job_file, "2")
     assert result.returncode == 1
     assert "have no room" in result.stderr
-    assert job.await_status(lambda s: nodes_of(s)["server 2"]["health"] == "ok")["fewest_copies"] == 2
+    assert (
+        job.await_status(lambda s: nodes_of(s)["server 2"]["health"] == "ok")["fewest_copies"] == 2
+    )
     job.do("step", "check")
     job.end(limit=150)
 

@@ -21,6 +21,8 @@ void Faults::Start() {
                             &Faults::CrashHost, &Faults::Join, &Faults::Drain}) {
     if (dice_.OneIn(one_in)) menu_.insert(menu_.end(), dice_.Between(1, 3), fault);
   }
+  if (plan_.Has(Step::kSave) || plan_.Has(Step::kPeriodicSave))
+    menu_.insert(menu_.end(), menu_.size() / 2 + 1, &Faults::BreakStorage);
   if (plan_.hazards == Plan::kToCopies) {
     menu_.insert(menu_.end(), menu_.size() / 3 + 1, &Faults::Join);
     menu_.insert(menu_.end(), menu_.size() / 3 + 1, &Faults::Drain);
@@ -48,6 +50,8 @@ void Faults::Arm() {
 
 void Faults::Strike() {
   if (left_ == 0 || launcher_.workers_are_done() || !world_.violation().empty()) return;
+  // An Init can rightly be refused once a server has gone.
+  if (plan_.tight && model_.set_up != model_.all_ranks()) return Arm();
   // Most such jobs would never start, and so test little.
   if (!observer_.map() && !dice_.OneIn(8)) return Arm();
   if (!launcher_.Alive().empty() && (this->*dice_.Pick(menu_))()) --left_;
@@ -210,6 +214,18 @@ bool Faults::Drain() {
   const proto::JobMap& map = *observer_.map();
   world_.Count("fault: drain");
   launcher_.Drain(map.servers(dice_.Pick(LiveServers(map))).rank());
+  return true;
+}
+
+bool Faults::BreakStorage() {
+  const std::vector<Process*> servers = launcher_.Alive(Role::kServer);
+  // A load that has begun cannot be taken back, and Resume counts a failed call like any other.
+  if (servers.empty() || plan_.mortal_workers || (plan_.survivable && plan_.Has(Step::kLoad)))
+    return false;
+  Process& victim = *dice_.Pick(servers);
+  const Duration length = dice_.UpTo(3s);
+  victim.BreakStorage(length);
+  Note("broken storage", victim, length, /*must_wait=*/true);
   return true;
 }
 

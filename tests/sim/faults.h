@@ -44,6 +44,7 @@ class Faults {
   bool CrashHost();
   bool Join();
   bool Drain();
+  bool BreakStorage();
 
   Process* PickVictim();
   Outage PickOutage();

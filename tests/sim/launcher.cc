@@ -72,6 +72,7 @@ Launcher::Node& Launcher::Start(NodeId id, Main main) {
   config.role = id.role;
   config.checkpoint_dir = folder_;
   if (id.rank >= 0 && plan_.gives_ranks) config.rank = id.rank;
+  if (plan_.tight && observer_.map() && world_.dice().OneIn(5)) *config.server_memory /= 2;
   // A replacement has its predecessor's address, or a new one.
   const int port = world_.dice().OneIn(2) ? 7000 + id.rank : 8000 + serial;
   config.bind = id.role == Role::kScheduler ? config.scheduler : Endpoint{host, port};
@@ -123,6 +124,7 @@ void Launcher::Judge(const Node& node) {
   }
   if (outcome.ok()) return;
   if (WasFenced(outcome)) world_.Count(absl::StrFormat("path: %s fenced", NameOf(role)));
+  if (absl::StrContains(outcome.message(), "is too small:")) world_.Count("path: server too small");
   const std::string story = process.label() + " ended with " + outcome.ToString();
   if (absl::IsInternal(outcome) || absl::StrContains(outcome.message(), "report this as a bug"))
     return world_.Violate(story);

@@ -34,11 +34,13 @@ int main(int argc, char** argv) {
     settings.adjust = sim::DisableDuplicateDetection;
   if (std::erase(operands, "--tables") > 0) settings.adjust = sim::StressTables;
   if (std::erase(operands, "--staleness") > 0) settings.adjust = sim::StressStaleness;
+  if (std::erase(operands, "--memory") > 0) settings.adjust = sim::StressMemory;
   std::uint64_t first = 0;
   std::uint64_t count = 1;
   if (operands.empty() || operands.size() > 2 || !absl::SimpleAtoi(operands[0], &first) ||
       (operands.size() == 2 && !absl::SimpleAtoi(operands[1], &count))) {
-    std::cerr << "usage: simulate [--trace] [--tables | --staleness | --no-duplicate-detection] "
+    std::cerr << "usage: simulate [--trace] [--tables | --staleness | --memory | "
+                 "--no-duplicate-detection] "
                  "FIRST_SEED [COUNT]\n";
     return 2;
   }

@@ -21,6 +21,7 @@ Model::Model(World& job_world, const Plan& job_plan)
 }
 
 void Model::EndRead(int key, const KeyModel::Read& read, const NDArray& value) {
+  if (!IsPredictable(key)) return;
   if (const auto wrong = keys[key]->EndRead(read, ArrayAccess::Bytes(value).data))
     world.Violate("a wrong value was read: " + *wrong);
 }

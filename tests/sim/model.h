@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "sim/key_model.h"
@@ -30,6 +31,11 @@ struct Model {
   std::map<const Step*, std::int64_t> sums;
   // By key, the highest that a reader has been told.
   std::map<int, std::int64_t> versions;
+
+  // The tables that have refused ids for want of memory. Which, is not for a model to know.
+  std::set<KeyId> full_tables;
+  bool IsPredictable(int key) const { return !full_tables.contains(KeyIdOf(plan.keys[key].name)); }
+  bool has_saved = false;
 
   // Sets of ranks: past their first Inits, past their last step, and ever declared dead.
   unsigned set_up = 0;

@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "protocol/frame.h"
+#include "protocol/memory_budget.h"
 #include "table/partition.h"
 
 namespace kvstore::sim {
@@ -34,21 +35,15 @@ std::string Describe(const proto::JobMap& map) {
 std::string Describe(const proto::Control& message) {
   using Control = proto::Control;
   static const std::map<Control::BodyCase, const char*> kNames = {
-      {Control::kWaiting, "waiting"},
-      {Control::kHello, "hello"},
-      {Control::kFailure, "failure"},
-      {Control::kUnreachable, "unreachable"},
-      {Control::kGoodbye, "goodbye"},
-      {Control::kJobDone, "job done"},
-      {Control::kDrain, "drain"},
-      {Control::kAttach, "attach"},
-      {Control::kIntroduce, "introduce"},
-      {Control::kCheckSettings, "check settings"},
-      {Control::kFindKeys, "find keys"},
-      {Control::kListKeys, "list keys"},
-      {Control::kRelease, "release"},
-      {Control::kHaveMap, "have map"},
-      {Control::kMapAdopted, "map adopted"},
+      {Control::kWaiting, "waiting"},     {Control::kHello, "hello"},
+      {Control::kFailure, "failure"},     {Control::kUnreachable, "unreachable"},
+      {Control::kGoodbye, "goodbye"},     {Control::kJobDone, "job done"},
+      {Control::kDrain, "drain"},         {Control::kAttach, "attach"},
+      {Control::kIntroduce, "introduce"}, {Control::kCheckSettings, "check settings"},
+      {Control::kFindKeys, "find keys"},  {Control::kListKeys, "list keys"},
+      {Control::kRelease, "release"},     {Control::kPlanState, "plan state"},
+      {Control::kAllowance, "allowance"}, {Control::kGrowth, "growth"},
+      {Control::kHaveMap, "have map"},    {Control::kMapAdopted, "map adopted"},
       {Control::kSendMap, "send map"}};
   if (message.has_error()) return "refusal: " + message.error().message();
   if (message.has_map()) return Describe(message.map());
@@ -105,6 +100,7 @@ void Observer::OnSend(Process& from, Process* to, const Message& message) {
     control.ParseFromArray(frame.content.data(), static_cast<int>(frame.content.size()));
     if (control.has_heartbeat()) {
       adopted_[&from] = FromProto(control.heartbeat().adopted());
+      CheckMemory(from, control.heartbeat().vitals().memory());
       return;
     }
     trace(control);
@@ -112,6 +108,19 @@ void Observer::OnSend(Process& from, Process* to, const Message& message) {
     if (on_match_ && filter_(from, control)) std::exchange(on_match_, nullptr)();
   }
   if (on_countdown_ && --countdown_ <= 0) std::exchange(on_countdown_, nullptr)();
+}
+
+void Observer::CheckMemory(const Process& server, const proto::MemoryUse& use) {
+  // A collective call's key has a block or two, which come out of the reserve.
+  constexpr std::int64_t kScratchBytes = 3 * 1500;
+  if (!map_ || server.id().role != Role::kServer) return;
+  for (const proto::Seat& seat : map_->servers()) {
+    if (ProcessOf(seat) != &server) continue;
+    const MemoryBudget budget = MemoryBudget::Of(*map_, seat.node());
+    if (std::cmp_greater(use.held(), budget.limit - budget.reserve / 2 + kScratchBytes))
+      world_.Violate(
+          absl::StrFormat("%s holds %d bytes of its %d", server.label(), use.held(), budget.limit));
+  }
 }
 
 void Observer::AfterMessages(int count, std::function<void()> callback) {
@@ -128,6 +137,8 @@ void Observer::OnControl(Process& from, Process* to, const proto::Control& messa
   if (message.has_hello()) by_incarnation_[message.hello().node().incarnation()] = &from;
   if (message.has_unreachable()) world_.Count("path: unreachable server reported");
   if (message.has_send_map()) world_.Count("path: map fetched from a peer");
+  if (message.checkpoint().step() == proto::CheckpointTask::UNLOAD)
+    world_.Count("path: blocks dropped before a load");
   if (message.attach().lane() > 0) world_.Count("path: several lanes");
   if (from.id().role != Role::kScheduler) return;
   if (message.has_map()) OnMap(message.map());
@@ -152,6 +163,10 @@ void Observer::OnControl(Process& from, Process* to, const proto::Control& messa
 void Observer::OnBatch(const Process& from, const Process* to, const Batch& batch) {
   talked_.insert({&from, to});
   for (const Record& record : batch.records) {
+    if (model_.plan.tight && from.id().role == Role::kServer && to->id().role != Role::kServer &&
+        record.As<ReplyRecord>().refused_rows > 0 && model_.full_tables.insert(record.key).second) {
+      world_.Count("path: ids refused for want of memory");
+    }
     if (record.op == Op::kRefused) {
       world_.Count(to->id().role == Role::kServer ? "path: copies differed"
                                                   : "path: request refused");

@@ -54,6 +54,7 @@ class Observer {
  private:
   void OnControl(Process& from, Process* to, const proto::Control& message);
   void OnBatch(const Process& from, const Process* to, const Batch& batch);
+  void CheckMemory(const Process& server, const proto::MemoryUse& use);
   void OnMap(const proto::JobMap& map);
 
   World& world_;

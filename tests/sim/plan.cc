@@ -6,6 +6,8 @@
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "protocol/table_options.h"
+#include "scheduler/layout.h"
+#include "worker/server_memory.h"
 
 namespace kvstore::sim {
 namespace {
@@ -97,6 +99,12 @@ void AddKey(Dice& dice, int round, Plan& plan) {
     key.rows = dice.Between(2, 40);
     key.table = ChooseTable(dice, key);
   }
+  if (plan.tight) {
+    // A worker could rightly be refused other state, and only refusals can be seen from outside.
+    key.optimizers[1] = key.optimizers[0];
+    key.table.max_bytes = 0;
+    key.table.when_full = WhenFull::kRefuse;
+  }
   if (dice.OneIn(2)) {
     key.skips = ~Turns{0};
     for (int halving = dice.Between(1, 3); halving > 0; --halving) key.skips &= dice.Bits();
@@ -118,14 +126,14 @@ Step::Kind ChooseMeeting(Dice& dice, const Plan& plan, bool saves, bool uneven) 
 // Stretches of training, most of which end in a meeting.
 void WriteProgram(Dice& dice, Plan& plan) {
   const int workers = plan.config.num_workers;
-  const bool saves = dice.OneIn(5);
+  const bool saves = dice.OneIn(plan.tight ? 2 : 5);
   double learning_rate = 0.125;
   int optimizer = 0;
   for (int keys = dice.Between(1, 3); keys > 0; --keys) AddKey(dice, 0, plan);
 
   const int last_round = dice.Between(6, kMostRounds - 1);
   for (int round = 0; round < last_round;) {
-    if (round > 0 && !plan.mortal_workers && plan.keys.size() < 4 && dice.OneIn(3))
+    if (round > 0 && !plan.mortal_workers && !plan.tight && plan.keys.size() < 4 && dice.OneIn(3))
       AddKey(dice, round, plan);
     const bool uneven = !plan.mortal_workers && dice.OneIn(3);
     const int busiest = dice.Between(0, workers - 1);
@@ -162,6 +170,29 @@ void ChooseFaults(Dice& dice, Plan& plan) {
   plan.weather.duplicate_one_in = dice.Pick({0, 20, 4});
 }
 
+void ChooseMemory(Dice& dice, Plan& plan) {
+  proto::JobMap map;
+  map.set_store_type(plan.store_type);
+  map.set_replicas(*plan.config.replicas);
+  map.set_lanes(1);
+  for (int rank = 0; rank < plan.config.num_workers; ++rank) map.add_workers()->set_rank(rank);
+  for (int rank = 0; rank < plan.config.num_servers; ++rank) map.add_servers()->set_rank(rank);
+  DealShards(map, plan.config.tuning.num_shards, plan.config.num_servers);
+  const auto fits = [&](std::uint64_t limit) {
+    for (proto::Seat& seat : *map.mutable_servers()) {
+      seat.mutable_node()->clear_memory();
+      seat.mutable_node()->add_memory()->set_bytes(limit);
+    }
+    ServerMemory memory(ValueOrThrow(JobMap::FromProto(map)));
+    for (const KeyPlan& key : plan.keys)
+      memory.Add(key.Spec(plan.config.tuning.block_bytes).WithPlannedStates(3));
+    return memory.CheckCapacity("").ok();
+  };
+  std::uint64_t limit = 1000;
+  while (!fits(limit)) limit += limit / 16;
+  plan.config.server_memory = limit * dice.Between(100, 170) / 100;
+}
+
 std::string DescribeKey(const KeyPlan& key) {
   static constexpr std::array kFormNames = {"vector", "matrix", "table"};
   std::string text = absl::StrFormat(
@@ -196,6 +227,7 @@ std::string Plan::Describe() const {
       config.num_servers, *config.replicas, config.tuning.num_shards,
       std::max(*config.server_threads, *config.worker_threads), readers,
       survivable ? "survivable" : "arbitrary");
+  if (tight) absl::StrAppendFormat(&text, ", %d bytes a server", *config.server_memory);
   if (bounds_staleness()) absl::StrAppendFormat(&text, ", staleness %d", config.staleness);
   for (const KeyPlan& key : keys) text += "\n  " + DescribeKey(key);
   text += "\n  steps:";
@@ -227,12 +259,21 @@ void StressStaleness(Plan& plan) {
   plan.longest_calm = 60ms;
 }
 
+void StressMemory(Plan& plan) {
+  plan.tight = plan.gives_ranks = true;
+  plan.hazards = Plan::kToCopies;
+  plan.config.num_servers = std::max(plan.config.num_servers, 2);
+  // Then the first layout does not depend on the hosts.
+  plan.server_hosts = 4;
+}
+
 Plan MakePlan(Dice& dice, const std::function<void(Plan&)>& adjust) {
   Plan plan{};
   ChooseJob(dice, plan);
   ChooseFaults(dice, plan);
   if (adjust) adjust(plan);
   WriteProgram(dice, plan);
+  if (plan.tight) ChooseMemory(dice, plan);
   // Load takes the numbering of pushes back, and relies on the vans to deliver nothing twice.
   if (plan.Has(Step::kLoad)) plan.weather.duplicate_one_in = 0;
   return plan;

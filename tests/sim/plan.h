@@ -108,6 +108,8 @@ struct Plan {
   enum Hazards { kAny, kToCopies, kToWorkers } hazards = kAny;
   Duration longest_calm;
   bool restarts = true;
+  // The servers have little more memory than their first shares need.
+  bool tight = false;
   // Workers stay until the faults have healed, so that the reads that those have held up can end.
   bool outlasts_faults;
   Weather weather;
@@ -130,6 +132,9 @@ struct Plan {
 // being copied, and workers that are replaced while pulls wait for them.
 void StressTables(Plan& plan);
 void StressStaleness(Plan& plan);
+// And servers that have too little memory for a rebuild, for their tables, or for a second copy of
+// what they load.
+void StressMemory(Plan& plan);
 
 // `adjust` may be null. It can change the job and its faults, but not the program.
 Plan MakePlan(Dice& dice, const std::function<void(Plan&)>& adjust);

@@ -1,6 +1,9 @@
 #include "sim/process.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
+#include <csignal>
 #include <utility>
 
 #include "base/completion.h"
@@ -18,6 +21,25 @@ void Acquire(sem_t& semaphore) {
   while (sem_wait(&semaphore) != 0) {
   }
 }
+
+// The kernel's own errors. Its limits are the whole process's, but only one thread runs at a time.
+class BrokenStorage {
+ public:
+  explicit BrokenStorage(Dice& dice) : resource_(dice.OneIn(2) ? RLIMIT_FSIZE : RLIMIT_NOFILE) {
+    std::signal(SIGXFSZ, SIG_IGN);
+    getrlimit(resource_, &usual_);
+    const rlimit broken = {
+        resource_ == RLIMIT_FSIZE ? static_cast<rlim_t>(dice.Between(0, 300)) : 0, usual_.rlim_max};
+    setrlimit(resource_, &broken);
+  }
+  ~BrokenStorage() { setrlimit(resource_, &usual_); }
+  BrokenStorage(const BrokenStorage&) = delete;
+  BrokenStorage& operator=(const BrokenStorage&) = delete;
+
+ private:
+  const int resource_;
+  rlimit usual_ = {};
+};
 
 }  // namespace
 
@@ -158,6 +180,8 @@ Process::Strand& Process::AddLoop(EventLoop::Task task) {
 std::unique_ptr<Host::Thread> Process::Spawn(std::function<void()> work) {
   Strand& strand = AddStrand(Strand::Kind::kWork);
   strand.advance = [this, &strand, work = std::move(work)]() mutable {
+    std::optional<BrokenStorage> broken;
+    if (Now() < storage_broken_until_) broken.emplace(world_.dice());
     if (const auto once = std::exchange(work, nullptr); alive()) once();
     strand.ended = true;
   };

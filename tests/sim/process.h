@@ -47,6 +47,8 @@ class Process final : public Host {
   // Holds up one of its lanes, as a long update would, while its heartbeats go on.
   void Stall(Duration length);
 
+  // Meanwhile it can open no file, or write only a few bytes to each.
+  void BreakStorage(Duration length) { storage_broken_until_ = Now() + length; }
   // For its main thread.
   void Sleep(Duration length);
   // For its vans.
@@ -95,6 +97,7 @@ class Process final : public Host {
   std::deque<Strand> strands_;
   Strand* running_ = nullptr;
   Instant frozen_until_;
+  Instant storage_broken_until_;
   bool crashed_ = false;
   std::optional<absl::Status> outcome_;
 

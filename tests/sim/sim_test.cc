@@ -40,6 +40,7 @@ TEST(Simulator, JobsKeepTheirPromisesThroughEveryKindOfFault) {
   std::uint64_t next_seed = 350;
   for (const char* what : {"end: failed",
                            "end: finished against the odds",
+                           "fault: broken storage",
                            "fault: crashed host",
                            "fault: crashed reader",
                            "fault: crashed scheduler",
@@ -61,6 +62,7 @@ TEST(Simulator, JobsKeepTheirPromisesThroughEveryKindOfFault) {
                            "fault: torn body",
                            "path: 2bit push sent again",
                            "path: call interrupted",
+                           "path: call refused by storage",
                            "path: copies differed",
                            "path: load",
                            "path: partition changed while copied",
@@ -79,6 +81,19 @@ TEST(Simulator, JobsKeepTheirPromisesThroughEveryKindOfFault) {
                            "path: worker resumed"}) {
     // One seed in a hundred reaches the rarest, and any change to the protocol deals them anew.
     while (totals[what] == 0 && next_seed < 3000) RunSeed(next_seed++, nullptr, "", totals);
+    EXPECT_GT(totals[what], 0) << what;
+  }
+}
+
+TEST(Simulator, ServersThatAreShortOfMemoryStayWithinItAndLoseNothing) {
+  Counts totals;
+  RunSeeds(120, StressMemory, "--memory ", totals);
+  if (kSanitized) return;
+  std::uint64_t next_seed = 120;
+  for (const char* what : {"path: blocks dropped before a load", "path: copy waits for room",
+                           "path: ids refused for want of memory", "path: server too small"}) {
+    while (totals[what] == 0 && next_seed < 2000)
+      RunSeed(next_seed++, StressMemory, "--memory ", totals);
     EXPECT_GT(totals[what], 0) << what;
   }
 }

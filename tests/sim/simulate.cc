@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <thread>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "base/completion.h"
 #include "glog/logging.h"
@@ -39,7 +40,9 @@ class LogCapture final : public google::LogSink {
   void send(google::LogSeverity /*severity*/, const char* /*path*/, const char* /*file*/,
             int /*line*/, const google::LogMessageTime& /*time*/, const char* message,
             std::size_t size) override {
-    world_.Trace("logs: " + std::string(message, size));
+    const std::string text(message, size);
+    world_.Trace("logs: " + text);
+    if (absl::StrContains(text, "keep one copy, since")) world_.Count("path: copy waits for room");
   }
 
  private:

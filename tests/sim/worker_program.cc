@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "base/status.h"
+#include "checkpoint/reader.h"
 #include "sim/programs.h"
 #include "worker/backend.h"
 
@@ -75,7 +77,7 @@ class Worker {
         for (const int key : keys_) Inspect(key, step.round);
         return;
       case Step::kPeriodicSave:
-        kv_.SaveEvery(1, step.round, folder_, kBlob);
+        UntilStorageWorks([&] { kv_.SaveEvery(1, step.round, folder_, kBlob); });
         return;
       case Step::kJoin:
         kv_.Join();
@@ -90,7 +92,7 @@ class Worker {
         Broadcast(step);
         break;
       case Step::kSave:
-        kv_.Save(folder_, kBlob);
+        UntilStorageWorks([&] { kv_.Save(folder_, kBlob); });
         world_.Count("path: save");
         break;
       case Step::kLoad:
@@ -100,6 +102,24 @@ class Worker {
     for (const int key : keys_)
       model_.keys[key]->NoteAcknowledged(model_.keys[key]->planned() & FirstRounds(step.round) &
                                          Unfailing(model_));
+  }
+
+  // A call that the storage refuses fails on every worker, and leaves the checkpoint whole.
+  void UntilStorageWorks(const std::function<void()>& call) {
+    for (absl::Status status = Catching(call); !status.ok(); status = Catching(call)) {
+      const auto is_due_to = [&](int error) {
+        return absl::StrContains(status.message(), std::generic_category().message(error));
+      };
+      if (!is_due_to(EFBIG) && !is_due_to(EMFILE)) ThrowIfError(status);
+      // This throws if the job has failed.
+      kv_.WaitAll();
+      world_.Count("path: call refused by storage");
+      const absl::StatusOr<Checkpoint> saved = Checkpoint::Open(folder_);
+      if (model_.has_saved && !(saved.ok() && saved->Verify().ok()))
+        world_.Violate("a failed call has spoilt the checkpoint");
+      process_.Sleep(200ms);
+    }
+    model_.has_saved |= !kv_.restarted();
   }
 
   void Init(int key) {
@@ -154,7 +174,7 @@ class Worker {
       model.last_progress = model.world.now();
       if (counts) model.keys[key]->NoteAcknowledged(turn);
       if (refused) model.world.Count("path: rows refused");
-      if (is_told && !model.keys[key]->MayTell(round, refused))
+      if (is_told && model.IsPredictable(key) && !model.keys[key]->MayTell(round, refused))
         model.world.Violate(refused ? "a table with room refused rows"
                                     : "rows were refused in silence");
     };
@@ -195,7 +215,7 @@ class Worker {
     const std::optional<std::int64_t> expected = known.RowsAfter(rounds);
     if (!expected || rounds < caught_up_at_) return;
     const std::int64_t rows = kv_.CountRows(plan_.keys[key].name);
-    if (rows != *expected)
+    if (rows != *expected && model_.IsPredictable(key))
       world_.Violate(absl::StrFormat("%s has %d rows, and should have %d", plan_.keys[key].name,
                                      rows, *expected));
   }
@@ -272,7 +292,9 @@ class Worker {
   void Load(const Step& step) {
     const Turns turn = TurnOf(rank_, step.round);
     for (const int key : keys_) model_.keys[key]->NoteBegun(turn);
-    if (kv_.Load(folder_) != kBlob) world_.Violate("Load gave a wrong blob");
+    UntilStorageWorks([&] {
+      if (kv_.Load(folder_) != kBlob) world_.Violate("Load gave a wrong blob");
+    });
     for (const int key : keys_) model_.keys[key]->NoteAcknowledged(turn);
     world_.Count("path: load");
   }

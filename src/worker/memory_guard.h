@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "worker/backend.h"
+#include "worker/engine.h"
+#include "worker/server_memory.h"
+
+namespace kvstore {
+
+// A worker's checks that the servers have room for what a call would make them hold: new keys, an
+// optimizer's state, or a collective call's array. Any thread may call PlanState; the other calls
+// take turns.
+class MemoryGuard {
+ public:
+  // The references outlive this.
+  MemoryGuard(Member& member, Engine& engine, const std::shared_ptr<const JobMap>& first_map);
+
+  struct Init {
+    // All of this worker's keys, on the servers that it found when it came.
+    ServerMemory all_keys;
+    // For the caller to add those that do not exist yet, and check them against the servers' room.
+    ServerMemory new_keys;
+  };
+  // With `check`, refuses keys that would not fit even empty servers. All workers then refuse
+  // alike, whereas only the one that makes a key can know that tables have taken its room.
+  absl::StatusOr<Init> BeginInit(std::span<const NewKey> keys, bool check) const;
+  void Accept(Init init, bool warn);
+
+  // As Backend::PlanState.
+  absl::Status PlanState(const proto::Settings& settings, const std::vector<KeyId>& keys);
+
+  // A collective call's key takes the place of the last one's.
+  absl::Status CheckScratch(const KeySpec& key, std::uint32_t epoch);
+  void NoteScratch(std::shared_ptr<const KeySpec> key) { scratch_ = std::move(key); }
+
+ private:
+  // The member's thread writes it, and may outlive the guard.
+  struct NewestMap {
+    std::mutex mutex;
+    std::shared_ptr<const JobMap> map;
+  };
+
+  std::shared_ptr<const JobMap> map() const;
+
+  Engine& engine_;
+  const std::shared_ptr<NewestMap> newest_ = std::make_shared<NewestMap>();
+  const std::vector<ServerId> first_servers_;
+  ServerMemory keys_;
+  std::shared_ptr<const KeySpec> scratch_;
+};
+
+}  // namespace kvstore

@@ -175,7 +175,8 @@ class KVSTORE_API KVStore {
   void Join();
 
   // Collective calls. Each implies Join, and blocks until every worker that has not closed has made
-  // the same call. If their calls differ, each of them throws kFailedPrecondition.
+  // the same call. If their calls differ, each of them throws kFailedPrecondition. If the others
+  // train on to their end without the call, as under `if (rank() == 0)`, the job fails.
   void Barrier();
   // Overwrites `array` with the root's.
   void Broadcast(const NDArray& array, int root = 0);

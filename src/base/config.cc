@@ -15,7 +15,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "base/allocation.h"
+#include "base/cluster_env.h"
 #include "base/option_text.h"
 #include "base/status.h"
 #include "base/text_file.h"

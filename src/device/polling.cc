@@ -18,16 +18,17 @@ constexpr Duration kLongestPause = std::chrono::milliseconds(1);
 }  // namespace
 
 Duration Polling::Pause(Instant now) const {
-  const Duration waited = patience_.waited(now);
+  const Duration waited = timer_.waited(now);
   return waited < kSpin ? Duration{} : std::min(waited / 16, kLongestPause);
 }
 
 absl::Status Polling::Check(Device device, Instant now) {
-  const Patience::Verdict verdict = patience_.Check(now, timeout_, Patience::kQuietInTraining);
-  if (verdict == Patience::Verdict::kKeepWaiting) return absl::OkStatus();
+  const ProgressTimer::Action verdict =
+      timer_.Check(now, timeout_, ProgressTimer::kQuietInTraining);
+  if (verdict == ProgressTimer::Action::kKeepWaiting) return absl::OkStatus();
   const std::string fact = absl::StrFormat("%s has not finished its queued work in %s",
-                                           NameOf(device), FormatSeconds(patience_.waited(now)));
-  if (verdict == Patience::Verdict::kGiveUp) {
+                                           NameOf(device), FormatSeconds(timer_.waited(now)));
+  if (verdict == ProgressTimer::Action::kGiveUp) {
     return absl::DeadlineExceededError(
         fact + ". Look for a kernel that does not end, or raise KVSTORE_TIMEOUT.");
   }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "base/patience.h"
+#include "base/progress_timer.h"
 #include "base/time.h"
 #include "kvstore/device.h"
 
@@ -11,9 +11,9 @@ namespace kvstore {
 // their stream, so events are polled. Reads no clock.
 class Polling {
  public:
-  Polling(Duration timeout, Instant now) : timeout_(timeout), patience_(now) {}
+  Polling(Duration timeout, Instant now) : timeout_(timeout), timer_(now) {}
 
-  void NoteProgress(Instant now) { patience_.NoteProgress(now); }
+  void NoteProgress(Instant now) { timer_.NoteProgress(now); }
   // How long to sleep before the next look: not at all at first, and then a fraction of the wait.
   Duration Pause(Instant now) const;
   // Logs a long wait, and fails one that has reached the timeout.
@@ -23,7 +23,7 @@ class Polling {
 
  private:
   Duration timeout_;
-  Patience patience_;
+  ProgressTimer timer_;
 };
 
 // KVSTORE_TIMEOUT, for the waits that belong to no store. Throws Error.

@@ -8,7 +8,7 @@
 namespace kvstore {
 
 using Transfer = TransferIndex::Transfer;
-using Verdict = TransferIndex::Verdict;
+using Action = TransferIndex::Action;
 
 Storage::Storage(std::shared_ptr<void> owner, const Stream& home, bool borrowed)
     : owner_(std::move(owner)) {
@@ -24,9 +24,9 @@ absl::Status Storage::TakeFailedWrite(ByteRange bytes) {
   absl::Status outcome;
   const std::lock_guard lock(mutex_);
   writes_.VisitOverlapping(bytes, [&](const Transfer& write) {
-    if (!write.done->done() || write.done->status().ok()) return Verdict::kKeep;
+    if (!write.done->done() || write.done->status().ok()) return Action::kKeep;
     outcome.Update(write.done->status());
-    return Verdict::kDrop;
+    return Action::kDrop;
   });
   return WithContext(outcome, "a pull into this array failed, and may have left it half written");
 }
@@ -38,7 +38,7 @@ void Storage::BeginTransfer(ByteRange bytes, Access access, const void* queue,
     const bool ordered = queue != nullptr && earlier.queue == queue && earlier.bytes == bytes;
     const bool repeated = !after.empty() && after.back() == earlier.done;
     if (!ordered && !repeated && !earlier.done->done()) after.push_back(earlier.done);
-    return Verdict::kKeep;
+    return Action::kKeep;
   };
   // Outlives the lock: an unfinished completion's callbacks may own anything.
   std::shared_ptr<Completion> replaced;
@@ -53,7 +53,7 @@ absl::InlinedVector<std::shared_ptr<Completion>, 2> Storage::Conflicts(ByteRange
   absl::InlinedVector<std::shared_ptr<Completion>, 2> conflicts;
   const auto collect = [&](const Transfer& transfer) {
     conflicts.push_back(transfer.done);
-    return Verdict::kKeep;
+    return Action::kKeep;
   };
   const std::lock_guard lock(mutex_);
   writes_.VisitOverlapping(bytes, collect);
@@ -80,7 +80,7 @@ absl::Status Storage::Wait(ByteRange bytes, Access access) {
 
   // One transfer may both read and write these bytes, and is still reported only once.
   const auto forget = [&](const Transfer& transfer) {
-    return failed.contains(transfer.done.get()) ? Verdict::kDrop : Verdict::kKeep;
+    return failed.contains(transfer.done.get()) ? Action::kDrop : Action::kKeep;
   };
   const std::lock_guard lock(mutex_);
   writes_.VisitOverlapping(bytes, forget);

@@ -27,9 +27,9 @@ std::shared_ptr<Completion> TransferIndex::Add(Transfer transfer) {
 }
 
 void TransferIndex::VisitOverlapping(ByteRange bytes,
-                                     absl::FunctionRef<Verdict(const Transfer&)> visit) {
+                                     absl::FunctionRef<Action(const Transfer&)> visit) {
   if (first_.done && first_.bytes.Overlaps(bytes) &&
-      (Succeeded(*first_.done) || visit(first_) == Verdict::kDrop)) {
+      (Succeeded(*first_.done) || visit(first_) == Action::kDrop)) {
     first_.done.reset();
   }
   if (others_) others_->VisitOverlapping(bytes, visit);
@@ -57,7 +57,7 @@ std::shared_ptr<Completion> TransferIndex::Others::Add(Transfer transfer) {
 }
 
 void TransferIndex::Others::VisitOverlapping(ByteRange bytes,
-                                             absl::FunctionRef<Verdict(const Transfer&)> visit) {
+                                             absl::FunctionRef<Action(const Transfer&)> visit) {
   auto entry = transfers.begin();
   while (entry != transfers.end()) {
     const int length_class = entry->first.length_class;
@@ -67,7 +67,7 @@ void TransferIndex::Others::VisitOverlapping(ByteRange bytes,
     while (entry != transfers.end() && entry->first < stop) {
       const Transfer& transfer = entry->second;
       const bool drop = transfer.bytes.Overlaps(bytes) &&
-                        (Succeeded(*transfer.done) || visit(transfer) == Verdict::kDrop);
+                        (Succeeded(*transfer.done) || visit(transfer) == Action::kDrop);
       entry = drop ? transfers.erase(entry) : std::next(entry);
     }
     entry = transfers.lower_bound({length_class + 1});

@@ -34,14 +34,14 @@ class TransferIndex {
     const void* queue;
     std::shared_ptr<Completion> done;
   };
-  enum class Verdict { kKeep, kDrop };
+  enum class Action { kKeep, kDrop };
 
   // A queue is ordered, so a transfer takes the place of the last one in its queue and bytes. That
   // one's completion is returned, for the caller to drop outside its lock.
   std::shared_ptr<Completion> Add(Transfer transfer);
 
   // Visits the unfinished and the failed transfers that overlap `bytes`.
-  void VisitOverlapping(ByteRange bytes, absl::FunctionRef<Verdict(const Transfer&)> visit);
+  void VisitOverlapping(ByteRange bytes, absl::FunctionRef<Action(const Transfer&)> visit);
 
  private:
   // Ranges in one length class are shorter than 2^length_class, which bounds how far before a
@@ -57,7 +57,7 @@ class TransferIndex {
 
   struct Others {
     std::shared_ptr<Completion> Add(Transfer transfer);
-    void VisitOverlapping(ByteRange bytes, absl::FunctionRef<Verdict(const Transfer&)> visit);
+    void VisitOverlapping(ByteRange bytes, absl::FunctionRef<Action(const Transfer&)> visit);
 
     std::multimap<Position, Transfer> transfers;
     std::size_t sweep_at = kFirstSweep;

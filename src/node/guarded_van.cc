@@ -12,7 +12,7 @@
 #include "base/rare_log.h"
 #include "node/handshake.h"
 #include "protocol/frame.h"
-#include "van/lobby.h"
+#include "van/pending_connections.h"
 
 namespace kvstore {
 namespace {
@@ -103,13 +103,14 @@ class GuardedVan final : public Van, private Van::Receiver {
   }
 
   Link& Accept(Connection from) {
-    if (const std::optional<Connection> oldest = lobby_.Enter(from)) Refuse(*oldest, Lobby::kFull);
+    if (const std::optional<Connection> oldest = pending_connections_.Enter(from))
+      Refuse(*oldest, PendingConnections::kFull);
     return Add(from, Handshake::Side::kListener);
   }
 
   // Returns whether the receiver knew of it.
   bool Forget(Connection connection) {
-    lobby_.Leave(connection);
+    pending_connections_.Leave(connection);
     const auto link = links_.extract(connection);
     return link && link.mapped()->shown;
   }
@@ -133,7 +134,7 @@ class GuardedVan final : public Van, private Van::Receiver {
     if (!answer) return Refuse(from, kNoToken);
     if (!answer->empty()) Greet(from, *answer);
     if (!link.handshake.done()) return;
-    lobby_.Leave(from);
+    pending_connections_.Leave(from);
     for (Message& message : std::exchange(link.held, {})) Transmit(from, link, std::move(message));
   }
 
@@ -184,7 +185,7 @@ class GuardedVan final : public Van, private Van::Receiver {
   const std::unique_ptr<Van> van_;
   Van::Receiver* receiver_ = nullptr;
   absl::flat_hash_map<Connection, std::unique_ptr<Link>> links_;
-  Lobby lobby_ = Lobby::ForGreetingPeers();
+  PendingConnections pending_connections_ = PendingConnections::ForGreetingPeers();
   RareLog refusals_{kRefusedConnection};
   BufferPool pool_;
 };

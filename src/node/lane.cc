@@ -40,7 +40,7 @@ Lane::Lane(NodeContext& node, int index, Vans vans)
       maps_(loop_, node.admission.map,
             [this](const std::shared_ptr<const JobMap>& map) {
               // The member passes it on to the other lanes.
-              node_.member.Offer(map);
+              node_.scheduler_client.Offer(map);
               Adopt(map);
             }),
       links_(node, index, loop_, AddGuarded(loop_, std::move(vans), node), maps_, *this) {
@@ -51,21 +51,22 @@ Lane::Threads Lane::Start(const std::vector<Lane*>& lanes,
                           const std::function<void(Lane&, absl::Status)>& stopped) {
   NodeContext& node = lanes.front()->node_;
   const auto wanted = static_cast<std::size_t>(
-      ThreadsWanted(node.admission.map->proto(), node.self.role, node.member.node()));
+      ThreadsWanted(node.admission.map->proto(), node.self.role, node.scheduler_client.node()));
   std::vector<std::vector<EventLoop::Task>> by_thread(std::min(wanted, lanes.size()));
   for (Lane* lane : lanes) {
     // These hold the mailbox, which drops what comes after the lane has stopped.
-    node.member.WatchMaps([lane, mailbox = lane->mailbox()](const auto& map) {
+    node.scheduler_client.WatchMaps([lane, mailbox = lane->mailbox()](const auto& map) {
       mailbox->Post([lane, map] {
         if (lane->map().Precedes(map->proto())) lane->Adopt(map);
       });
     });
-    node.member.ended()->OnDone([lane, mailbox = lane->mailbox()](const absl::Status& outcome) {
-      mailbox->Post([lane, outcome] { lane->OnJobEnded(outcome); });
-    });
+    node.scheduler_client.ended()->OnDone(
+        [lane, mailbox = lane->mailbox()](const absl::Status& outcome) {
+          mailbox->Post([lane, outcome] { lane->OnJobEnded(outcome); });
+        });
     const auto done = [&node, lane, stopped](const absl::Status& thrown) {
       absl::Status failure = WithContext(thrown, Describe(node.self));
-      if (!failure.ok()) node.member.Report({failure, node.self});
+      if (!failure.ok()) node.scheduler_client.Report({failure, node.self});
       stopped(*lane, std::move(failure));
     };
     by_thread[lane->index_ % by_thread.size()].push_back({&lane->loop_, lane, done});
@@ -93,11 +94,11 @@ Instant Lane::KeepUp(Instant now) {
   return std::min(links_.KeepConnecting(now), maps_.AskIfLate(now));
 }
 
-void Lane::Report(proto::Vitals vitals) {
-  vitals.set_noted_us(Microseconds(node_.host.Now().time_since_epoch()));
-  vitals.set_sent_bytes(loop_.sent_bytes());
-  vitals.set_received_bytes(loop_.received_bytes());
-  node_.member.SetVitals(index_, std::move(vitals));
+void Lane::Report(proto::NodeStats stats) {
+  stats.set_noted_us(Microseconds(node_.host.Now().time_since_epoch()));
+  stats.set_sent_bytes(loop_.sent_bytes());
+  stats.set_received_bytes(loop_.received_bytes());
+  node_.scheduler_client.SetStats(index_, std::move(stats));
   if (node_.timeline) node_.timeline->Flush();
 }
 

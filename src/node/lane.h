@@ -46,7 +46,7 @@ class Lane : protected EventLoop::Handler, protected ServerLinks::Owner {
   // For the end of a turn. Returns when the links or the maps next need one.
   Instant KeepUp(Instant now);
   // For each tick.
-  void Report(proto::Vitals vitals);
+  void Report(proto::NodeStats stats);
 
   NodeContext& node_;
   const int index_;

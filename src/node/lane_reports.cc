@@ -9,7 +9,7 @@ namespace kvstore {
 namespace {
 
 // Lanes look at the same moments, and wait for the same late worker.
-void MergeLookout(const proto::Lookout& lane, proto::Lookout& node) {
+void MergeStalls(const proto::StallSamples& lane, proto::StallSamples& node) {
   if (lane.has_wait() && lane.wait().waited_us() >= node.wait().waited_us())
     *node.mutable_wait() = lane.wait();
   node.set_looks(std::max(node.looks(), lane.looks()));
@@ -31,7 +31,7 @@ void MergeMemory(const proto::MemoryUse& lane, bool is_newest, proto::MemoryUse&
 
 }  // namespace
 
-proto::Heartbeat MergeStandings(std::span<const proto::Heartbeat> lanes) {
+proto::Heartbeat MergeMapAcks(std::span<const proto::Heartbeat> lanes) {
   proto::Heartbeat node = lanes.front();
   std::set<std::uint64_t> departed;
   for (const proto::Heartbeat& lane : lanes) {
@@ -45,11 +45,11 @@ proto::Heartbeat MergeStandings(std::span<const proto::Heartbeat> lanes) {
   return node;
 }
 
-proto::Vitals MergeVitals(std::span<const proto::Vitals> lanes, Role role) {
+proto::NodeStats MergeStats(std::span<const proto::NodeStats> lanes, Role role) {
   if (lanes.empty()) return {};
-  proto::Vitals node = lanes.front();
+  proto::NodeStats node = lanes.front();
   std::int64_t newest = node.noted_us();
-  for (const proto::Vitals& lane : lanes.subspan(1)) {
+  for (const proto::NodeStats& lane : lanes.subspan(1)) {
     // A server's lane notes nothing while it is held up, and a worker's while it is at rest.
     node.set_noted_us(role == Role::kServer ? std::min(node.noted_us(), lane.noted_us())
                                             : std::max(node.noted_us(), lane.noted_us()));
@@ -65,7 +65,7 @@ proto::Vitals MergeVitals(std::span<const proto::Vitals> lanes, Role role) {
     if (lane.has_memory())
       MergeMemory(lane.memory(), lane.noted_us() >= newest, *node.mutable_memory());
     newest = std::max(newest, lane.noted_us());
-    if (lane.has_lookout()) MergeLookout(lane.lookout(), *node.mutable_lookout());
+    if (lane.has_stalls()) MergeStalls(lane.stalls(), *node.mutable_stalls());
   }
   return node;
 }

@@ -9,7 +9,7 @@
 namespace kvstore {
 
 // A server has adopted a map, or settled under it, only when all its lanes have.
-proto::Heartbeat MergeStandings(std::span<const proto::Heartbeat> lanes);
-proto::Vitals MergeVitals(std::span<const proto::Vitals> lanes, Role role);
+proto::Heartbeat MergeMapAcks(std::span<const proto::Heartbeat> lanes);
+proto::NodeStats MergeStats(std::span<const proto::NodeStats> lanes, Role role);
 
 }  // namespace kvstore

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "absl/strings/str_format.h"
-#include "base/patience.h"
+#include "base/progress_timer.h"
 #include "base/status.h"
 #include "glog/logging.h"
 #include "van/address.h"
@@ -17,15 +17,15 @@ constexpr Duration kLookupRetry = std::chrono::milliseconds(250);
 
 absl::StatusOr<std::string> Retry(const Config& config, const char* variables,
                                   const std::function<absl::StatusOr<std::string>()>& lookup) {
-  for (Patience patience(Clock::now());; std::this_thread::sleep_for(kLookupRetry)) {
+  for (ProgressTimer timer(Clock::now());; std::this_thread::sleep_for(kLookupRetry)) {
     absl::StatusOr<std::string> host = lookup();
     if (host.ok()) return host;
     const std::string message =
         absl::StrFormat("%s. Check %s.", host.status().message(), variables);
-    const Patience::Verdict verdict =
-        patience.Check(Clock::now(), config.timeout, Patience::kQuietAtStartUp);
-    if (verdict == Patience::Verdict::kGiveUp) return absl::DeadlineExceededError(message);
-    LOG_IF(INFO, verdict == Patience::Verdict::kWarn) << "waiting to start: " << message;
+    const ProgressTimer::Action verdict =
+        timer.Check(Clock::now(), config.timeout, ProgressTimer::kQuietAtStartUp);
+    if (verdict == ProgressTimer::Action::kGiveUp) return absl::DeadlineExceededError(message);
+    LOG_IF(INFO, verdict == ProgressTimer::Action::kWarn) << "waiting to start: " << message;
   }
 }
 

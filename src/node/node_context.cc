@@ -10,24 +10,24 @@ namespace {
 // Lanes check their waits a tick apart at most.
 constexpr Duration kTimeToRepeat = 3 * Ticker::kPeriod;
 
-NodeId IdOf(Role role, const Member::Admission& admission) {
+NodeId IdOf(Role role, const SchedulerClient::Admission& admission) {
   return {role,
-          admission.seat < 0 ? -1 : SeatOf(admission.map->proto(), role, admission.seat).rank()};
+          admission.slot < 0 ? -1 : SlotOf(admission.map->proto(), role, admission.slot).rank()};
 }
 
 }  // namespace
 
-NodeContext::NodeContext(const Config& job_config, Host& machine, Member& tie,
-                         Member::Admission admitted)
+NodeContext::NodeContext(const Config& job_config, Host& machine, SchedulerClient& tie,
+                         SchedulerClient::Admission admitted)
     : config(job_config),
       host(machine),
-      member(tie),
+      scheduler_client(tie),
       admission(std::move(admitted)),
       self(IdOf(config.role, admission)) {}
 
 absl::Status NodeContext::OpenTimeline() {
-  auto opened = Timeline::Open(config, self, member.incarnation());
-  if (!opened.ok()) return member.FailToStart(opened.status(), self);
+  auto opened = Timeline::Open(config, self, scheduler_client.incarnation());
+  if (!opened.ok()) return scheduler_client.FailToStart(opened.status(), self);
   timeline = *std::move(opened);
   return absl::OkStatus();
 }

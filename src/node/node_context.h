@@ -4,7 +4,7 @@
 #include <mutex>
 #include <string>
 
-#include "node/member.h"
+#include "node/scheduler_client.h"
 #include "node/timeline.h"
 
 namespace kvstore {
@@ -13,7 +13,8 @@ namespace kvstore {
 class NodeContext {
  public:
   // The references outlive this.
-  NodeContext(const Config& job_config, Host& machine, Member& tie, Member::Admission admitted);
+  NodeContext(const Config& job_config, Host& machine, SchedulerClient& tie,
+              SchedulerClient::Admission admitted);
 
   // Before any lane is made. A failure has been reported to the scheduler.
   absl::Status OpenTimeline();
@@ -22,8 +23,8 @@ class NodeContext {
 
   const Config& config;
   Host& host;
-  Member& member;
-  const Member::Admission admission;
+  SchedulerClient& scheduler_client;
+  const SchedulerClient::Admission admission;
   // A reader has rank -1.
   const NodeId self;
   // Null unless one was asked for.

@@ -39,16 +39,16 @@ void ServerLinks::OnMap(Instant now) {
       if (link.peer) maps_.Announce(*link.peer);
       ++it;
     } else {
-      Hang(server, link);
+      Disconnect(server, link);
       it = links_.erase(it);
     }
   }
   for (const ServerId server : LiveServers(map_->proto())) {
     const proto::Node& node = map_->server(server).node();
-    if (node.incarnation() == member_.incarnation()) continue;
+    if (node.incarnation() == scheduler_client_.incarnation()) continue;
     links_.try_emplace(server, Link{.shm = vans_.shm && !node.shm_address().empty(),
                                     .last_contact = now,
-                                    .silence = Patience(now)});
+                                    .silence = ProgressTimer(now)});
   }
   unconnected_ = std::ranges::count_if(links_, [](const auto& each) { return !each.second.peer; });
 }
@@ -74,7 +74,7 @@ void ServerLinks::Connect(ServerId server, Link& link) {
   proto::Attach& attach = *request.mutable_attach();
   *attach.mutable_map() = map_->notice();
   attach.set_role(static_cast<std::uint32_t>(self_.role));
-  attach.set_incarnation(member_.incarnation());
+  attach.set_incarnation(scheduler_client_.incarnation());
   attach.set_attempt(++attempts_);
   attach.set_server(server);
   attach.set_lane(lane_);
@@ -82,11 +82,11 @@ void ServerLinks::Connect(ServerId server, Link& link) {
   loop_.Request(*link.peer, request, [this, server, &link](const auto& reply) {
     if (!reply.ok()) {
       link.error = std::string(reply.status().message());
-      Hang(server, link);
+      Disconnect(server, link);
       return OnAttemptFailed(server, link, loop_.Now());
     }
     link.up = true;
-    if (std::exchange(link.reported, false)) member_.ReportUnreachable(server, "");
+    if (std::exchange(link.reported, false)) scheduler_client_.ReportUnreachable(server, "");
     link.last_contact = loop_.Now();
     // A connection that is made again and again is no progress.
     if (!std::exchange(link.was_up, true)) NoteHeard(server, link.last_contact);
@@ -102,7 +102,7 @@ std::uint64_t ServerLinks::WindowOf(ServerId server, const Link& link) const {
   return std::max(kNetworkWindow / lanes, kLoopbackWindow);
 }
 
-void ServerLinks::Hang(ServerId server, Link& link) {
+void ServerLinks::Disconnect(ServerId server, Link& link) {
   EndProbe(link);
   if (!link.peer) return;
   server_at_.erase(*link.peer);
@@ -124,7 +124,7 @@ void ServerLinks::OnLost(Peer peer, const absl::Status& reason, Instant now) {
   Link& link = links_.at(server);
   const bool broke = link.up && peer == link.peer;
   link.error = std::string(reason.message());
-  Hang(server, link);
+  Disconnect(server, link);
   if (broke) {
     link.last_contact = now;
   } else if (!std::exchange(link.shm, false)) {
@@ -139,24 +139,24 @@ void ServerLinks::OnAttemptFailed(ServerId server, Link& link, Instant now) {
       link.was_up ? config_.heartbeat_timeout : std::min(config_.timeout, kLongestFirstConnect);
   if (now - link.last_contact < limit) return;
   if (self_.role == Role::kReader && JobIsGone(now)) {
-    return member_.Report({absl::UnavailableError(absl::StrFormat(
+    return scheduler_client_.Report({absl::UnavailableError(absl::StrFormat(
         "the job has ended or is cut off: neither %s nor any server has answered for %s (%s). "
         "Connect again once it runs; to ride out longer gaps, raise KVSTORE_HEARTBEAT_TIMEOUT.",
-        member_.SchedulerName(), FormatSeconds(now - link.last_contact), link.error))});
+        scheduler_client_.SchedulerName(), FormatSeconds(now - link.last_contact), link.error))});
   }
   // One that could never be reached in a job that has not changed is set up wrongly, not dead.
   if (!link.was_up && (map_->version().number == 1 || self_.role == Role::kReader)) {
-    member_.Report({absl::UnavailableError(CannotReach(server, link)),
-                    NodeId{Role::kServer, map_->server(server).rank()}});
+    scheduler_client_.Report({absl::UnavailableError(CannotReach(server, link)),
+                              NodeId{Role::kServer, map_->server(server).rank()}});
   } else {
     link.reported = true;
-    member_.ReportUnreachable(server, CannotReach(server, link));
+    scheduler_client_.ReportUnreachable(server, CannotReach(server, link));
   }
 }
 
 // A job outlives its scheduler and any of its servers, but not all of them at once.
 bool ServerLinks::JobIsGone(Instant now) const {
-  return member_.scheduler_away() && std::ranges::all_of(links_, [&](const auto& each) {
+  return scheduler_client_.scheduler_away() && std::ranges::all_of(links_, [&](const auto& each) {
            return !each.second.up && now - each.second.last_contact >= config_.heartbeat_timeout;
          });
 }
@@ -180,25 +180,25 @@ bool ServerLinks::CheckSilences(Instant now) {
     }
     awaited = true;
     // This wait has its own deadline, with a better message than a barrier's.
-    member_.NoteProgress();
+    scheduler_client_.NoteProgress();
     if (link.peer && !link.shm) Probe(server, link, now);
     // A firewall can drop one connection in silence, and let the next through.
     if (link.up && !link.shm && !link.replaced && link.silence.waited(now) >= config_.timeout / 4) {
-      Hang(server, link);
+      Disconnect(server, link);
       link.replaced = true;
     }
     // Failed attempts are to be heard of first, since the scheduler may have a remedy for those.
     const Duration limit =
         link.up ? config_.timeout : config_.timeout + config_.heartbeat_timeout + 2 * kRetryPause;
-    const Patience::Verdict verdict = link.silence.Check(
-        now, limit, link.up ? Patience::kQuietInTraining : Patience::kQuietAtStartUp);
-    if (verdict == Patience::Verdict::kKeepWaiting) continue;
+    const ProgressTimer::Action verdict = link.silence.Check(
+        now, limit, link.up ? ProgressTimer::kQuietInTraining : ProgressTimer::kQuietAtStartUp);
+    if (verdict == ProgressTimer::Action::kKeepWaiting) continue;
     const std::string message = DescribeSilence(server, link, now);
-    if (verdict == Patience::Verdict::kWarn) {
+    if (verdict == ProgressTimer::Action::kWarn) {
       node_.Warn(lane_, message);
     } else {
-      member_.Report({absl::DeadlineExceededError(message),
-                      NodeId{Role::kServer, map_->server(server).rank()}});
+      scheduler_client_.Report({absl::DeadlineExceededError(message),
+                                NodeId{Role::kServer, map_->server(server).rank()}});
     }
   }
   return awaited;
@@ -230,9 +230,9 @@ bool ServerLinks::AllUp() const {
 }
 
 std::string ServerLinks::CannotReach(ServerId server, const Link& link) const {
-  const proto::Seat& seat = map_->server(server);
+  const proto::NodeSlot& slot = map_->server(server);
   return absl::StrFormat("%s cannot reach %s at %s (%s). %s", SelfName(),
-                         Describe(Role::kServer, seat), seat.node().address(), link.error,
+                         Describe(Role::kServer, slot), slot.node().address(), link.error,
                          link.was_up
                              ? "Look at that node's log, and at the network between them."
                              : "Give the server an address that the other nodes can reach, with "
@@ -242,8 +242,8 @@ std::string ServerLinks::CannotReach(ServerId server, const Link& link) const {
 std::string ServerLinks::DescribeSilence(ServerId server, const Link& link, Instant now) {
   if (!link.up && !link.replaced) {
     return CannotReach(server, link) +
-           (member_.scheduler_away()
-                ? " Failover needs " + member_.SchedulerName() + ", which is down too."
+           (scheduler_client_.scheduler_away()
+                ? " Failover needs " + scheduler_client_.SchedulerName() + ", which is down too."
                 : "");
   }
   return absl::StrFormat(
@@ -251,7 +251,7 @@ std::string ServerLinks::DescribeSilence(ServerId server, const Link& link, Inst
       "KVSTORE_TIMEOUT.",
       SelfName(), FormatSeconds(link.silence.waited(now)),
       Describe(Role::kServer, map_->server(server)), owner_.DescribeAwaited(server),
-      member_.scheduler_away() ? "" : ", though its heartbeats go on");
+      scheduler_client_.scheduler_away() ? "" : ", though its heartbeats go on");
 }
 
 std::string ServerLinks::SelfName() const {

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "base/config.h"
-#include "base/patience.h"
+#include "base/progress_timer.h"
 #include "node/event_loop.h"
 #include "node/map_exchange.h"
 #include "node/node_context.h"
@@ -75,12 +75,12 @@ class ServerLinks {
     Instant last_contact;
     std::string error = "no answer";
     // Since the server was last heard from, or had nothing to answer.
-    Patience silence;
+    ProgressTimer silence;
   };
 
   void Connect(ServerId server, Link& link);
   std::uint64_t WindowOf(ServerId server, const Link& link) const;
-  void Hang(ServerId server, Link& link);
+  void Disconnect(ServerId server, Link& link);
   void EndProbe(Link& link);
   void OnAttemptFailed(ServerId server, Link& link, Instant now);
   bool JobIsGone(Instant now) const;
@@ -92,7 +92,7 @@ class ServerLinks {
   NodeContext& node_;
   const Config& config_ = node_.config;
   const NodeId self_ = node_.self;
-  Member& member_ = node_.member;
+  SchedulerClient& scheduler_client_ = node_.scheduler_client;
   const int lane_;
   EventLoop& loop_;
   const Vans vans_;

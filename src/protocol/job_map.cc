@@ -15,16 +15,16 @@ MapVersion FromProto(const proto::MapVersion& version) {
   return {version.term(), version.number()};
 }
 
-std::optional<int> FindSeat(const proto::JobMap& map, Role role, std::uint64_t incarnation) {
+std::optional<int> FindSlot(const proto::JobMap& map, Role role, std::uint64_t incarnation) {
   if (role != Role::kWorker && role != Role::kServer) return std::nullopt;
-  const auto& seats = role == Role::kWorker ? map.workers() : map.servers();
-  for (int index = 0; index < seats.size(); ++index) {
-    if (seats[index].node().incarnation() == incarnation) return index;
+  const auto& slots = role == Role::kWorker ? map.workers() : map.servers();
+  for (int index = 0; index < slots.size(); ++index) {
+    if (slots[index].node().incarnation() == incarnation) return index;
   }
   return std::nullopt;
 }
 
-const proto::Seat& SeatOf(const proto::JobMap& map, Role role, int index) {
+const proto::NodeSlot& SlotOf(const proto::JobMap& map, Role role, int index) {
   return role == Role::kWorker ? map.workers(index) : map.servers(index);
 }
 
@@ -36,8 +36,8 @@ std::vector<ServerId> LiveServers(const proto::JobMap& map) {
   return live;
 }
 
-std::string Describe(Role role, const proto::Seat& seat) {
-  return Describe(NodeId{role, seat.rank()}, seat.node());
+std::string Describe(Role role, const proto::NodeSlot& slot) {
+  return Describe(NodeId{role, slot.rank()}, slot.node());
 }
 
 absl::StatusOr<std::shared_ptr<const JobMap>> JobMap::FromProto(const proto::JobMap& map) {
@@ -47,7 +47,7 @@ absl::StatusOr<std::shared_ptr<const JobMap>> JobMap::FromProto(const proto::Job
   bool sound = map.workers_size() > 0 && map.primary_size() > 0 &&
                map.backup_size() == map.primary_size() &&
                map.joining_size() == map.primary_size() && map.lanes() > 0 &&
-               map.lanes() <= kMostLanes && map.founding_servers() > 0;
+               map.lanes() <= kMostLanes && map.initial_servers() > 0;
   for (int rank = 0; sound && rank < map.workers_size(); ++rank)
     sound = map.workers(rank).rank() == rank;
   for (int shard = 0; sound && shard < map.primary_size(); ++shard) {
@@ -76,7 +76,7 @@ proto::MapNotice JobMap::notice() const {
 bool JobMap::Precedes(const proto::JobMap& map) const {
   return map.job_id() == proto().job_id() && map.workers_size() == proto().workers_size() &&
          map.primary_size() == num_shards() && map.lanes() == num_lanes() &&
-         map.founding_servers() == proto().founding_servers() &&
+         map.initial_servers() == proto().initial_servers() &&
          version() < kvstore::FromProto(map.version());
 }
 

@@ -46,16 +46,16 @@ inline Copies CopiesOf(const proto::JobMap& map, int shard) {
   return {map.primary(shard), map.backup(shard), map.joining(shard)};
 }
 
-inline bool IsLive(const proto::Seat& seat) {
-  return seat.state() == proto::Seat::PRESENT || seat.state() == proto::Seat::DRAINING;
+inline bool IsLive(const proto::NodeSlot& slot) {
+  return slot.state() == proto::NodeSlot::PRESENT || slot.state() == proto::NodeSlot::DRAINING;
 }
 
 // The rank of the worker, or the id of the server, that is or was this process.
-std::optional<int> FindSeat(const proto::JobMap& map, Role role, std::uint64_t incarnation);
-const proto::Seat& SeatOf(const proto::JobMap& map, Role role, int index);
+std::optional<int> FindSlot(const proto::JobMap& map, Role role, std::uint64_t incarnation);
+const proto::NodeSlot& SlotOf(const proto::JobMap& map, Role role, int index);
 std::vector<ServerId> LiveServers(const proto::JobMap& map);
 // "server 1 (host a, pid 7)".
-std::string Describe(Role role, const proto::Seat& seat);
+std::string Describe(Role role, const proto::NodeSlot& slot);
 
 // Whether a store of this type updates a key once for all workers, not for each push.
 inline bool HasRounds(const std::string& store_type) {
@@ -85,7 +85,7 @@ class JobMap {
   }
   int num_lanes() const { return proto().lanes(); }
   // The founding servers lead consecutive shards in turn, so this loads each one's lanes evenly.
-  int LaneOfShard(int shard) const { return shard / proto().founding_servers() % num_lanes(); }
+  int LaneOfShard(int shard) const { return shard / proto().initial_servers() % num_lanes(); }
   int LaneOf(KeyId key, std::uint32_t block) const {
     return num_lanes() == 1 ? 0 : LaneOfShard(ShardOf(key, block));
   }
@@ -96,8 +96,8 @@ class JobMap {
     return proto().primary(ShardOf(key, block));
   }
 
-  const proto::Seat& worker(int rank) const { return proto().workers(rank); }
-  const proto::Seat& server(ServerId id) const { return proto().servers(id); }
+  const proto::NodeSlot& worker(int rank) const { return proto().workers(rank); }
+  const proto::NodeSlot& server(ServerId id) const { return proto().servers(id); }
   bool Serves(ServerId id) const { return id < proto().servers_size() && IsLive(server(id)); }
   // Whether `map` is of this job, and newer.
   bool Precedes(const proto::JobMap& map) const;

@@ -105,10 +105,10 @@ proto::Key KeySpec::ToProto() const {
   return key;
 }
 
-KeySpec KeySpec::AsScratch(const proto::Meeting& meeting) const {
+KeySpec KeySpec::AsScratch(const proto::Barrier& barrier) const {
   KeySpec scratch = *this;
-  scratch.id_ = meeting.epoch();
-  scratch.map_number_ = meeting.map_number();
+  scratch.id_ = barrier.epoch();
+  scratch.map_number_ = barrier.map_number();
   return scratch;
 }
 

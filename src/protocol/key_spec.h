@@ -61,7 +61,7 @@ class KeySpec {
   static absl::StatusOr<KeySpec> FromProto(const proto::Key& key);
   proto::Key ToProto() const;
   // The same layout, as the scratch key of the call that `meeting` has opened.
-  KeySpec AsScratch(const proto::Meeting& meeting) const;
+  KeySpec AsScratch(const proto::Barrier& barrier) const;
 
   // The same key, for whose optimizer the servers keep room. A half type's master counts as state.
   KeySpec WithPlannedStates(int states) const;

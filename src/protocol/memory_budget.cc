@@ -26,9 +26,9 @@ std::int64_t FootprintOf(std::size_t bytes) {
 int CountSharers(const proto::JobMap& map, std::uint64_t group) {
   std::set<int> ranks_seen;
   int sharers = 0;
-  for (auto seat = map.servers().rbegin(); seat != map.servers().rend(); ++seat) {
-    if (!ranks_seen.insert(seat->rank()).second || seat->state() == proto::Seat::LEFT) continue;
-    const auto& limits = seat->node().memory();
+  for (auto slot = map.servers().rbegin(); slot != map.servers().rend(); ++slot) {
+    if (!ranks_seen.insert(slot->rank()).second || slot->state() == proto::NodeSlot::LEFT) continue;
+    const auto& limits = slot->node().memory();
     sharers += std::ranges::count(limits, group, &proto::MemoryLimit::group) > 0 ? 1 : 0;
   }
   return std::max(sharers, 1);
@@ -39,7 +39,7 @@ int CountSharers(const proto::JobMap& map, std::uint64_t group) {
 MemoryBudget MemoryBudget::Of(const proto::JobMap& map, const proto::MemoryLimit& limit) {
   MemoryBudget budget{limit.name(), limit.group() != 0 ? CountSharers(map, limit.group()) : 1};
   budget.limit = BytesFromWire(limit.bytes()) / budget.sharers;
-  const std::int64_t peers = std::int64_t{map.workers_size()} + map.founding_servers();
+  const std::int64_t peers = std::int64_t{map.workers_size()} + map.initial_servers();
   budget.reserve = std::clamp(kReservePerPeer * peers, budget.limit / 16, budget.limit / 4);
   budget.capacity = budget.limit - budget.reserve - BytesFromWire(limit.baseline());
   return budget;

@@ -122,7 +122,7 @@ struct ReplyRecord {
   // For how many microseconds a server with a timeline has held the request.
   std::uint32_t held_us = 0;
   // How many pushes and skips of the asker's rank the block has taken in.
-  std::uint64_t taken = 0;
+  std::uint64_t applied = 0;
   // How many updates the block has had.
   std::uint64_t version = 0;
   // How many rows a partition has refused.
@@ -142,17 +142,17 @@ struct EntryRecord {
   // 1 in the entry that follows all that a primary has to copy under a map. It is about no block.
   std::uint32_t ends_copying = 0;
   // The block's marks before and after the change. An entry about no block has neither.
-  std::uint64_t mark_before = 0;
-  std::uint64_t mark_after = 0;
+  std::uint64_t state_id_before = 0;
+  std::uint64_t state_id_after = 0;
   // In an entry that is sent again: how far the primary's mark has moved on from `mark_after`.
   std::uint64_t marks_since = 0;
 };
 
 template <typename View>
-constexpr bool kIsRecordView =
-    std::has_unique_object_representations_v<View> && sizeof(View) == sizeof(Record) &&
-    offsetof(View, ticket) == offsetof(Record, ticket) &&
-    offsetof(View, note) == offsetof(Record, note);
+constexpr bool kIsRecordView = std::has_unique_object_representations_v<View> &&
+                               sizeof(View) == sizeof(Record) &&
+                               offsetof(View, ticket) == offsetof(Record, ticket) &&
+                               offsetof(View, note) == offsetof(Record, note);
 static_assert(sizeof(Record) == 56 && kIsRecordView<RequestRecord> && kIsRecordView<ReplyRecord> &&
               kIsRecordView<EntryRecord>);
 

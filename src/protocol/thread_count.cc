@@ -15,8 +15,10 @@ using Hosts = std::map<std::string_view, Neighbours>;
 
 Hosts CountByHost(const proto::JobMap& map) {
   Hosts hosts;
-  for (const proto::Seat& seat : map.workers()) hosts[seat.node().host()].workers += IsLive(seat);
-  for (const proto::Seat& seat : map.servers()) hosts[seat.node().host()].servers += IsLive(seat);
+  for (const proto::NodeSlot& slot : map.workers())
+    hosts[slot.node().host()].workers += IsLive(slot);
+  for (const proto::NodeSlot& slot : map.servers())
+    hosts[slot.node().host()].servers += IsLive(slot);
   return hosts;
 }
 
@@ -37,8 +39,8 @@ int LanesFor(const proto::JobMap& map, int most) {
   Hosts hosts = CountByHost(map);
   int wanted = 1;
   for (const Role role : {Role::kWorker, Role::kServer}) {
-    for (const proto::Seat& seat : role == Role::kWorker ? map.workers() : map.servers())
-      wanted = std::max(wanted, ThreadsAmong(hosts[seat.node().host()], role, seat.node()));
+    for (const proto::NodeSlot& slot : role == Role::kWorker ? map.workers() : map.servers())
+      wanted = std::max(wanted, ThreadsAmong(hosts[slot.node().host()], role, slot.node()));
   }
   return std::clamp(std::min(wanted, most), 1, kMostLanes);
 }

@@ -8,7 +8,7 @@
 namespace kvstore::pslite {
 
 absl::Status Barriers::Arrive(int id, Peer from, const proto::Control& request, Instant now) {
-  const proto::Barrier& call = request.barrier();
+  const proto::BarrierRequest& call = request.barrier_request();
   const std::pair key(call.group(), call.epoch());
   auto found = open_.find(key);
   if (found == open_.end()) {
@@ -22,14 +22,14 @@ absl::Status Barriers::Arrive(int id, Peer from, const proto::Control& request, 
       return absl::InvalidArgumentError("it is for another group");
     found = open_.emplace(key, Open{.missing = {members->begin(), members->end()}}).first;
   }
-  Open& barrier = found->second;
-  if (barrier.missing.erase(id) > 0) barrier.patience.NoteProgress(now);
+  Open& barrier_request = found->second;
+  if (barrier_request.missing.erase(id) > 0) barrier_request.timer.NoteProgress(now);
   // What a broken connection still held can come after the same request on its successor.
-  if (Arrival& latest = barrier.arrivals[id]; request.request_id() > latest.request)
+  if (Arrival& latest = barrier_request.arrivals[id]; request.request_id() > latest.request)
     latest = {from, request.request_id(), call.tag()};
-  if (!barrier.missing.empty()) return absl::OkStatus();
+  if (!barrier_request.missing.empty()) return absl::OkStatus();
 
-  for (const auto& [node, arrival] : barrier.arrivals)
+  for (const auto& [node, arrival] : barrier_request.arrivals)
     effects_.messages.push_back({arrival.peer, ReplyTo(arrival.request)});
   next_epoch_[call.group()] = std::max(next_epoch_[call.group()], call.epoch() + 1);
   open_.erase(found);
@@ -37,45 +37,46 @@ absl::Status Barriers::Arrive(int id, Peer from, const proto::Control& request, 
 }
 
 void Barriers::NoteProgress(int id, Instant now) {
-  for (auto& [key, barrier] : open_) {
-    if (barrier.missing.contains(id)) barrier.patience.NoteProgress(now);
+  for (auto& [key, barrier_request] : open_) {
+    if (barrier_request.missing.contains(id)) barrier_request.timer.NoteProgress(now);
   }
 }
 
 std::optional<Failure> Barriers::Check(Instant now) {
-  for (auto& [key, barrier] : open_) {
+  for (auto& [key, barrier_request] : open_) {
     std::vector<int> gone;
-    std::ranges::set_intersection(barrier.missing, departed_, std::back_inserter(gone));
+    std::ranges::set_intersection(barrier_request.missing, departed_, std::back_inserter(gone));
     if (!gone.empty()) {
       return Failure{
           absl::FailedPreconditionError(absl::StrFormat(
               "%s can never end: %s called Finalize without taking part. Make every node "
               "of a group call the same barriers, and Finalize with the same do_barrier.",
-              DescribeCall(barrier), NameOfNodes(gone))),
+              DescribeCall(barrier_request), NameOfNodes(gone))),
           Culprit(gone.front())};
     }
     // Servers and the scheduler spend the whole job in Finalize.
-    const bool only_serving = std::ranges::all_of(barrier.arrivals, [](const auto& each) {
+    const bool only_serving = std::ranges::all_of(barrier_request.arrivals, [](const auto& each) {
       return each.second.tag == kFinalizeTag && NodeOf(each.first).role != Role::kWorker;
     });
     if (only_serving) continue;
-    const Patience::Verdict verdict =
-        barrier.patience.Check(now, config_.timeout, Patience::kQuietInTraining);
-    if (verdict == Patience::Verdict::kWarn)
-      effects_.warnings.push_back(DescribeStall(barrier, now));
-    if (verdict == Patience::Verdict::kGiveUp) {
-      return Failure{absl::DeadlineExceededError(DescribeStall(barrier, now)),
-                     Culprit(*barrier.missing.begin())};
+    const ProgressTimer::Action verdict =
+        barrier_request.timer.Check(now, config_.timeout, ProgressTimer::kQuietInTraining);
+    if (verdict == ProgressTimer::Action::kWarn)
+      effects_.warnings.push_back(DescribeStall(barrier_request, now));
+    if (verdict == ProgressTimer::Action::kGiveUp) {
+      return Failure{absl::DeadlineExceededError(DescribeStall(barrier_request, now)),
+                     Culprit(*barrier_request.missing.begin())};
     }
   }
   return std::nullopt;
 }
 
-std::string Barriers::DescribeStall(const Open& barrier, Instant now) const {
+std::string Barriers::DescribeStall(const Open& barrier_request, Instant now) const {
   std::string elsewhere;
   for (const auto& [key, other] : open_) {
-    const auto there = std::ranges::find_if(
-        other.arrivals, [&](const auto& each) { return barrier.missing.contains(each.first); });
+    const auto there = std::ranges::find_if(other.arrivals, [&](const auto& each) {
+      return barrier_request.missing.contains(each.first);
+    });
     if (there == other.arrivals.end()) continue;
     absl::StrAppendFormat(&elsewhere, "; %s waits in %s", NameOfNode(there->first),
                           there->second.tag);
@@ -83,14 +84,14 @@ std::string Barriers::DescribeStall(const Open& barrier, Instant now) const {
   return absl::StrFormat(
       "%s has waited %s for %s, alive but sending nothing%s. Make every node of the group reach "
       "this call, or raise KVSTORE_TIMEOUT.",
-      DescribeCall(barrier), FormatSeconds(barrier.patience.waited(now)),
-      NameOfNodes({barrier.missing.begin(), barrier.missing.end()}), elsewhere);
+      DescribeCall(barrier_request), FormatSeconds(barrier_request.timer.waited(now)),
+      NameOfNodes({barrier_request.missing.begin(), barrier_request.missing.end()}), elsewhere);
 }
 
-std::string Barriers::DescribeCall(const Open& barrier) {
-  const std::string& tag = barrier.arrivals.rbegin()->second.tag;
+std::string Barriers::DescribeCall(const Open& barrier_request) {
+  const std::string& tag = barrier_request.arrivals.rbegin()->second.tag;
   std::vector<int> callers;
-  for (const auto& [id, arrival] : barrier.arrivals) {
+  for (const auto& [id, arrival] : barrier_request.arrivals) {
     if (arrival.tag == tag) callers.push_back(id);
   }
   return absl::StrFormat("%s of %s", tag, NameOfNodes(callers));

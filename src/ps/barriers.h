@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/patience.h"
+#include "base/progress_timer.h"
 #include "scheduler/effects.h"
 
 namespace kvstore::pslite {
@@ -37,11 +37,11 @@ class Barriers {
   struct Open {
     std::set<int> missing;
     std::map<int, Arrival> arrivals;
-    Patience patience;
+    ProgressTimer timer;
   };
 
-  std::string DescribeStall(const Open& barrier, Instant now) const;
-  static std::string DescribeCall(const Open& barrier);
+  std::string DescribeStall(const Open& barrier_request, Instant now) const;
+  static std::string DescribeCall(const Open& barrier_request);
 
   const Config& config_;
   SchedulerEffects& effects_;

@@ -172,7 +172,7 @@ std::optional<Failure> Desk::Check(const Directory& directory, Duration timeout,
   const std::lock_guard lock(mutex_);
   if (awaited_.empty()) return std::nullopt;
   const std::uint64_t number = *awaited_.begin();
-  if (std::exchange(progressed_, false) || timed_ != number) patience_.NoteProgress(now);
+  if (std::exchange(progressed_, false) || timed_ != number) timer_.NoteProgress(now);
   timed_ = number;
 
   const std::vector<int>& missing = requests_.at(number).missing;
@@ -185,9 +185,9 @@ std::optional<Failure> Desk::Check(const Directory& directory, Duration timeout,
                        subject(), directory.Describe(process))),
                    Culprit(process)};
   }
-  const Patience::Verdict verdict = patience_.Check(now, timeout, Patience::kQuietInTraining);
-  if (verdict == Patience::Verdict::kKeepWaiting) return std::nullopt;
-  const std::string waited = FormatSeconds(patience_.waited(now));
+  const ProgressTimer::Action verdict = timer_.Check(now, timeout, ProgressTimer::kQuietInTraining);
+  if (verdict == ProgressTimer::Action::kKeepWaiting) return std::nullopt;
+  const std::string waited = FormatSeconds(timer_.waited(now));
   const std::string message =
       missing.empty() ? absl::StrFormat(
                             "%s has had its responses for %s, but a handler or callback of that "
@@ -198,8 +198,8 @@ std::optional<Failure> Desk::Check(const Directory& directory, Duration timeout,
                             "Response for every request, look for a worker that it waits for, or "
                             "raise KVSTORE_TIMEOUT.",
                             subject(), waited, NameOfNodes(missing));
-  LOG_IF(WARNING, verdict == Patience::Verdict::kWarn) << message;
-  if (verdict == Patience::Verdict::kWarn) return std::nullopt;
+  LOG_IF(WARNING, verdict == ProgressTimer::Action::kWarn) << message;
+  if (verdict == ProgressTimer::Action::kWarn) return std::nullopt;
   return Failure{absl::DeadlineExceededError(message),
                  Culprit(missing.empty() ? directory.self() : missing.front())};
 }

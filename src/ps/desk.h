@@ -15,7 +15,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/completion.h"
-#include "base/patience.h"
+#include "base/progress_timer.h"
 #include "node/host.h"
 #include "ps/directory.h"
 #include "ps/packet_stream.h"
@@ -142,7 +142,7 @@ class Desk {
   // The oldest of those at the last check, and whether it or an older one has had a response since.
   std::optional<std::uint64_t> timed_;
   bool progressed_ = false;
-  Patience patience_;
+  ProgressTimer timer_;
 
   std::map<Turn, Task> queue_;
   std::uint64_t tasks_made_ = 0;

@@ -41,13 +41,13 @@ Director::Director(const Config& config, std::uint64_t job_id, proto::Pass pass,
     : config_(config),
       pass_(std::move(pass)),
       own_incarnation_(own_incarnation),
-      roster_(config),
-      patience_(now) {
+      nodes_(config),
+      timer_(now) {
   map_.set_job_id(job_id);
 }
 
 absl::Status Director::OnMessage(Peer from, const proto::Control& message, Instant now) {
-  Entry* node = roster_.Find(from);
+  Entry* node = nodes_.Find(from);
   if (node == nullptr && message.has_hello() && message.request_id() != 0) {
     OnHello(from, message, now);
     return absl::OkStatus();
@@ -67,16 +67,16 @@ absl::Status Director::OnMessage(Peer from, const proto::Control& message, Insta
     proto::Control echo;
     echo.mutable_heartbeat();
     effects_.messages.push_back({from, echo});
-    if (node->seat && message.heartbeat().progress() != node->standing.progress()) {
+    if (node->slot && message.heartbeat().progress() != node->map_ack.progress()) {
       barriers_.NoteProgress(IdOf(node->id()), now);
-      patience_.NoteProgress(now);
+      timer_.NoteProgress(now);
     }
-    node->standing = message.heartbeat();
-  } else if (message.has_failure() && node->seat) {
+    node->map_ack = message.heartbeat();
+  } else if (message.has_failure() && node->slot) {
     End(FromProto(message.failure()), now);
-  } else if (message.has_barrier() && node->seat) {
+  } else if (message.has_barrier_request() && node->slot) {
     return barriers_.Arrive(IdOf(node->id()), from, message, now);
-  } else if (message.has_goodbye() && node->seat) {
+  } else if (message.has_goodbye() && node->slot) {
     effects_.messages.push_back({from, ReplyTo(message.request_id())});
     OnGoodbye(*node, now);
   } else {
@@ -87,7 +87,7 @@ absl::Status Director::OnMessage(Peer from, const proto::Control& message, Insta
 
 void Director::OnHello(Peer from, proto::Control request, Instant now) {
   proto::Hello& hello = *request.mutable_hello();
-  const bool is_new = roster_.Find(hello.node().incarnation()) == nullptr;
+  const bool is_new = nodes_.Find(hello.node().incarnation()) == nullptr;
   // It has called Start again, and will dial until the next job's scheduler answers.
   if (is_new && HasLeft(hello.node())) return;
   if (hello.node().incarnation() == own_incarnation_) {
@@ -99,10 +99,10 @@ void Director::OnHello(Peer from, proto::Control request, Instant now) {
     effects_.messages.push_back({from, VerdictOf(*outcome_)});
     return;
   }
-  Entry& node = roster_.Connect(from, request, now);
-  if (is_new) patience_.NoteProgress(now);
-  if (node.seat) return Welcome(node);
-  if (!running() && roster_.Find(own_incarnation_) != nullptr && CanStart(config_, roster_))
+  Entry& node = nodes_.Connect(from, request, now);
+  if (is_new) timer_.NoteProgress(now);
+  if (node.slot) return Welcome(node);
+  if (!running() && nodes_.Find(own_incarnation_) != nullptr && CanStart(config_, nodes_))
     return Start();
   proto::Control waiting;
   waiting.mutable_waiting();
@@ -121,16 +121,16 @@ absl::Status Director::CheckHello(const proto::Hello& hello) {
         "the scheduler that started its job has died, and in a ps-lite program no other can take "
         "that one's place. Look at its log, and restart the whole job.");
   }
-  if (running() || roster_.Find(hello.node().incarnation()) != nullptr) return absl::OkStatus();
+  if (running() || nodes_.Find(hello.node().incarnation()) != nullptr) return absl::OkStatus();
   const int declared = role == Role::kWorker ? config_.num_workers : config_.num_servers;
-  if (roster_.CountFounders(role) == declared || hello.rank() >= declared) return TooLate(role);
-  return CheckFitsLobby(config_, roster_, hello);
+  if (nodes_.CountInitialNodes(role) == declared || hello.rank() >= declared) return TooLate(role);
+  return CheckMayWait(config_, nodes_, hello);
 }
 
 bool Director::HasLeft(const proto::Node& process) const {
-  const auto was_its = [&](const proto::Seat& seat) {
-    return !IsLive(seat) && seat.node().pid() == process.pid() &&
-           seat.node().host() == process.host();
+  const auto was_its = [&](const proto::NodeSlot& slot) {
+    return !IsLive(slot) && slot.node().pid() == process.pid() &&
+           slot.node().host() == process.host();
   };
   return std::ranges::any_of(map_.workers(), was_its) ||
          std::ranges::any_of(map_.servers(), was_its);
@@ -142,23 +142,24 @@ void Director::Refuse(Peer peer, std::uint64_t request, const absl::Status& why)
 }
 
 void Director::Start() {
-  SeatFounders(config_, roster_, map_);
-  Seat(*roster_.Find(own_incarnation_), config_.num_servers, map_);
+  AssignInitialSlots(config_, nodes_, map_);
+  AssignSlot(*nodes_.Find(own_incarnation_), config_.num_servers, map_);
   present_ = map_.workers_size() + map_.servers_size();
   map_.set_store_type(kJobType);
   map_.set_lanes(1);
-  // A Member takes only a map with a shard on a live server, so there is a seat that never leaves.
+  // A SchedulerClient takes only a map with a shard on a live server, so there is a seat that never
+  // leaves.
   map_.add_primary(map_.servers_size());
   map_.add_servers();
-  map_.set_founding_servers(1);
+  map_.set_initial_servers(1);
   map_.add_backup(kNoServer);
   map_.add_joining(kNoServer);
   map_.mutable_version()->set_number(1);
   proto::Control welcome;
   *welcome.mutable_welcome()->mutable_map() = map_;
   *welcome.mutable_welcome()->mutable_pass() = pass_;
-  const Letter::Shared shared = Letter::Share(welcome);
-  for (Entry& node : roster_.entries()) {
+  const Envelope::Shared shared = Envelope::Share(welcome);
+  for (Entry& node : nodes_.entries()) {
     const auto [peer, request] = *std::exchange(node.request, std::nullopt);
     effects_.messages.push_back({peer, ReplyTo(request), shared});
   }
@@ -173,17 +174,17 @@ void Director::Welcome(Entry& node) {
 }
 
 void Director::OnGoodbye(const Entry& node, Instant now) {
-  proto::Seat& seat = SeatOf(node);
-  if (!IsLive(seat)) return;
-  seat.set_state(proto::Seat::LEFT);
+  proto::NodeSlot& slot = SlotOf(node);
+  if (!IsLive(slot)) return;
+  slot.set_state(proto::NodeSlot::LEFT);
   barriers_.NoteDeparture(IdOf(node.id()));
-  patience_.NoteProgress(now);
+  timer_.NoteProgress(now);
   stale_ = true;
   if (--present_ == 0) End({}, now);
 }
 
 void Director::OnLost(Peer peer, const std::string& reason, Instant now) {
-  roster_.Disconnect(peer, reason, now);
+  nodes_.Disconnect(peer, reason, now);
 }
 
 void Director::OnTick(Instant now) {
@@ -199,16 +200,16 @@ void Director::OnTick(Instant now) {
 }
 
 void Director::CheckStartUp(Instant now) {
-  const Patience::Verdict verdict =
-      patience_.Check(now, config_.timeout, Patience::kQuietAtStartUp);
-  if (verdict == Patience::Verdict::kGiveUp) {
+  const ProgressTimer::Action verdict =
+      timer_.Check(now, config_.timeout, ProgressTimer::kQuietAtStartUp);
+  if (verdict == ProgressTimer::Action::kGiveUp) {
     End({absl::DeadlineExceededError(absl::StrFormat(
             "the job did not start in %s: %s. Make the missing nodes call ps::Start with the same "
             "DMLC_* variables, or raise KVSTORE_TIMEOUT.",
-            FormatSeconds(config_.timeout), DescribeMissing(config_, roster_)))},
+            FormatSeconds(config_.timeout), DescribeMissing(config_, nodes_)))},
         now);
-  } else if (verdict == Patience::Verdict::kWarn) {
-    effects_.warnings.push_back("waiting to start: " + DescribeMissing(config_, roster_));
+  } else if (verdict == ProgressTimer::Action::kWarn) {
+    effects_.warnings.push_back("waiting to start: " + DescribeMissing(config_, nodes_));
     proto::Control waiting;
     waiting.mutable_waiting()->set_missing(effects_.warnings.back());
     Broadcast(waiting);
@@ -218,34 +219,34 @@ void Director::CheckStartUp(Instant now) {
 // Servers that wait for a command to stop would wait for ever.
 void Director::CheckEnding(Instant now) {
   if (std::ranges::any_of(map_.workers(), IsLive)) return;
-  const Patience::Verdict verdict =
-      patience_.Check(now, config_.timeout, Patience::kQuietInTraining);
-  if (verdict == Patience::Verdict::kKeepWaiting) return;
+  const ProgressTimer::Action verdict =
+      timer_.Check(now, config_.timeout, ProgressTimer::kQuietInTraining);
+  if (verdict == ProgressTimer::Action::kKeepWaiting) return;
   std::vector<int> staying;
-  for (const Entry& node : roster_.entries()) {
-    if (node.seat && IsLive(SeatOf(node))) staying.push_back(IdOf(node.id()));
+  for (const Entry& node : nodes_.entries()) {
+    if (node.slot && IsLive(SlotOf(node))) staying.push_back(IdOf(node.id()));
   }
   const std::string message = absl::StrFormat(
       "the workers have left, and the job has waited %s for %s, alive but sending nothing. Make "
       "every node call Finalize, or raise KVSTORE_TIMEOUT.",
-      FormatSeconds(patience_.waited(now)), NameOfNodes(staying));
-  if (verdict == Patience::Verdict::kWarn) return effects_.warnings.push_back(message);
+      FormatSeconds(timer_.waited(now)), NameOfNodes(staying));
+  if (verdict == ProgressTimer::Action::kWarn) return effects_.warnings.push_back(message);
   End({absl::DeadlineExceededError(message), Culprit(std::ranges::max(staying))}, now);
 }
 
 void Director::CheckNodes(Instant now) {
-  for (auto it = roster_.entries().begin(); it != roster_.entries().end();) {
+  for (auto it = nodes_.entries().begin(); it != nodes_.entries().end();) {
     const Entry& node = *it++;
-    if (running() && !node.seat) {
+    if (running() && !node.slot) {
       if (now - node.arrived < kLatecomersWait) continue;
       Refuse(node.request->first, node.request->second, TooLate(node.role()));
-      roster_.Remove(node);
+      nodes_.Remove(node);
     } else if (const auto death =
-                   running() && !IsLive(SeatOf(node)) ? std::nullopt : Diagnose(node, now)) {
+                   running() && !IsLive(SlotOf(node)) ? std::nullopt : Diagnose(node, now)) {
       const bool ranked = node.rank >= 0 && node.role() != Role::kScheduler;
       End({absl::UnavailableError(*death), ranked ? std::optional(node.id()) : std::nullopt}, now);
       // It has the verdict in case it is only asleep, but it is not waited for.
-      return roster_.Remove(node);
+      return nodes_.Remove(node);
     }
   }
 }
@@ -277,20 +278,20 @@ void Director::End(Failure outcome, Instant now) {
 }
 
 void Director::Broadcast(const proto::Control& message) {
-  const Letter::Shared encoded = Letter::Share(message);
-  for (const Entry& node : roster_.entries()) {
+  const Envelope::Shared encoded = Envelope::Share(message);
+  for (const Entry& node : nodes_.entries()) {
     for (const Peer peer : node.peers) effects_.messages.push_back({peer, {}, encoded});
   }
 }
 
-proto::Seat& Director::SeatOf(const Entry& node) {
-  return node.role() == Role::kWorker ? *map_.mutable_workers(*node.seat)
-                                      : *map_.mutable_servers(*node.seat);
+proto::NodeSlot& Director::SlotOf(const Entry& node) {
+  return node.role() == Role::kWorker ? *map_.mutable_workers(*node.slot)
+                                      : *map_.mutable_servers(*node.slot);
 }
 
 bool Director::MayExit(Instant now) const {
   // After a failed start, nodes that are still on their way should learn of it too.
-  return outcome_ && (now >= exit_by_ || (running() && roster_.AllHaveHungUp()));
+  return outcome_ && (now >= exit_by_ || (running() && nodes_.AllHaveHungUp()));
 }
 
 }  // namespace kvstore::pslite

@@ -5,10 +5,10 @@
 #include <string>
 #include <utility>
 
-#include "base/patience.h"
+#include "base/progress_timer.h"
 #include "ps/barriers.h"
 #include "scheduler/effects.h"
-#include "scheduler/roster.h"
+#include "scheduler/node_table.h"
 
 namespace kvstore::pslite {
 
@@ -33,7 +33,7 @@ class Director {
   bool MayExit(Instant now) const;
 
  private:
-  using Entry = Roster::Entry;
+  using Entry = NodeTable::Entry;
 
   void OnHello(Peer from, proto::Control request, Instant now);
   absl::Status CheckHello(const proto::Hello& hello);
@@ -49,21 +49,21 @@ class Director {
   std::optional<std::string> Diagnose(const Entry& node, Instant now) const;
   void End(Failure outcome, Instant now);
   void Broadcast(const proto::Control& message);
-  proto::Seat& SeatOf(const Entry& node);
+  proto::NodeSlot& SlotOf(const Entry& node);
   bool running() const { return map_.has_version(); }
 
   const Config& config_;
   const proto::Pass pass_;
   const std::uint64_t own_incarnation_;
   SchedulerEffects effects_;
-  Roster roster_;
+  NodeTable nodes_;
   Barriers barriers_{config_, effects_};
   proto::JobMap map_;
   int present_ = 0;
   // Some have left since the map last went out.
   bool stale_ = false;
   // For nodes that are to join, and for those that stay after the last worker.
-  Patience patience_;
+  ProgressTimer timer_;
   std::optional<Failure> outcome_;
   Instant exit_by_;
 };

@@ -91,12 +91,12 @@ std::string Directory::Describe(int id) const {
 
 void Directory::NoteDepartures(const JobMap& newer) {
   for (const auto& [process, ids] : nodes_of_) {
-    if (std::ranges::none_of(ids, [&](int id) { return IsLive(SeatOf(newer, id)); }))
+    if (std::ranges::none_of(ids, [&](int id) { return IsLive(SlotOf(newer, id)); }))
       departed_.insert(process);
   }
 }
 
-const proto::Seat& Directory::SeatOf(const JobMap& map, int id) {
+const proto::NodeSlot& Directory::SlotOf(const JobMap& map, int id) {
   const auto [role, rank] = NodeOf(id);
   if (role == Role::kWorker) return map.worker(rank);
   return map.server(role == Role::kServer ? rank : CountServers(map));

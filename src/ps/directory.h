@@ -44,7 +44,7 @@ class Directory {
   int ProcessOf(int id) const { return process_of_.at(id); }
   const std::vector<int>& NodesOf(int process) const { return nodes_of_.at(process); }
   std::optional<int> FindProcess(std::uint64_t incarnation) const;
-  const proto::Node& At(int id) const { return SeatOf(*map_, id).node(); }
+  const proto::Node& At(int id) const { return SlotOf(*map_, id).node(); }
   // "server 1 (host a, pid 7)".
   std::string Describe(int id) const;
 
@@ -54,7 +54,7 @@ class Directory {
   bool HasLeft(int process) const { return departed_.contains(process); }
 
  private:
-  static const proto::Seat& SeatOf(const JobMap& map, int id);
+  static const proto::NodeSlot& SlotOf(const JobMap& map, int id);
 
   const std::shared_ptr<const JobMap> map_;
   std::map<int, int> process_of_;

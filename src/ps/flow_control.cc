@@ -83,17 +83,17 @@ std::optional<Failure> SendWindows::Check(const Directory& directory, Duration t
   const std::lock_guard lock(mutex_);
   for (auto& [route, window] : windows_) {
     if (std::exchange(window.progressed, false) || window.waiters == 0)
-      window.patience.NoteProgress(now);
-    const Patience::Verdict verdict =
-        window.patience.Check(now, timeout, Patience::kQuietInTraining);
-    if (verdict == Patience::Verdict::kKeepWaiting) continue;
+      window.timer.NoteProgress(now);
+    const ProgressTimer::Action verdict =
+        window.timer.Check(now, timeout, ProgressTimer::kQuietInTraining);
+    if (verdict == ProgressTimer::Action::kKeepWaiting) continue;
     const std::string message = absl::StrFormat(
         "%s has waited %s to send a request (%s), because %s handles none of the %s that it has "
         "been sent. Look at the handler there, or raise KVSTORE_TIMEOUT or KVSTORE_QUEUE_BYTES.",
-        NameOfNode(directory.self()), FormatSeconds(window.patience.waited(now)),
+        NameOfNode(directory.self()), FormatSeconds(window.timer.waited(now)),
         Address{route.app_id, route.customer_id}.ToString(), NameOfNode(route.recipient),
         FormatMebibytes(static_cast<std::int64_t>(window.sent - window.handled)));
-    if (verdict == Patience::Verdict::kGiveUp)
+    if (verdict == ProgressTimer::Action::kGiveUp)
       return Failure{absl::DeadlineExceededError(message), Culprit(route.recipient)};
     LOG(WARNING) << message;
   }

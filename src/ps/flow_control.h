@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/patience.h"
+#include "base/progress_timer.h"
 #include "ps/desk.h"
 #include "ps/directory.h"
 #include "ps/packet_stream.h"
@@ -60,7 +60,7 @@ class SendWindows {
     int waiters = 0;
     int waiting_desks = 0;
     bool progressed = true;
-    Patience patience;
+    ProgressTimer timer;
     // Since the last credit, a desk has been seen waiting, and probes from this number on went out.
     bool stalled = false;
     std::optional<std::uint64_t> first_probe;

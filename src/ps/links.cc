@@ -108,7 +108,7 @@ void Links::SendRequest(int process, std::vector<Message> messages) {
   Link& link = found->second;
   if (is_new) {
     link.shm = shm_van_ && !directory_->At(process).shm_address().empty();
-    link.patience.NoteProgress(loop_.Now());
+    link.timer.NoteProgress(loop_.Now());
     Dial(process, link);
   }
   ++link.unanswered;
@@ -242,7 +242,7 @@ void Links::OnLost(Peer peer, const absl::Status& reason, Instant now) {
     if (std::exchange(link.shm, false)) Dial(process, link);
   } else if (link.unanswered > 0) {
     link.broken = true;
-    link.patience.NoteProgress(now);
+    link.timer.NoteProgress(now);
   } else {
     // The next request dials again. The last credit may have been lost.
     windows_.Forgive(*directory_, process);
@@ -294,7 +294,7 @@ void Links::CheckLink(int process, Link& link, Instant now) {
   const std::string self = NameOfNode(directory_->self());
   if (link.broken) {
     // The scheduler has the better explanation, if there is a death.
-    if (link.patience.waited(now) < config_.heartbeat_timeout) return;
+    if (link.timer.waited(now) < config_.heartbeat_timeout) return;
     return owner_.Report(
         {absl::UnavailableError(absl::StrFormat(
              "%s lost its connection to %s (%s), and cannot tell whether its unanswered requests "
@@ -303,15 +303,15 @@ void Links::CheckLink(int process, Link& link, Instant now) {
          Culprit(process)});
   }
   if (!link.peer) Dial(process, link);
-  const Patience::Verdict verdict = link.patience.Check(
-      now, std::min(config_.timeout, kLongestDialling), Patience::kQuietAtStartUp);
-  if (verdict == Patience::Verdict::kKeepWaiting) return;
+  const ProgressTimer::Action verdict = link.timer.Check(
+      now, std::min(config_.timeout, kLongestDialling), ProgressTimer::kQuietAtStartUp);
+  if (verdict == ProgressTimer::Action::kKeepWaiting) return;
   const std::string message = absl::StrFormat(
       "%s cannot reach %s at %s (%s). Give that node an address that the others can reach, with "
       "DMLC_NODE_HOST, DMLC_INTERFACE or KVSTORE_ADVERTISE.",
       self, directory_->Describe(process), directory_->At(process).address(), link.error);
-  LOG_IF(WARNING, verdict == Patience::Verdict::kWarn) << message;
-  if (verdict == Patience::Verdict::kGiveUp)
+  LOG_IF(WARNING, verdict == ProgressTimer::Action::kWarn) << message;
+  if (verdict == ProgressTimer::Action::kGiveUp)
     owner_.Report({absl::UnavailableError(message), Culprit(process)});
 }
 

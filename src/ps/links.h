@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "base/patience.h"
+#include "base/progress_timer.h"
 #include "node/handoff.h"
 #include "node/host.h"
 #include "node/ticker.h"
@@ -77,7 +77,7 @@ class Links final : private EventLoop::Handler {
     std::vector<Flushing> flushes;
     std::string error = "no answer";
     // Since it was first dialled, or broke.
-    Patience patience;
+    ProgressTimer timer;
   };
   // A connection in either direction, whose peer has shown that it is of this job.
   struct Channel {

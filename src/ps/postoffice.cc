@@ -138,7 +138,7 @@ absl::Status Join(int customer_id) {
   return joined;
 }
 
-void Meet(int customer_id, int group, const std::string& tag) {
+void EnterBarrier(int customer_id, int group, const std::string& tag) {
   const std::vector<int>& members = Postoffice::Get()->GetNodeIDs(group);
   const std::shared_ptr<Session> session = SessionFor(tag);
   if (members.size() <= 1) return Require(session->health());
@@ -218,7 +218,7 @@ Van* Postoffice::van() const {
 
 void Postoffice::Start(int customer_id, const char* /*argv0*/, bool do_barrier) {
   Require(Join(customer_id));
-  if (do_barrier) Meet(customer_id, impl::kEveryone, "Start");
+  if (do_barrier) EnterBarrier(customer_id, impl::kEveryone, "Start");
 }
 
 void Postoffice::Finalize(int customer_id, bool do_barrier) {
@@ -248,7 +248,7 @@ void Postoffice::Barrier(int customer_id, int group) {
                                   {kWorkerGroup, "kWorkerGroup"}}) {
     if ((group & bit) != 0) parts.push_back(name);
   }
-  Meet(customer_id, group, absl::StrFormat("Barrier(%s)", absl::StrJoin(parts, " + ")));
+  EnterBarrier(customer_id, group, absl::StrFormat("Barrier(%s)", absl::StrJoin(parts, " + ")));
 }
 
 int Postoffice::num_workers() const { return Job().num_workers; }

@@ -54,7 +54,7 @@ class SchedulerThread final : private EventLoop::Handler {
     }
     const SchedulerEffects effects = director_.TakeEffects();
     for (const std::string& warning : effects.warnings) LOG(WARNING) << warning;
-    for (const Letter& letter : effects.messages) loop_.Send(letter.to, letter.Encoded());
+    for (const auto& envelope : effects.messages) loop_.Send(envelope.to, envelope.Encoded());
     if (director_.MayExit(now)) loop_.Stop();
     return ticker_.next();
   }

@@ -15,7 +15,7 @@
 namespace kvstore::pslite {
 namespace {
 
-// A Member whose connection has merely broken dials again at once.
+// A SchedulerClient whose connection has merely broken dials again at once.
 constexpr Duration kLongestAbsence = std::chrono::milliseconds(500);
 
 absl::Status Finalized() {
@@ -40,28 +40,28 @@ void EndProcess(const std::string& message) {
 }
 
 absl::Status Session::Join(int customer_id) {
-  const absl::StatusOr<std::shared_ptr<Seat>> seat = AddSeat(customer_id);
-  KV_RETURN_IF_ERROR(seat.status());
-  if (*seat == nullptr) return health();
-  const absl::Status admitted = AwaitAdmission(**seat);
+  const absl::StatusOr<std::shared_ptr<NodeSlot>> slot = AddSlot(customer_id);
+  KV_RETURN_IF_ERROR(slot.status());
+  if (*slot == nullptr) return health();
+  const absl::Status admitted = AwaitAdmission(**slot);
   if (admitted.ok()) return admitted;
   // The others must hear it before this process exits.
   if (scheduler_) scheduler_->AwaitEnd().IgnoreError();
   const std::lock_guard lock(mutex_);
-  seats_.erase(customer_id);
+  slots_.erase(customer_id);
   return admitted;
 }
 
 // Null if that customer has joined already.
-absl::StatusOr<std::shared_ptr<Session::Seat>> Session::AddSeat(int customer_id) {
+absl::StatusOr<std::shared_ptr<Session::NodeSlot>> Session::AddSlot(int customer_id) {
   const std::lock_guard lock(mutex_);
-  const auto known = seats_.find(customer_id);
-  if (known != seats_.end() && known->second->joined && !known->second->leaving) return nullptr;
-  if (known != seats_.end()) {
+  const auto known = slots_.find(customer_id);
+  if (known != slots_.end() && known->second->joined && !known->second->leaving) return nullptr;
+  if (known != slots_.end()) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "customer %d has been started already. Give each thread's Start its own id.", customer_id));
   }
-  if (started_ || (!seats_.empty() && config_.role != Role::kWorker)) {
+  if (started_ || (!slots_.empty() && config_.role != Role::kWorker)) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "customer %d is one too many. Only a worker can start several, each on its own thread, and "
         "each counts toward DMLC_NUM_WORKER. An app needs no Start of its own.",
@@ -75,48 +75,49 @@ absl::StatusOr<std::shared_ptr<Session::Seat>> Session::AddSeat(int customer_id)
 
   Config config = config_;
   // A launcher gives a process one rank.
-  if (!seats_.empty()) config.rank.reset();
-  if (config.role != Role::kScheduler) return seats_[customer_id] = std::make_shared<Seat>(config);
+  if (!slots_.empty()) config.rank.reset();
+  if (config.role != Role::kScheduler)
+    return slots_[customer_id] = std::make_shared<NodeSlot>(config);
 
   std::unique_ptr<Van> van = ThisMachine().MakeControlVan(config_.secret);
   const absl::StatusOr<Listening> listening = Listen(*van, config_);
   KV_RETURN_IF_ERROR(listening.status());
   config.role = Role::kServer;
   config.scheduler = WayTo(listening->bound);
-  auto seat = std::make_shared<Seat>(config);
-  scheduler_ =
-      std::make_unique<SchedulerThread>(config_, std::move(van), seat->member.incarnation());
-  return seats_[customer_id] = seat;
+  auto slot = std::make_shared<NodeSlot>(config);
+  scheduler_ = std::make_unique<SchedulerThread>(config_, std::move(van),
+                                                 slot->scheduler_client.incarnation());
+  return slots_[customer_id] = slot;
 }
 
-absl::Status Session::AwaitAdmission(Seat& seat) {
+absl::Status Session::AwaitAdmission(NodeSlot& slot) {
   proto::Hello hello;
   *hello.mutable_node() = *addresses_;
   hello.set_store_type(kNodeType);
-  const absl::StatusOr<Member::Admission> admission = seat.member.Join(hello);
+  const absl::StatusOr<SchedulerClient::Admission> admission = slot.scheduler_client.Join(hello);
   KV_RETURN_IF_ERROR(admission.status());
   if (admission->map->proto().store_type() != kJobType) {
-    seat.member.Report({absl::FailedPreconditionError(
+    slot.scheduler_client.Report({absl::FailedPreconditionError(
         "this is a ps-lite program, and the job's scheduler is not. Run the program in every role, "
         "as kvlaunch does with --same-command.")});
-    return seat.member.ended()->Wait();
+    return slot.scheduler_client.ended()->Wait();
   }
   {
     const std::lock_guard lock(mutex_);
-    seat.joined = true;
-    if (!started_) Begin(*admission, seat.member.incarnation());
+    slot.joined = true;
+    if (!started_) Begin(*admission, slot.scheduler_client.incarnation());
   }
-  seat.member.WatchMaps([this](const auto& map) { links_.NoteDepartures(map); });
-  seat.member.ended()->OnDone([this](const absl::Status& status) { Fail(status); });
+  slot.scheduler_client.WatchMaps([this](const auto& map) { links_.NoteDepartures(map); });
+  slot.scheduler_client.ended()->OnDone([this](const absl::Status& status) { Fail(status); });
   return absl::OkStatus();
 }
 
-void Session::Begin(const Member::Admission& admission, std::uint64_t incarnation) {
+void Session::Begin(const SchedulerClient::Admission& admission, std::uint64_t incarnation) {
   directory_.emplace(admission.map, incarnation);
   const std::vector<int>& ids = directory_->NodesOf(directory_->self());
   std::size_t index = 0;
-  for (const auto& [customer_id, seat] : seats_) {
-    if (!directory_->FindProcess(seat->member.incarnation())) continue;
+  for (const auto& [customer_id, slot] : slots_) {
+    if (!directory_->FindProcess(slot->scheduler_client.incarnation())) continue;
     if (index > 0) further_customers_[ids[index]] = customer_id;
     ++index;
   }
@@ -126,11 +127,11 @@ void Session::Begin(const Member::Admission& admission, std::uint64_t incarnatio
 }
 
 // Those that the job still counts on.
-std::vector<std::shared_ptr<Session::Seat>> Session::JoinedSeats() const {
+std::vector<std::shared_ptr<Session::NodeSlot>> Session::JoinedSlots() const {
   const std::lock_guard lock(mutex_);
-  std::vector<std::shared_ptr<Seat>> joined;
-  for (const auto& [customer_id, seat] : seats_) {
-    if (seat->joined && !seat->member.ended()->done()) joined.push_back(seat);
+  std::vector<std::shared_ptr<NodeSlot>> joined;
+  for (const auto& [customer_id, slot] : slots_) {
+    if (slot->joined && !slot->scheduler_client.ended()->done()) joined.push_back(slot);
   }
   return joined;
 }
@@ -138,23 +139,23 @@ std::vector<std::shared_ptr<Session::Seat>> Session::JoinedSeats() const {
 absl::Status Session::Barrier(int customer_id, int group, const std::string& tag) {
   KV_RETURN_IF_ERROR(health());
   proto::Control request;
-  std::shared_ptr<Seat> seat;
+  std::shared_ptr<NodeSlot> slot;
   {
     const std::lock_guard lock(mutex_);
-    const auto found = seats_.size() == 1 ? seats_.begin() : seats_.find(customer_id);
-    if (found == seats_.end() || !found->second->joined || found->second->leaving) {
+    const auto found = slots_.size() == 1 ? slots_.begin() : slots_.find(customer_id);
+    if (found == slots_.end() || !found->second->joined || found->second->leaving) {
       return absl::FailedPreconditionError(absl::StrFormat(
           "%s: customer %d is not in the job. Call it between that customer's Start and Finalize.",
           tag, customer_id));
     }
-    seat = found->second;
-    request.mutable_barrier()->set_epoch(seat->epochs[group]++);
+    slot = found->second;
+    request.mutable_barrier_request()->set_epoch(slot->epochs[group]++);
   }
-  request.mutable_barrier()->set_group(group);
-  request.mutable_barrier()->set_tag(tag);
-  if (seat->member.Ask(std::move(request)).ok()) return absl::OkStatus();
+  request.mutable_barrier_request()->set_group(group);
+  request.mutable_barrier_request()->set_tag(tag);
+  if (slot->scheduler_client.Ask(std::move(request)).ok()) return absl::OkStatus();
   // Another thread may have made this customer leave.
-  return seat->member.health().ok() ? Finalized() : AwaitFailure();
+  return slot->scheduler_client.health().ok() ? Finalized() : AwaitFailure();
 }
 
 absl::StatusOr<bool> Session::Finalize(int customer_id, bool do_barrier) {
@@ -166,16 +167,16 @@ absl::StatusOr<bool> Session::Finalize(int customer_id, bool do_barrier) {
     links_.Flush();
     KV_RETURN_IF_ERROR(Barrier(customer_id, kEveryone, kFinalizeTag));
   }
-  std::vector<std::shared_ptr<Seat>> leavers;
+  std::vector<std::shared_ptr<NodeSlot>> leavers;
   bool is_last = true;
   {
     const std::lock_guard lock(mutex_);
     if (shutting_) return false;
-    for (const auto& [id, seat] : seats_) {
-      if (!seat->joined || seat->leaving) continue;
-      seat->leaving = customer_id == 0 || id == customer_id;
-      is_last &= seat->leaving;
-      if (seat->leaving) leavers.push_back(seat);
+    for (const auto& [id, slot] : slots_) {
+      if (!slot->joined || slot->leaving) continue;
+      slot->leaving = customer_id == 0 || id == customer_id;
+      is_last &= slot->leaving;
+      if (slot->leaving) leavers.push_back(slot);
     }
     shutting_ = is_last;
   }
@@ -183,14 +184,14 @@ absl::StatusOr<bool> Session::Finalize(int customer_id, bool do_barrier) {
     KV_RETURN_IF_ERROR(Shut(leavers));
     return true;
   }
-  for (const auto& seat : leavers) {
-    seat->member.Leave({});
-    if (!seat->member.health().ok()) return AwaitFailure();
+  for (const auto& slot : leavers) {
+    slot->scheduler_client.Leave({});
+    if (!slot->scheduler_client.health().ok()) return AwaitFailure();
   }
   return false;
 }
 
-absl::Status Session::Shut(const std::vector<std::shared_ptr<Seat>>& seats) {
+absl::Status Session::Shut(const std::vector<std::shared_ptr<NodeSlot>>& slots) {
   switchboard_.StopAwaitingCallbacks();
   for (const auto& desk : switchboard_.desks()) {
     if (desk->Drain(config_.timeout)) continue;
@@ -203,10 +204,10 @@ absl::Status Session::Shut(const std::vector<std::shared_ptr<Seat>>& seats) {
     return AwaitFailure();
   }
   links_.Flush();
-  for (const auto& seat : seats) seat->member.Leave({});
+  for (const auto& slot : slots) slot->scheduler_client.Leave({});
   // Another customer's thread may still be leaving, and must be heard before this process exits.
-  for (const auto& seat : JoinedSeats()) seat->member.ended()->Wait().IgnoreError();
-  for (const auto& seat : seats) Fail(seat->member.health());
+  for (const auto& slot : JoinedSlots()) slot->scheduler_client.ended()->Wait().IgnoreError();
+  for (const auto& slot : slots) Fail(slot->scheduler_client.health());
   links_.Stop();
   KV_RETURN_IF_ERROR(stopped_.Wait());
   // The others' barriers and heartbeats need it.
@@ -214,9 +215,9 @@ absl::Status Session::Shut(const std::vector<std::shared_ptr<Seat>>& seats) {
 }
 
 void Session::Report(Failure failure) {
-  const std::vector<std::shared_ptr<Seat>> seats = JoinedSeats();
-  for (const auto& seat : seats) seat->member.Report(failure);
-  if (seats.empty()) Fail(failure.status);
+  const std::vector<std::shared_ptr<NodeSlot>> slots = JoinedSlots();
+  for (const auto& slot : slots) slot->scheduler_client.Report(failure);
+  if (slots.empty()) Fail(failure.status);
 }
 
 void Session::Fail(const absl::Status& status) {
@@ -256,18 +257,18 @@ bool Session::IsWaiting(const Route& route) const {
 void Session::OnTick(Instant now, bool has_sent) {
   // A request's wait has its own deadline, with a better message than a barrier's.
   const bool working = has_sent || switchboard_.IsAwaiting() || links_.windows().HasWaiters();
-  const std::vector<std::shared_ptr<Seat>> seats = JoinedSeats();
-  for (const auto& seat : seats) {
-    if (working) seat->member.NoteProgress();
+  const std::vector<std::shared_ptr<NodeSlot>> slots = JoinedSlots();
+  for (const auto& slot : slots) {
+    if (working) slot->scheduler_client.NoteProgress();
   }
-  if (!seats.empty()) CheckScheduler(seats.front()->member, now);
+  if (!slots.empty()) CheckScheduler(slots.front()->scheduler_client, now);
   if (std::optional<Failure> stall = switchboard_.Check(*directory_, config_.timeout, now))
     Report(*std::move(stall));
 }
 
-// A Member would wait for the scheduler to be restarted.
-void Session::CheckScheduler(const Member& member, Instant now) {
-  if (!member.scheduler_away()) return scheduler_away_since_.reset();
+// A SchedulerClient would wait for the scheduler to be restarted.
+void Session::CheckScheduler(const SchedulerClient& scheduler_client, Instant now) {
+  if (!scheduler_client.scheduler_away()) return scheduler_away_since_.reset();
   if (!scheduler_away_since_) scheduler_away_since_ = now;
   if (now - *scheduler_away_since_ < kLongestAbsence) return;
   Fail(absl::UnavailableError(absl::StrFormat(
@@ -279,14 +280,14 @@ void Session::CheckScheduler(const Member& member, Instant now) {
 void Session::OnStopped(const absl::Status& thrown) {
   if (!thrown.ok()) {
     Report({WithContext(thrown, NameOfNode(directory_->self())), Culprit(directory_->self())});
-    for (const auto& seat : JoinedSeats()) Fail(seat->member.ended()->Wait());
+    for (const auto& slot : JoinedSlots()) Fail(slot->scheduler_client.ended()->Wait());
     Fail(thrown);
   }
   std::unique_lock lock(mutex_);
   const absl::Status failure = failure_;
   lock.unlock();
   if (!failure.ok()) {
-    for (const auto& seat : JoinedSeats()) seat->member.Quit(failure);
+    for (const auto& slot : JoinedSlots()) slot->scheduler_client.Quit(failure);
     // The others must hear it before this process exits.
     if (scheduler_) scheduler_->AwaitEnd().IgnoreError();
   }

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/completion.h"
-#include "node/member.h"
+#include "node/scheduler_client.h"
 #include "ps/links.h"
 #include "ps/scheduler_thread.h"
 #include "ps/settings.h"
@@ -19,7 +19,7 @@
 namespace kvstore::pslite {
 
 // A process's part in one job, from its first Start to its last Finalize. Each customer that it
-// starts is a Member. Thread-safe.
+// starts is a SchedulerClient. Thread-safe.
 //
 // A failure comes as the scheduler's verdict. The links stop, then the desks get it, and only then
 // does a call return it: so no array is in use once a call has failed.
@@ -53,21 +53,21 @@ class Session final : private Links::Owner {
   void NoteThrown(const absl::Status& status);
 
  private:
-  struct Seat {
-    explicit Seat(const Config& config) : member(config, ThisMachine()) {}
+  struct NodeSlot {
+    explicit NodeSlot(const Config& config) : scheduler_client(config, ThisMachine()) {}
 
-    Member member;
+    SchedulerClient scheduler_client;
     // Under the session's lock.
     bool joined = false;
     bool leaving = false;
     std::map<int, std::uint32_t> epochs;
   };
 
-  absl::StatusOr<std::shared_ptr<Seat>> AddSeat(int customer_id);
-  absl::Status AwaitAdmission(Seat& seat);
-  void Begin(const Member::Admission& admission, std::uint64_t incarnation);
-  std::vector<std::shared_ptr<Seat>> JoinedSeats() const;
-  absl::Status Shut(const std::vector<std::shared_ptr<Seat>>& seats);
+  absl::StatusOr<std::shared_ptr<NodeSlot>> AddSlot(int customer_id);
+  absl::Status AwaitAdmission(NodeSlot& slot);
+  void Begin(const SchedulerClient::Admission& admission, std::uint64_t incarnation);
+  std::vector<std::shared_ptr<NodeSlot>> JoinedSlots() const;
+  absl::Status Shut(const std::vector<std::shared_ptr<NodeSlot>>& slots);
   void Fail(const absl::Status& status);
   absl::Status AwaitFailure();
 
@@ -76,7 +76,7 @@ class Session final : private Links::Owner {
   bool IsWaiting(const Route& route) const override;
   void OnTick(Instant now, bool has_sent) override;
   void OnStopped(const absl::Status& thrown) override;
-  void CheckScheduler(const Member& member, Instant now);
+  void CheckScheduler(const SchedulerClient& scheduler_client, Instant now);
 
   const Settings& settings_;
   const Config& config_ = settings_.job;
@@ -102,7 +102,7 @@ class Session final : private Links::Owner {
   // In this order, since each one's thread uses those before it.
   std::unique_ptr<SchedulerThread> scheduler_;
   Links links_{config_, *this};
-  std::map<int, std::shared_ptr<Seat>> seats_;
+  std::map<int, std::shared_ptr<NodeSlot>> slots_;
 };
 
 // For when a wait cannot end in an exception.

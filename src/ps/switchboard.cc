@@ -116,18 +116,18 @@ std::optional<Failure> Switchboard::Check(const Directory& directory, Duration t
     const Packet& request = held.requests.front().packet;
     const bool has_desk = desks_.contains(address);
     if (has_desk && IsSimple(request)) continue;
-    if (!held.patience) held.patience.emplace(now);
+    if (!held.timer) held.timer.emplace(now);
     // Sooner than the requester gives up, since it cannot know the cause.
-    const Patience::Verdict verdict =
-        held.patience->Check(now, timeout / 2, Patience::kQuietInTraining);
-    if (verdict == Patience::Verdict::kKeepWaiting) continue;
+    const ProgressTimer::Action verdict =
+        held.timer->Check(now, timeout / 2, ProgressTimer::kQuietInTraining);
+    if (verdict == ProgressTimer::Action::kKeepWaiting) continue;
     const std::string message = absl::StrFormat(
         "a %s from %s has waited %s at %s for %s, which %s. Make it there, or raise "
         "KVSTORE_TIMEOUT.",
-        NameOf(request.kind), NameOfNode(request.peer), FormatSeconds(held.patience->waited(now)),
+        NameOf(request.kind), NameOfNode(request.peer), FormatSeconds(held.timer->waited(now)),
         NameOfNode(directory.self()), address.ToString(),
         has_desk ? "has no KVServer's request handle" : "does not exist");
-    if (verdict == Patience::Verdict::kGiveUp)
+    if (verdict == ProgressTimer::Action::kGiveUp)
       return Failure{absl::DeadlineExceededError(message), Culprit(directory.self())};
     LOG(WARNING) << message;
   }

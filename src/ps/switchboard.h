@@ -45,7 +45,7 @@ class Switchboard {
   struct Held {
     std::deque<Request> requests;
     // From the first check.
-    std::optional<Patience> patience;
+    std::optional<ProgressTimer> timer;
     // Since a check first found the desk there, with no handler.
     std::optional<Instant> unhandled_since;
   };

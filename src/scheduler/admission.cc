@@ -22,9 +22,9 @@ int Declared(const Config& config, Role role) {
   return role == Role::kWorker ? config.num_workers : config.num_servers;
 }
 
-std::vector<int> FreeRanks(const Config& config, const Roster& roster, Role role) {
+std::vector<int> FreeRanks(const Config& config, const NodeTable& nodes, Role role) {
   std::set<int> taken;
-  for (const Roster::Entry& entry : roster.entries()) {
+  for (const NodeTable::Entry& entry : nodes.entries()) {
     if (entry.role() == role) taken.insert(entry.rank);
   }
   std::vector<int> free;
@@ -41,7 +41,7 @@ absl::Status OneTooMany(int workers) {
       workers, workers == 1 ? "" : "s"));
 }
 
-absl::Status RankTaken(const Roster::Entry& holder) {
+absl::Status RankTaken(const NodeTable::Entry& holder) {
   return absl::FailedPreconditionError(absl::StrFormat(
       "its rank is taken by %s. Give each %s its own %s.", holder.Name(), NameOf(holder.role()),
       holder.role() == Role::kWorker ? "DMLC_WORKER_ID" : "DMLC_SERVER_ID"));
@@ -72,16 +72,16 @@ absl::Status CheckUpdaters(const proto::JobMap& map, const proto::Node& node) {
   return absl::OkStatus();
 }
 
-bool OutlivesArrival(const Roster::Entry& holder, const Roster::Entry& newcomer) {
+bool OutlivesArrival(const NodeTable::Entry& holder, const NodeTable::Entry& newcomer) {
   return holder.last_heard > newcomer.arrived + kProofOfLife;
 }
 
-absl::StatusOr<std::optional<int>> FindServerRank(const proto::JobMap& map, const Roster& roster,
-                                                  const Roster::Entry& newcomer) {
+absl::StatusOr<std::optional<int>> FindServerRank(const proto::JobMap& map, const NodeTable& nodes,
+                                                  const NodeTable::Entry& newcomer) {
   KV_RETURN_IF_ERROR(CheckUpdaters(map, newcomer.hello.node()));
   std::set<int> taken;
-  for (const Roster::Entry& holder : roster.entries()) {
-    if (holder.role() != Role::kServer || !holder.seat) continue;
+  for (const NodeTable::Entry& holder : nodes.entries()) {
+    if (holder.role() != Role::kServer || !holder.slot) continue;
     taken.insert(holder.rank);
     if (holder.rank != newcomer.rank) continue;
     if (OutlivesArrival(holder, newcomer)) return RankTaken(holder);
@@ -92,19 +92,19 @@ absl::StatusOr<std::optional<int>> FindServerRank(const proto::JobMap& map, cons
   return rank;
 }
 
-absl::StatusOr<std::optional<int>> FindWorkerRank(const proto::JobMap& map, const Roster& roster,
-                                                  const Roster::Entry& newcomer) {
+absl::StatusOr<std::optional<int>> FindWorkerRank(const proto::JobMap& map, const NodeTable& nodes,
+                                                  const NodeTable::Entry& newcomer) {
   if (static_cast<WorkerPolicy>(map.on_worker_death()) == WorkerPolicy::kFail) {
     return OneTooMany(map.workers_size());
   }
   KV_RETURN_IF_ERROR(CheckStoreType(newcomer.hello, map.store_type()));
   const auto wanted = [&](int rank) { return newcomer.rank < 0 || newcomer.rank == rank; };
-  for (const proto::Seat& seat : map.workers()) {
-    if (wanted(seat.rank()) && seat.state() == proto::Seat::DEAD) return seat.rank();
+  for (const proto::NodeSlot& slot : map.workers()) {
+    if (wanted(slot.rank()) && slot.state() == proto::NodeSlot::DEAD) return slot.rank();
   }
-  const Roster::Entry* living = nullptr;
-  for (const Roster::Entry& holder : roster.entries()) {
-    if (holder.role() != Role::kWorker || !holder.seat || !wanted(holder.rank) ||
+  const NodeTable::Entry* living = nullptr;
+  for (const NodeTable::Entry& holder : nodes.entries()) {
+    if (holder.role() != Role::kWorker || !holder.slot || !wanted(holder.rank) ||
         !IsLive(map.workers(holder.rank))) {
       continue;
     }
@@ -147,20 +147,20 @@ absl::Status CheckAgrees(const Config& config, const proto::Hello& hello) {
   return absl::OkStatus();
 }
 
-absl::Status CheckRoomForReader(const Config& config, const Roster& roster) {
-  if (roster.Of(Role::kReader).size() < config.tuning.most_readers) return absl::OkStatus();
+absl::Status CheckRoomForReader(const Config& config, const NodeTable& nodes) {
+  if (nodes.Of(Role::kReader).size() < config.tuning.most_readers) return absl::OkStatus();
   return absl::ResourceExhaustedError(
       absl::StrFormat("the job has %d readers, which is the limit. Close some, or let a process's "
                       "threads share one.",
                       config.tuning.most_readers));
 }
 
-absl::Status CheckFitsLobby(const Config& config, const Roster& roster, const proto::Hello& hello) {
+absl::Status CheckMayWait(const Config& config, const NodeTable& nodes, const proto::Hello& hello) {
   const auto role = static_cast<Role>(hello.role());
-  if (role == Role::kWorker && roster.CountFounders(role) == config.num_workers) {
+  if (role == Role::kWorker && nodes.CountInitialNodes(role) == config.num_workers) {
     return OneTooMany(config.num_workers);
   }
-  const Roster::Index& others = roster.Of(role);
+  const NodeTable::Index& others = nodes.Of(role);
   if (const auto other = others.lower_bound({hello.rank(), 0});
       hello.rank() >= 0 && other != others.end() && other->second->rank == hello.rank()) {
     return RankTaken(*other->second);
@@ -170,61 +170,61 @@ absl::Status CheckFitsLobby(const Config& config, const Roster& roster, const pr
   return CheckStoreType(hello, others.begin()->second->hello.store_type());
 }
 
-bool CanStart(const Config& config, const Roster& roster) {
-  return roster.CountFounders(Role::kWorker) >= config.num_workers &&
-         roster.CountFounders(Role::kServer) >= config.num_servers;
+bool CanStart(const Config& config, const NodeTable& nodes) {
+  return nodes.CountInitialNodes(Role::kWorker) >= config.num_workers &&
+         nodes.CountInitialNodes(Role::kServer) >= config.num_servers;
 }
 
-std::string DescribeMissing(const Config& config, const Roster& roster) {
+std::string DescribeMissing(const Config& config, const NodeTable& nodes) {
   std::vector<std::string> missing;
   for (const Role role : {Role::kWorker, Role::kServer}) {
-    const int count = Declared(config, role) - roster.CountFounders(role);
+    const int count = Declared(config, role) - nodes.CountInitialNodes(role);
     if (count <= 0) continue;
     // Which ranks are missing is known only if all that came brought theirs.
-    const std::vector<int> free = FreeRanks(config, roster, role);
+    const std::vector<int> free = FreeRanks(config, nodes, role);
     missing.push_back(std::ssize(free) == count
                           ? DescribeRanks(role, free)
                           : absl::StrFormat("%d %s%s", count, NameOf(role), count == 1 ? "" : "s"));
   }
   std::vector<std::string> present;
-  for (const Roster::Entry& entry : roster.entries()) {
+  for (const NodeTable::Entry& entry : nodes.entries()) {
     if (present.size() < kMostNamesInALine) present.push_back(entry.Name());
   }
-  if (roster.entries().size() > present.size()) {
-    present.push_back(absl::StrFormat("%d more", roster.entries().size() - present.size()));
+  if (nodes.entries().size() > present.size()) {
+    present.push_back(absl::StrFormat("%d more", nodes.entries().size() - present.size()));
   }
   return absl::StrFormat("missing %s; joined: %s", absl::StrJoin(missing, " and "),
                          present.empty() ? "nobody" : absl::StrJoin(present, ", "));
 }
 
-void SeatFounders(const Config& config, Roster& roster, proto::JobMap& map) {
+void AssignInitialSlots(const Config& config, NodeTable& nodes, proto::JobMap& map) {
   for (int rank = 0; rank < config.num_workers; ++rank) map.add_workers();
   for (const Role role : {Role::kWorker, Role::kServer}) {
-    const std::vector<int> free = FreeRanks(config, roster, role);
+    const std::vector<int> free = FreeRanks(config, nodes, role);
     auto next = free.begin();
-    std::map<int, Roster::Entry*> by_rank;
-    for (Roster::Entry& entry : roster.entries()) {
-      if (entry.role() != role || !roster.IsFounder(entry)) continue;
+    std::map<int, NodeTable::Entry*> by_rank;
+    for (NodeTable::Entry& entry : nodes.entries()) {
+      if (entry.role() != role || !nodes.IsInitial(entry)) continue;
       if (entry.rank >= 0 || next != free.end())
         by_rank[entry.rank >= 0 ? entry.rank : *next++] = &entry;
     }
-    for (const auto& [rank, entry] : by_rank) Seat(*entry, rank, map);
+    for (const auto& [rank, entry] : by_rank) AssignSlot(*entry, rank, map);
     if (role == Role::kWorker) map.set_store_type(by_rank.at(0)->hello.store_type());
   }
 }
 
-absl::StatusOr<std::optional<int>> FindRank(const proto::JobMap& map, const Roster& roster,
-                                            const Roster::Entry& newcomer) {
-  return newcomer.role() == Role::kServer ? FindServerRank(map, roster, newcomer)
-                                          : FindWorkerRank(map, roster, newcomer);
+absl::StatusOr<std::optional<int>> FindRank(const proto::JobMap& map, const NodeTable& nodes,
+                                            const NodeTable::Entry& newcomer) {
+  return newcomer.role() == Role::kServer ? FindServerRank(map, nodes, newcomer)
+                                          : FindWorkerRank(map, nodes, newcomer);
 }
 
 absl::Status CheckLargeEnough(const proto::JobMap& map, const proto::Node& server, int rank,
                               const Loads& loads) {
   proto::JobMap trial = map;
-  proto::Seat& seat = *trial.add_servers();
-  *seat.mutable_node() = server;
-  seat.set_rank(rank);
+  proto::NodeSlot& slot = *trial.add_servers();
+  *slot.mutable_node() = server;
+  slot.set_rank(rank);
   const MemoryBudget budget = MemoryBudget::Of(trial, server);
   const auto is_no_larger = [&](ServerId other) {
     return MemoryBudget::Of(trial, trial.servers(other).node()).capacity <=
@@ -238,15 +238,15 @@ absl::Status CheckLargeEnough(const proto::JobMap& map, const proto::Node& serve
       FormatMebibytes(share), budget.Describe()));
 }
 
-void Seat(Roster::Entry& entry, int rank, proto::JobMap& map) {
+void AssignSlot(NodeTable::Entry& entry, int rank, proto::JobMap& map) {
   const bool worker = entry.role() == Role::kWorker;
   entry.rank = rank;
-  entry.seat = worker ? rank : map.servers_size();
-  proto::Seat& seat = worker ? *map.mutable_workers(rank) : *map.add_servers();
-  *seat.mutable_node() = entry.hello.node();
-  seat.set_rank(rank);
-  seat.set_state(proto::Seat::PRESENT);
-  seat.set_since(map.version().number() + 1);
+  entry.slot = worker ? rank : map.servers_size();
+  proto::NodeSlot& slot = worker ? *map.mutable_workers(rank) : *map.add_servers();
+  *slot.mutable_node() = entry.hello.node();
+  slot.set_rank(rank);
+  slot.set_state(proto::NodeSlot::PRESENT);
+  slot.set_since(map.version().number() + 1);
 }
 
 }  // namespace kvstore

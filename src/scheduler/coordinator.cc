@@ -38,12 +38,12 @@ Coordinator::Coordinator(const Config& config, std::uint64_t job_id, std::uint64
       job_id_(job_id),
       term_(term),
       pass_(std::move(pass)),
-      roster_(config),
+      nodes_(config),
       start_up_(now),
       isolation_(now) {}
 
 absl::Status Coordinator::OnMessage(Peer from, const proto::Control& message, Instant now) {
-  Entry* node = roster_.Find(from);
+  Entry* node = nodes_.Find(from);
   if (node == nullptr && message.has_hello() && message.request_id() != 0) {
     OnHello(from, message, now);
     return absl::OkStatus();
@@ -52,7 +52,7 @@ absl::Status Coordinator::OnMessage(Peer from, const proto::Control& message, In
   if (outcome_ || (node == nullptr && message.has_heartbeat())) return absl::OkStatus();
   if (node == nullptr) return absl::InvalidArgumentError("its sender is not in the job");
   node->last_heard = now;
-  if (node->seat) isolation_.NoteProgress(now);
+  if (node->slot) isolation_.NoteProgress(now);
 
   if (message.has_heartbeat()) {
     OnHeartbeat(*node, from, message.heartbeat(), now);
@@ -67,15 +67,15 @@ absl::Status Coordinator::OnMessage(Peer from, const proto::Control& message, In
     effects_.messages.push_back({from, VerdictOf(FromProto(message.withdrawal()))});
     OnLost(from, message.withdrawal().message(), now);
   } else if (message.has_unreachable()) {
-    if (node->seat) complaints_.Add({node->role(), *node->seat}, message.unreachable(), now);
+    if (node->slot) unreachable_.Add({node->role(), *node->slot}, message.unreachable(), now);
   } else if (message.has_drain() && running()) {
     OnDrain(from, message, now);
-  } else if (message.has_barrier() && node->seat) {
-    const absl::Status arrived = meetings_.Arrive(node->id(), from, message, now);
+  } else if (message.has_barrier_request() && node->slot) {
+    const absl::Status arrived = barriers_.Arrive(node->id(), from, message, now);
     if (absl::IsInternal(arrived)) End({arrived}, now);
     KV_RETURN_IF_ERROR(arrived);
-    ReleaseMeetings(now);
-  } else if (message.has_goodbye() && node->seat && node->role() == Role::kWorker) {
+    ReleaseBarriers(now);
+  } else if (message.has_goodbye() && node->slot && node->role() == Role::kWorker) {
     OnGoodbye(*node, from, message, now);
   } else {
     return absl::InvalidArgumentError("the scheduler does not expect it from " + node->Name());
@@ -92,17 +92,17 @@ void Coordinator::OnHello(Peer from, const proto::Control& request, Instant now)
     effects_.messages.push_back({from, VerdictOf(*outcome_)});
     return;
   }
-  const bool is_new = roster_.Find(hello.node().incarnation()) == nullptr;
-  const Entry& node = roster_.Connect(from, request, now);
-  if (is_new && roster_.IsFounder(node)) start_up_.NoteProgress(now);
+  const bool is_new = nodes_.Find(hello.node().incarnation()) == nullptr;
+  const Entry& node = nodes_.Connect(from, request, now);
+  if (is_new && nodes_.IsInitial(node)) start_up_.NoteProgress(now);
   if (running()) {
     Gathers(now) ? WelcomeAll() : Settle(/*changed=*/false, now);
   } else if (recovery_) {
-    if (recovery_->HeardAll(roster_)) Recover(now);
-  } else if (CanStart(config_, roster_)) {
+    if (recovery_->HeardAll(nodes_)) Recover(now);
+  } else if (CanStart(config_, nodes_)) {
     Start(now);
   }
-  if (const Entry* kept = roster_.Find(from); kept != nullptr && kept->request) {
+  if (const Entry* kept = nodes_.Find(from); kept != nullptr && kept->request) {
     proto::Control waiting;
     waiting.mutable_waiting();
     effects_.messages.push_back({from, waiting});
@@ -112,10 +112,10 @@ void Coordinator::OnHello(Peer from, const proto::Control& request, Instant now)
 absl::Status Coordinator::CheckHello(const proto::Hello& hello, Instant now) {
   KV_RETURN_IF_ERROR(CheckAgrees(config_, hello));
   if (outcome_) return absl::OkStatus();
-  const bool known = roster_.Find(hello.node().incarnation()) != nullptr;
+  const bool known = nodes_.Find(hello.node().incarnation()) != nullptr;
   // A reader can outlive its job, so its memory is not to be trusted.
   if (static_cast<Role>(hello.role()) == Role::kReader) {
-    return known ? absl::OkStatus() : CheckRoomForReader(config_, roster_);
+    return known ? absl::OkStatus() : CheckRoomForReader(config_, nodes_);
   }
   const proto::Welcome& memory = hello.memory();
   if (running()) {
@@ -123,10 +123,10 @@ absl::Status Coordinator::CheckHello(const proto::Hello& hello, Instant now) {
                                                                        : OfAnotherJob();
   }
   if (!memory.has_map()) {
-    return known || recovery_ ? absl::OkStatus() : CheckFitsLobby(config_, roster_, hello);
+    return known || recovery_ ? absl::OkStatus() : CheckMayWait(config_, nodes_, hello);
   }
   if (memory.map().workers_size() != config_.num_workers ||
-      memory.map().founding_servers() != config_.num_servers) {
+      memory.map().initial_servers() != config_.num_servers) {
     return OfAnotherJob();
   }
   if (!recovery_ || recovery_->IsSupersededBy(memory.map())) {
@@ -136,7 +136,7 @@ absl::Status Coordinator::CheckHello(const proto::Hello& hello, Instant now) {
   }
   KV_RETURN_IF_ERROR(recovery_->Hear(hello.node().incarnation(), memory.map()));
   recovery_->set_pass(memory.pass());
-  for (const proto::Meeting& meeting : memory.meetings()) meetings_.Recall(meeting);
+  for (const proto::Barrier& barrier : memory.barriers()) barriers_.Recall(barrier);
   return absl::OkStatus();
 }
 
@@ -150,10 +150,10 @@ void Coordinator::Start(Instant now) {
   map_.set_replicas(config_.replicas.value_or(2));
   map_.set_on_worker_death(
       static_cast<std::uint32_t>(config_.on_worker_death.value_or(WorkerPolicy::kFail)));
-  SeatFounders(config_, roster_, map_);
+  AssignInitialSlots(config_, nodes_, map_);
   int most_lanes = kMostLanes;
-  for (const Entry& node : roster_.entries()) {
-    if (node.seat) most_lanes = std::min(most_lanes, node.hello.most_lanes());
+  for (const Entry& node : nodes_.entries()) {
+    if (node.slot) most_lanes = std::min(most_lanes, node.hello.most_lanes());
   }
   map_.set_lanes(LanesFor(map_, most_lanes));
   DealShards(map_, config_.tuning.num_shards, config_.num_servers);
@@ -166,14 +166,14 @@ void Coordinator::Start(Instant now) {
 // Nothing tells a restarted scheduler from a new job's, which the survivors of an earlier job dial
 // too. So unless the job can plainly go on, this one gives a new job's nodes time to come.
 void Coordinator::ContinueRecovery(Instant now) {
-  if (recovery_->HeardAll(roster_)) return Recover(now);
+  if (recovery_->HeardAll(nodes_)) return Recover(now);
   if (StartNewJobInstead(now) || recovery_->waited(now) <= config_.heartbeat_timeout) return;
-  const std::optional<std::string> doubt = recovery_->FindDoubt(roster_);
+  const std::optional<std::string> doubt = recovery_->FindDoubt(nodes_);
   const Duration limit = std::min(config_.timeout / 2, kLongestDoubt);
-  const Patience::Verdict verdict =
-      recovery_->patience().Check(now, limit, config_.heartbeat_timeout);
-  if (!doubt || verdict == Patience::Verdict::kGiveUp) return Recover(now);
-  if (verdict != Patience::Verdict::kWarn) return;
+  const ProgressTimer::Action verdict =
+      recovery_->timer().Check(now, limit, config_.heartbeat_timeout);
+  if (!doubt || verdict == ProgressTimer::Action::kGiveUp) return Recover(now);
+  if (verdict != ProgressTimer::Action::kWarn) return;
   effects_.warnings.push_back(absl::StrFormat(
       "nodes of a job that had this address have come, but %s. Waiting up to %s for the rest of "
       "that job, or for all the nodes of a new one.",
@@ -185,24 +185,24 @@ void Coordinator::ContinueRecovery(Instant now) {
 
 // Replacements are never a whole job: one that has lost every worker with its scheduler is over.
 bool Coordinator::StartNewJobInstead(Instant now) {
-  Roster lobby(config_);
+  NodeTable pending(config_);
   std::vector<std::pair<const Entry*, absl::Status>> misfits;
-  for (const Entry& node : roster_.entries()) {
+  for (const Entry& node : nodes_.entries()) {
     if (node.returning || node.role() == Role::kReader) continue;
     const absl::Status fits =
-        recovery_->HasSeatFor(node) ? OfAnotherJob() : CheckFitsLobby(config_, lobby, node.hello);
+        recovery_->HasSlotFor(node) ? OfAnotherJob() : CheckMayWait(config_, pending, node.hello);
     if (!fits.ok() || node.peers.empty()) {
       misfits.emplace_back(&node, fits);
       continue;
     }
     proto::Control request;
     *request.mutable_hello() = node.hello;
-    lobby.Connect(*node.peers.begin(), request, now);
+    pending.Connect(*node.peers.begin(), request, now);
   }
-  if (!CanStart(config_, lobby)) return false;
+  if (!CanStart(config_, pending)) return false;
   for (const auto& [node, why] : misfits) {
     if (!why.ok()) Refuse(*node, why);
-    roster_.Remove(*node);
+    nodes_.Remove(*node);
   }
   AbandonRecovery();
   Start(now);
@@ -211,12 +211,12 @@ bool Coordinator::StartNewJobInstead(Instant now) {
 
 void Coordinator::AbandonRecovery() {
   if (!std::exchange(recovery_, std::nullopt)) return;
-  meetings_.ForgetRecalled();
-  for (auto it = roster_.entries().begin(); it != roster_.entries().end();) {
+  barriers_.ForgetRecalled();
+  for (auto it = nodes_.entries().begin(); it != nodes_.entries().end();) {
     const Entry& node = *it++;
     if (!node.returning || node.role() == Role::kReader) continue;
     Refuse(node, OfAnotherJob());
-    roster_.Remove(node);
+    nodes_.Remove(node);
   }
 }
 
@@ -224,54 +224,55 @@ void Coordinator::Recover(Instant now) {
   const Recovery recovery = *std::exchange(recovery_, std::nullopt);
   if (recovery.failure()) return End(*recovery.failure(), now);
   absl::Status recoverable = recovery.CheckLineage();
-  recoverable.Update(recovery.CheckMeetingsAreKnown(roster_));
+  recoverable.Update(recovery.CheckBarriersAreKnown(nodes_));
   if (!recoverable.ok()) return End({std::move(recoverable)}, now);
   pass_ = recovery.pass();
   map_ = recovery.newest();
   *map_.mutable_recovered_from() = map_.version();
   term_ = std::max(term_, map_.version().term() + 1);
-  effects_.news.push_back(absl::StrFormat("recovered the job from its nodes in %s, at map %d",
-                                          FormatMilliseconds(recovery.waited(now)),
-                                          map_.version().number()));
+  effects_.notices.push_back(absl::StrFormat("recovered the job from its nodes in %s, at map %d",
+                                             FormatMilliseconds(recovery.waited(now)),
+                                             map_.version().number()));
   std::vector<Death> deaths;
   for (const Role role : {Role::kServer, Role::kWorker}) {
-    const auto& seats = role == Role::kWorker ? map_.workers() : map_.servers();
-    for (int index = 0; index < seats.size(); ++index) {
-      if (!IsLive(seats[index])) continue;
-      if (Entry* node = roster_.Find(seats[index].node().incarnation())) {
-        if (node->role() != role || node->seat)
+    const auto& slots = role == Role::kWorker ? map_.workers() : map_.servers();
+    for (int index = 0; index < slots.size(); ++index) {
+      if (!IsLive(slots[index])) continue;
+      if (Entry* node = nodes_.Find(slots[index].node().incarnation())) {
+        if (node->role() != role || node->slot)
           return End({absl::InternalError("the nodes' map of the job is malformed")}, now);
-        node->seat = index;
-        node->rank = seats[index].rank();
+        node->slot = index;
+        node->rank = slots[index].rank();
       } else {
-        may_be_closing_ |= SaidGoodbye(roster_, seats[index].node().incarnation());
+        may_be_closing_ |= SaidGoodbye(nodes_, slots[index].node().incarnation());
         deaths.push_back({role, index, "has not come back to the restarted scheduler",
                           "Look at its log", recovery.waited(now)});
-        if (const auto steps = StepsAtGoodbye(roster_, seats[index].node().incarnation()))
-          meetings_.step_counts().NoteClosed(index, *steps);
+        if (const auto steps = StepsAtGoodbye(nodes_, slots[index].node().incarnation()))
+          barriers_.step_counts().NoteClosed(index, *steps);
       }
     }
   }
   isolation_.NoteProgress(now);
   moving_ = true;
   repair_log_.NoteChange(now);
-  Bury(deaths, now);
+  HandleDeaths(deaths, now);
 }
 
 void Coordinator::Settle(bool changed, Instant now) {
   if (outcome_) return;
   if (changed) Publish(now);
   // Without the dead, a call may be over, and that lets new workers in.
-  ReleaseMeetings(now);
+  ReleaseBarriers(now);
   if (outcome_) return;
   AdmitNewcomers(now);
   WelcomeAll();
   AnswerDrains();
 
   if (HasWorkers()) return;
-  if (std::ranges::count(map_.workers(), proto::Seat::LEFT, &proto::Seat::state) > 0)
+  if (std::ranges::count(map_.workers(), proto::NodeSlot::LEFT, &proto::NodeSlot::state) > 0)
     return End({}, now);
-  const proto::Seat& last = *std::ranges::max_element(map_.workers(), {}, &proto::Seat::since);
+  const proto::NodeSlot& last =
+      *std::ranges::max_element(map_.workers(), {}, &proto::NodeSlot::since);
   End({absl::UnavailableError(absl::StrFormat(
            "every worker has died, and %s was the last. Look at their logs, and restart the job.",
            Describe(Role::kWorker, last))),
@@ -279,23 +280,24 @@ void Coordinator::Settle(bool changed, Instant now) {
       now);
 }
 
-void Coordinator::ReleaseMeetings(Instant now) {
-  if (auto failure = meetings_.Release()) End(*std::move(failure), now);
+void Coordinator::ReleaseBarriers(Instant now) {
+  if (auto failure = barriers_.Release()) End(*std::move(failure), now);
 }
 
 bool Coordinator::HasWorkers() {
   const bool waits = static_cast<WorkerPolicy>(map_.on_worker_death()) == WorkerPolicy::kWait;
-  return remaining_worker_.IsAmong(map_.workers(), [&](const proto::Seat& seat) {
-    return seat.state() == proto::Seat::PRESENT || (waits && seat.state() == proto::Seat::DEAD);
+  return remaining_worker_.IsAmong(map_.workers(), [&](const proto::NodeSlot& slot) {
+    return slot.state() == proto::NodeSlot::PRESENT ||
+           (waits && slot.state() == proto::NodeSlot::DEAD);
   });
 }
 
 void Coordinator::AdmitNewcomers(Instant now) {
   bool admitted = false;
-  for (auto it = roster_.entries().begin(); it != roster_.entries().end();) {
+  for (auto it = nodes_.entries().begin(); it != nodes_.entries().end();) {
     Entry& node = *it++;
-    if (node.seat || node.returning || node.role() == Role::kReader) continue;
-    absl::StatusOr<std::optional<int>> rank = FindRank(map_, roster_, node);
+    if (node.slot || node.returning || node.role() == Role::kReader) continue;
+    absl::StatusOr<std::optional<int>> rank = FindRank(map_, nodes_, node);
     if (rank.ok() && *rank && node.role() == Role::kServer) {
       const absl::Status fits =
           CheckLargeEnough(map_, node.hello.node(), **rank, WithReports(loads_at_loss_));
@@ -303,10 +305,10 @@ void Coordinator::AdmitNewcomers(Instant now) {
     }
     if (!rank.ok()) {
       Refuse(node, rank.status());
-      roster_.Remove(node);
-    } else if (*rank && (node.role() == Role::kServer || !meetings_.CallIsOpen())) {
-      Seat(node, **rank, map_);
-      effects_.news.push_back(node.Name() + " has joined the running job");
+      nodes_.Remove(node);
+    } else if (*rank && (node.role() == Role::kServer || !barriers_.CallIsOpen())) {
+      AssignSlot(node, **rank, map_);
+      effects_.notices.push_back(node.Name() + " has joined the running job");
       admitted = true;
       if (node.role() == Role::kWorker) continue;
       moving_ = true;
@@ -317,27 +319,27 @@ void Coordinator::AdmitNewcomers(Instant now) {
 }
 
 void Coordinator::WelcomeAll() {
-  for (auto it = roster_.entries().begin(); it != roster_.entries().end();) {
+  for (auto it = nodes_.entries().begin(); it != nodes_.entries().end();) {
     Entry& node = *it++;
-    const bool belongs = node.seat || node.role() == Role::kReader;
+    const bool belongs = node.slot || node.role() == Role::kReader;
     if (!node.request || (!belongs && !node.returning)) continue;
     const auto [peer, request] = *std::exchange(node.request, std::nullopt);
     proto::Control reply = ReplyTo(request);
-    if (node.role() != Role::kReader) meetings_.AddLastTo(*reply.mutable_welcome());
+    if (node.role() != Role::kReader) barriers_.AddLastTo(*reply.mutable_welcome());
     effects_.messages.push_back({peer, std::move(reply), welcome_});
     // The map tells it that it is out.
-    if (!belongs) roster_.Remove(node);
+    if (!belongs) nodes_.Remove(node);
   }
 }
 
 void Coordinator::Publish(Instant now) {
   *map_.mutable_version() = ToProto(MapVersion{term_, map_.version().number() + 1});
   stale_ = false;
-  gather_until_ = now + std::ssize(roster_.entries()) / 100 * kGatherPerHundredNodes;
+  gather_until_ = now + std::ssize(nodes_.entries()) / 100 * kGatherPerHundredNodes;
   proto::Control message;
   *message.mutable_welcome()->mutable_map() = map_;
   *message.mutable_welcome()->mutable_pass() = pass_;
-  welcome_ = Letter::Share(message);
+  welcome_ = Envelope::Share(message);
   *message.mutable_map() = map_;
   Broadcast(message);
 }
@@ -353,34 +355,34 @@ void Coordinator::OnHeartbeat(Entry& node, Peer from, const proto::Heartbeat& he
   proto::Control echo;
   echo.mutable_heartbeat();
   effects_.messages.push_back({from, echo});
-  if (node.seat && heartbeat.progress() != node.standing.progress())
-    meetings_.NoteProgress(node.id(), now);
-  if (node.seat && node.role() == Role::kWorker)
-    meetings_.step_counts().NoteSteps(node.rank, heartbeat.steps());
-  const bool news = FromProto(heartbeat.settled()) != FromProto(node.standing.settled()) ||
-                    FromProto(heartbeat.adopted()) != FromProto(node.standing.adopted());
-  node.standing = heartbeat;
-  if (news && running()) MoveOn(now);
+  if (node.slot && heartbeat.progress() != node.map_ack.progress())
+    barriers_.NoteProgress(node.id(), now);
+  if (node.slot && node.role() == Role::kWorker)
+    barriers_.step_counts().NoteSteps(node.rank, heartbeat.steps());
+  const bool notices = FromProto(heartbeat.settled()) != FromProto(node.map_ack.settled()) ||
+                       FromProto(heartbeat.adopted()) != FromProto(node.map_ack.adopted());
+  node.map_ack = heartbeat;
+  if (notices && running()) MoveOn(now);
 }
 
 void Coordinator::OnGoodbye(const Entry& node, Peer from, const proto::Control& request,
                             Instant now) {
-  map_.mutable_workers(node.rank)->set_state(proto::Seat::LEFT);
-  meetings_.step_counts().NoteClosed(node.rank, request.goodbye().steps());
+  map_.mutable_workers(node.rank)->set_state(proto::NodeSlot::LEFT);
+  barriers_.step_counts().NoteClosed(node.rank, request.goodbye().steps());
   const std::size_t reply = effects_.messages.size();
   effects_.messages.push_back({from, ReplyTo(request.request_id())});
   // A server that came later has not heard it. Many workers leave at once, so that can wait a tick.
   const auto& servers = map_.servers();  // In the order that they came.
   const auto newest = std::find_if(servers.rbegin(), servers.rend(), IsLive);
   stale_ |= newest != servers.rend() && newest->since() > request.goodbye().told().number();
-  ReleaseMeetings(now);
+  ReleaseBarriers(now);
   // A worker that has said goodbye ignores the verdict, so the reply has to tell it.
   if (outcome_) *effects_.messages[reply].own.mutable_failure() = ToProto(*outcome_);
   if (!HasWorkers()) Settle(/*changed=*/false, now);
 }
 
 void Coordinator::OnLost(Peer peer, const std::string& reason, Instant now) {
-  roster_.Disconnect(peer, reason, now);
+  nodes_.Disconnect(peer, reason, now);
   next_deadline_ = std::min(next_deadline_, now + kTimeToRedial);
 }
 
@@ -390,11 +392,11 @@ void Coordinator::OnTick(Instant now) {
   CheckNodes(now);
   if (outcome_) return;
   if (running()) {
-    JudgeComplaints(now);
+    ResolveUnreachable(now);
     Settle(/*changed=*/stale_, now);
     RetryCrampedMove(now);
     CheckVacancies(now);
-    if (auto stall = meetings_.CheckStalls(config_.timeout, now)) End(*std::move(stall), now);
+    if (auto stall = barriers_.CheckStalls(config_.timeout, now)) End(*std::move(stall), now);
   } else if (!recovery_) {
     CheckStartUp(now);
   } else {
@@ -403,16 +405,16 @@ void Coordinator::OnTick(Instant now) {
 }
 
 void Coordinator::CheckStartUp(Instant now) {
-  const Patience::Verdict verdict =
-      start_up_.Check(now, config_.timeout, Patience::kQuietAtStartUp);
-  if (verdict == Patience::Verdict::kGiveUp) {
+  const ProgressTimer::Action verdict =
+      start_up_.Check(now, config_.timeout, ProgressTimer::kQuietAtStartUp);
+  if (verdict == ProgressTimer::Action::kGiveUp) {
     End({absl::DeadlineExceededError(absl::StrFormat(
             "the job did not start in %s: %s. Start the missing nodes with the same DMLC_* "
             "variables, or raise KVSTORE_TIMEOUT.",
-            FormatSeconds(config_.timeout), DescribeMissing(config_, roster_)))},
+            FormatSeconds(config_.timeout), DescribeMissing(config_, nodes_)))},
         now);
-  } else if (verdict == Patience::Verdict::kWarn) {
-    effects_.warnings.push_back("waiting to start: " + DescribeMissing(config_, roster_));
+  } else if (verdict == ProgressTimer::Action::kWarn) {
+    effects_.warnings.push_back("waiting to start: " + DescribeMissing(config_, nodes_));
     proto::Control waiting;
     waiting.mutable_waiting()->set_missing(effects_.warnings.back());
     Broadcast(waiting);
@@ -424,14 +426,14 @@ void Coordinator::End(Failure outcome, Instant now) {
   const proto::Control verdict = VerdictOf(outcome);
   Broadcast(verdict);
   // They would wake up to find nobody, and take the job for one in trouble.
-  for (const Peer peer : roster_.lapsed()) effects_.messages.push_back({peer, verdict});
+  for (const Peer peer : nodes_.lapsed()) effects_.messages.push_back({peer, verdict});
   outcome_ = std::move(outcome);
   exit_by_ = now + kTimeToHangUp;
 }
 
 void Coordinator::Broadcast(const proto::Control& message) {
-  const Letter::Shared encoded = Letter::Share(message);
-  for (const Entry& node : roster_.entries()) {
+  const Envelope::Shared encoded = Envelope::Share(message);
+  for (const Entry& node : nodes_.entries()) {
     // Its welcome will bring the map.
     if (message.has_map() && node.request) continue;
     for (const Peer peer : node.peers) effects_.messages.push_back({peer, {}, encoded});
@@ -441,7 +443,7 @@ void Coordinator::Broadcast(const proto::Control& message) {
 bool Coordinator::MayExit(Instant now) const {
   if (!outcome_) return false;
   // After a failed start, nodes that are still on their way should learn of it too.
-  return now >= exit_by_ || (running() && !may_be_closing_ && roster_.AllHaveHungUp());
+  return now >= exit_by_ || (running() && !may_be_closing_ && nodes_.AllHaveHungUp());
 }
 
 }  // namespace kvstore

@@ -9,15 +9,15 @@
 #include <vector>
 
 #include "base/config.h"
-#include "base/patience.h"
-#include "scheduler/complaints.h"
+#include "base/progress_timer.h"
+#include "scheduler/barriers.h"
 #include "scheduler/effects.h"
 #include "scheduler/layout.h"
-#include "scheduler/meetings.h"
+#include "scheduler/node_table.h"
 #include "scheduler/recovery.h"
 #include "scheduler/repair_log.h"
-#include "scheduler/roster.h"
 #include "scheduler/straggler.h"
+#include "scheduler/unreachable_reports.h"
 
 namespace kvstore {
 
@@ -44,9 +44,9 @@ class Coordinator {
   SchedulerEffects TakeEffects() { return std::exchange(effects_, {}); }
 
   // For the Monitor. The map is empty until the job runs.
-  const Roster& roster() const { return roster_; }
+  const NodeTable& nodes() const { return nodes_; }
   const proto::JobMap& map() const { return map_; }
-  const Meetings& meetings() const { return meetings_; }
+  const Barriers& barriers() const { return barriers_; }
   bool running() const { return map_.has_version(); }
   // The size of the copies that are missing for want of room.
   std::int64_t unplaced_bytes() const { return last_move_.unplaced_bytes; }
@@ -58,11 +58,11 @@ class Coordinator {
   bool MayExit(Instant now) const;
 
  private:
-  using Entry = Roster::Entry;
+  using Entry = NodeTable::Entry;
 
   struct Death {
     Role role;
-    int seat;
+    int slot;
     // "is gone (...)", and what to do about it.
     std::string what_happened;
     std::string remedy;
@@ -93,11 +93,11 @@ class Coordinator {
   void CheckNodes(Instant now);
   bool IsIsolated(Instant now);
   std::optional<Death> Diagnose(const Entry& node, Instant now);
-  void JudgeComplaints(Instant now);
+  void ResolveUnreachable(Instant now);
   bool WorkersHaveClosed() const;
-  void Bury(const std::vector<Death>& deaths, Instant now);
-  void BuryWorker(const Death& death, Instant now);
-  void BuryServers(const std::vector<Death>& deaths, Instant now);
+  void HandleDeaths(const std::vector<Death>& deaths, Instant now);
+  void HandleWorkerDeath(const Death& death, Instant now);
+  void HandleServerDeaths(const std::vector<Death>& deaths, Instant now);
   void CheckVacancies(Instant now);
   std::set<ServerId> SettledServers() const;
   // Adds the servers' latest reports.
@@ -110,7 +110,7 @@ class Coordinator {
 
   // Draws the consequences of a change: a new map if it is `changed`, welcomes, meetings, the end.
   void Settle(bool changed, Instant now);
-  void ReleaseMeetings(Instant now);
+  void ReleaseBarriers(Instant now);
   // Counting those whose replacements the job waits for.
   bool HasWorkers();
   void Publish(Instant now);
@@ -124,16 +124,16 @@ class Coordinator {
   std::uint64_t term_;
   proto::Pass pass_;
   SchedulerEffects effects_;
-  Roster roster_;
+  NodeTable nodes_;
   // Differs from what is published only by workers that have left, which their servers know.
   proto::JobMap map_;
   // A server does not know of one of those.
   bool stale_ = false;
   // Has the published map.
-  Letter::Shared welcome_;
+  Envelope::Shared welcome_;
   Instant gather_until_;
-  Complaints complaints_;
-  Meetings meetings_{map_, effects_};
+  UnreachableReports unreachable_;
+  Barriers barriers_{map_, effects_};
   RepairLog repair_log_{map_, effects_};
   std::optional<Recovery> recovery_;
   // Recovery did not wait for a worker that had told a server goodbye. It may still wait for
@@ -149,11 +149,11 @@ class Coordinator {
   Straggler unsettled_server_;
   Straggler remaining_worker_;
 
-  Patience start_up_;
+  ProgressTimer start_up_;
   // Since any node was heard.
-  Patience isolation_;
+  ProgressTimer isolation_;
   // Since each dead worker that the job waits for died.
-  std::map<int, Patience> vacancies_;
+  std::map<int, ProgressTimer> vacancies_;
   Instant next_deadline_ = Instant::max();
   std::optional<Failure> outcome_;
   Instant exit_by_;

@@ -9,7 +9,7 @@
 namespace kvstore {
 
 // A message for one node. What many nodes get is encoded once, since a map grows with their number.
-struct Letter {
+struct Envelope {
   using Shared = std::shared_ptr<const std::string>;
   static Shared Share(const proto::Control& part) {
     return std::make_shared<std::string>(part.SerializeAsString());
@@ -29,9 +29,9 @@ struct Letter {
 
 // What the scheduler's logic wants done.
 struct SchedulerEffects {
-  std::vector<Letter> messages;
+  std::vector<Envelope> messages;
   std::vector<std::string> warnings;
-  std::vector<std::string> news;
+  std::vector<std::string> notices;
 };
 
 }  // namespace kvstore

@@ -21,10 +21,10 @@ std::string DescribeShards(std::vector<int> shards, int total) {
                          count > shards.size() ? ", ..." : "");
 }
 
-void Vacate(proto::Seat& seat, proto::Seat::State state, std::uint64_t map_number) {
-  seat.set_state(state);
-  seat.set_since(map_number + 1);
-  proto::Node& node = *seat.mutable_node();
+void Vacate(proto::NodeSlot& slot, proto::NodeSlot::State state, std::uint64_t map_number) {
+  slot.set_state(state);
+  slot.set_since(map_number + 1);
+  proto::Node& node = *slot.mutable_node();
   node.clear_address();
   node.clear_shm_address();
   node.clear_updaters();
@@ -35,17 +35,17 @@ void Vacate(proto::Seat& seat, proto::Seat::State state, std::uint64_t map_numbe
 void Coordinator::CheckNodes(Instant now) {
   const bool isolated = IsIsolated(now);
   std::vector<Death> deaths;
-  for (auto it = roster_.entries().begin(); it != roster_.entries().end();) {
+  for (auto it = nodes_.entries().begin(); it != nodes_.entries().end();) {
     Entry& node = *it++;
-    if (node.seat && !IsLive(SeatOf(map_, node.role(), *node.seat))) continue;
+    if (node.slot && !IsLive(SlotOf(map_, node.role(), *node.slot))) continue;
     // When this scheduler hears nobody, the fault is probably its own.
     if (isolated) node.excused_until = now + node.heartbeat_timeout;
     const std::optional<Death> death = Diagnose(node, now);
     if (!death) continue;
-    if (node.seat) {
+    if (node.slot) {
       deaths.push_back(*death);
-    } else if (running() || recovery_ || !roster_.IsFounder(node)) {
-      roster_.Lapse(node);
+    } else if (running() || recovery_ || !nodes_.IsInitial(node)) {
+      nodes_.Lapse(node);
     } else {
       End({absl::UnavailableError(absl::StrFormat("%s %s. %s, and restart the job.", node.Name(),
                                                   death->what_happened, death->remedy)),
@@ -53,26 +53,26 @@ void Coordinator::CheckNodes(Instant now) {
           now);
     }
   }
-  if (!deaths.empty()) Bury(deaths, now);
+  if (!deaths.empty()) HandleDeaths(deaths, now);
 }
 
 bool Coordinator::IsIsolated(Instant now) {
   const auto connected = std::ranges::count_if(
-      roster_.entries(), [](const Entry& node) { return node.seat && !node.peers.empty(); });
+      nodes_.entries(), [](const Entry& node) { return node.slot && !node.peers.empty(); });
   if (connected < 2 || isolation_.waited(now) < config_.heartbeat_timeout * 3 / 4) return false;
   const std::string message = absl::StrFormat(
       "the scheduler has heard from no node for %s: it is cut off, or they are all frozen. Look at "
       "its network.",
       FormatSeconds(isolation_.waited(now)));
-  const Patience::Verdict verdict =
+  const ProgressTimer::Action verdict =
       isolation_.Check(now, config_.timeout, config_.heartbeat_timeout);
-  if (verdict == Patience::Verdict::kWarn) effects_.warnings.push_back(message);
-  if (verdict == Patience::Verdict::kGiveUp) End({absl::UnavailableError(message)}, now);
+  if (verdict == ProgressTimer::Action::kWarn) effects_.warnings.push_back(message);
+  if (verdict == ProgressTimer::Action::kGiveUp) End({absl::UnavailableError(message)}, now);
   return true;
 }
 
 std::optional<Coordinator::Death> Coordinator::Diagnose(const Entry& node, Instant now) {
-  const int seat = node.seat.value_or(-1);
+  const int slot = node.slot.value_or(-1);
   if (node.peers.empty()) {
     if (now < node.hung_up + kTimeToRedial) {
       next_deadline_ = std::min(next_deadline_, node.hung_up + kTimeToRedial);
@@ -80,13 +80,13 @@ std::optional<Coordinator::Death> Coordinator::Diagnose(const Entry& node, Insta
     }
     const char* also = node.role() == Role::kWorker ? ", or exited without closing its store" : "";
     return Death{
-        node.role(), seat,
+        node.role(), slot,
         absl::StrFormat("is gone (%s): it crashed or was killed%s", node.hang_up_reason, also),
         "Look at its log", now - node.hung_up};
   }
   const Duration silence = now - std::max(node.last_heard, node.excused_until);
   if (silence <= node.heartbeat_timeout) return std::nullopt;
-  return Death{node.role(), seat,
+  return Death{node.role(), slot,
                absl::StrFormat("has sent no heartbeat for %s: it is frozen or cut off",
                                FormatSeconds(silence)),
                "Look at its host, or raise KVSTORE_HEARTBEAT_TIMEOUT", silence};
@@ -94,80 +94,80 @@ std::optional<Coordinator::Death> Coordinator::Diagnose(const Entry& node, Insta
 
 // The nodes may be well, and only the network between them broken. The job goes on without one of
 // them if it can.
-void Coordinator::JudgeComplaints(Instant now) {
-  const std::optional<Complaints::Case> heard = complaints_.Take(map_, now);
+void Coordinator::ResolveUnreachable(Instant now) {
+  const std::optional<UnreachableReports::Case> heard = unreachable_.Take(map_, now);
   if (!heard) return;
-  for (const auto [role, seat] : heard->suspects) {
+  for (const auto [role, slot] : heard->suspects) {
     proto::JobMap trial = map_;
     const bool dispensable =
         role == Role::kServer
-            ? DropServers(trial, {seat}, SettledServers()).lost.empty()
+            ? DropServers(trial, {slot}, SettledServers()).lost.empty()
             : static_cast<WorkerPolicy>(map_.on_worker_death()) != WorkerPolicy::kFail;
     if (!dispensable) continue;
     effects_.warnings.push_back(heard->message);
-    return Bury({{role, seat, "is cut off from part of the job", "", config_.heartbeat_timeout}},
-                now);
+    return HandleDeaths(
+        {{role, slot, "is cut off from part of the job", "", config_.heartbeat_timeout}}, now);
   }
-  const auto [role, seat] = heard->suspects.front();
-  End({absl::UnavailableError(heard->message), NodeId{role, SeatOf(map_, role, seat).rank()}}, now);
+  const auto [role, slot] = heard->suspects.front();
+  End({absl::UnavailableError(heard->message), NodeId{role, SlotOf(map_, role, slot).rank()}}, now);
 }
 
 bool Coordinator::WorkersHaveClosed() const {
   const bool shrinks = static_cast<WorkerPolicy>(map_.on_worker_death()) == WorkerPolicy::kShrink;
   bool any = false;
-  for (const proto::Seat& seat : map_.workers()) {
-    if (shrinks && seat.state() == proto::Seat::DEAD) continue;
-    if (seat.state() != proto::Seat::LEFT && !SaidGoodbye(roster_, seat.node().incarnation()))
+  for (const proto::NodeSlot& slot : map_.workers()) {
+    if (shrinks && slot.state() == proto::NodeSlot::DEAD) continue;
+    if (slot.state() != proto::NodeSlot::LEFT && !SaidGoodbye(nodes_, slot.node().incarnation()))
       return false;
     any = true;
   }
   return any;
 }
 
-void Coordinator::Bury(const std::vector<Death>& deaths, Instant now) {
+void Coordinator::HandleDeaths(const std::vector<Death>& deaths, Instant now) {
   // Servers that have had every goodbye do not wait for a scheduler that is frozen or cut off.
   if (WorkersHaveClosed()) return End({}, now);
   std::vector<Death> servers;
   std::ranges::copy_if(deaths, std::back_inserter(servers),
                        [](const Death& death) { return death.role == Role::kServer; });
-  if (!servers.empty()) BuryServers(servers, now);
+  if (!servers.empty()) HandleServerDeaths(servers, now);
   for (const Death& death : deaths) {
-    if (death.role == Role::kWorker) BuryWorker(death, now);
+    if (death.role == Role::kWorker) HandleWorkerDeath(death, now);
   }
   // The dead get this map or the verdict too, in case they are only asleep.
   if (!outcome_) Publish(now);
   for (const Death& death : deaths) {
-    const proto::Seat& seat = SeatOf(map_, death.role, death.seat);
-    meetings_.Withdraw({death.role, seat.rank()});
-    if (const Entry* node = roster_.Find(seat.node().incarnation())) roster_.Remove(*node);
+    const proto::NodeSlot& slot = SlotOf(map_, death.role, death.slot);
+    barriers_.Withdraw({death.role, slot.rank()});
+    if (const Entry* node = nodes_.Find(slot.node().incarnation())) nodes_.Remove(*node);
   }
   Settle(/*changed=*/false, now);
 }
 
-void Coordinator::BuryWorker(const Death& death, Instant now) {
-  proto::Seat& seat = *map_.mutable_workers(death.seat);
-  if (SaidGoodbye(roster_, seat.node().incarnation())) return seat.set_state(proto::Seat::LEFT);
-  const std::string news = Describe(Role::kWorker, seat) + " " + death.what_happened;
+void Coordinator::HandleWorkerDeath(const Death& death, Instant now) {
+  proto::NodeSlot& slot = *map_.mutable_workers(death.slot);
+  if (SaidGoodbye(nodes_, slot.node().incarnation())) return slot.set_state(proto::NodeSlot::LEFT);
+  const std::string notices = Describe(Role::kWorker, slot) + " " + death.what_happened;
   const auto policy = static_cast<WorkerPolicy>(map_.on_worker_death());
   if (policy == WorkerPolicy::kFail) {
     return End({absl::UnavailableError(
-                    absl::StrFormat("%s. %s, and restart the job.", news, death.remedy)),
-                NodeId{Role::kWorker, death.seat}},
+                    absl::StrFormat("%s. %s, and restart the job.", notices, death.remedy)),
+                NodeId{Role::kWorker, death.slot}},
                now);
   }
-  Vacate(seat, proto::Seat::DEAD, map_.version().number());
-  vacancies_.erase(death.seat);
-  effects_.warnings.push_back(news + (policy == WorkerPolicy::kWait
-                                          ? ". The job waits for its replacement."
-                                          : ". Rounds go on without it."));
+  Vacate(slot, proto::NodeSlot::DEAD, map_.version().number());
+  vacancies_.erase(death.slot);
+  effects_.warnings.push_back(notices + (policy == WorkerPolicy::kWait
+                                             ? ". The job waits for its replacement."
+                                             : ". Rounds go on without it."));
 }
 
-void Coordinator::BuryServers(const std::vector<Death>& deaths, Instant now) {
+void Coordinator::HandleServerDeaths(const std::vector<Death>& deaths, Instant now) {
   std::set<ServerId> dead;
   std::vector<std::string> stories;
   for (const Death& death : deaths) {
-    dead.insert(death.seat);
-    stories.push_back(Describe(Role::kServer, map_.servers(death.seat)) + " " +
+    dead.insert(death.slot);
+    stories.push_back(Describe(Role::kServer, map_.servers(death.slot)) + " " +
                       death.what_happened);
   }
   loads_at_loss_ = WithReports(std::move(loads_at_loss_));
@@ -181,18 +181,18 @@ void Coordinator::BuryServers(const std::vector<Death>& deaths, Instant now) {
              deaths.front().remedy,
              single ? "; with two servers or more and KVSTORE_REPLICAS=2, a job survives this"
                     : "")),
-         NodeId{Role::kServer, map_.servers(deaths.front().seat).rank()}},
+         NodeId{Role::kServer, map_.servers(deaths.front().slot).rank()}},
         now);
   }
   for (std::size_t i = 0; i < deaths.size(); ++i) {
-    Vacate(*map_.mutable_servers(deaths[i].seat), proto::Seat::DEAD, map_.version().number());
+    Vacate(*map_.mutable_servers(deaths[i].slot), proto::NodeSlot::DEAD, map_.version().number());
     effects_.warnings.push_back(absl::StrFormat("%s. Detected in %s; failing over.", stories[i],
                                                 FormatMilliseconds(deaths[i].detection)));
   }
-  auto& seats = *map_.mutable_servers();
-  if (std::ranges::count(seats, proto::Seat::PRESENT, &proto::Seat::state) == 0) {
-    for (proto::Seat& seat : seats) {
-      if (IsLive(seat)) seat.set_state(proto::Seat::PRESENT);
+  auto& slots = *map_.mutable_servers();
+  if (std::ranges::count(slots, proto::NodeSlot::PRESENT, &proto::NodeSlot::state) == 0) {
+    for (proto::NodeSlot& slot : slots) {
+      if (IsLive(slot)) slot.set_state(proto::NodeSlot::PRESENT);
     }
   }
   moving_ = true;
@@ -201,18 +201,18 @@ void Coordinator::BuryServers(const std::vector<Death>& deaths, Instant now) {
 
 void Coordinator::CheckVacancies(Instant now) {
   if (static_cast<WorkerPolicy>(map_.on_worker_death()) != WorkerPolicy::kWait) return;
-  for (const proto::Seat& seat : map_.workers()) {
-    if (seat.state() != proto::Seat::DEAD) continue;
-    Patience& patience = vacancies_.try_emplace(seat.rank(), now).first->second;
-    const Patience::Verdict verdict =
-        patience.Check(now, config_.timeout, Patience::kQuietAtStartUp);
-    if (verdict == Patience::Verdict::kKeepWaiting) continue;
+  for (const proto::NodeSlot& slot : map_.workers()) {
+    if (slot.state() != proto::NodeSlot::DEAD) continue;
+    ProgressTimer& timer = vacancies_.try_emplace(slot.rank(), now).first->second;
+    const ProgressTimer::Action verdict =
+        timer.Check(now, config_.timeout, ProgressTimer::kQuietAtStartUp);
+    if (verdict == ProgressTimer::Action::kKeepWaiting) continue;
     const std::string message = absl::StrFormat(
         "%s died %s ago, and nothing has taken its place. Start a worker with DMLC_WORKER_ID=%d, "
         "or raise KVSTORE_TIMEOUT.",
-        Describe(Role::kWorker, seat), FormatSeconds(patience.waited(now)), seat.rank());
-    if (verdict == Patience::Verdict::kGiveUp) {
-      return End({absl::DeadlineExceededError(message), NodeId{Role::kWorker, seat.rank()}}, now);
+        Describe(Role::kWorker, slot), FormatSeconds(timer.waited(now)), slot.rank());
+    if (verdict == ProgressTimer::Action::kGiveUp) {
+      return End({absl::DeadlineExceededError(message), NodeId{Role::kWorker, slot.rank()}}, now);
     }
     effects_.warnings.push_back(message);
   }
@@ -220,16 +220,16 @@ void Coordinator::CheckVacancies(Instant now) {
 
 std::set<ServerId> Coordinator::SettledServers() const {
   std::set<ServerId> settled;
-  for (const auto& [key, node] : roster_.Of(Role::kServer)) {
-    if (node->seat && FromProto(node->standing.settled()) == FromProto(map_.version()))
-      settled.insert(*node->seat);
+  for (const auto& [key, node] : nodes_.Of(Role::kServer)) {
+    if (node->slot && FromProto(node->map_ack.settled()) == FromProto(map_.version()))
+      settled.insert(*node->slot);
   }
   return settled;
 }
 
 Loads Coordinator::WithReports(Loads loads) const {
-  for (const auto& [key, node] : roster_.Of(Role::kServer)) {
-    if (node->seat) loads.Add(map_, *node->seat, node->standing.vitals().memory());
+  for (const auto& [key, node] : nodes_.Of(Role::kServer)) {
+    if (node->slot) loads.Add(map_, *node->slot, node->map_ack.stats().memory());
   }
   return loads;
 }
@@ -238,14 +238,14 @@ Loads Coordinator::WithReports(Loads loads) const {
 // promoted again, and nothing that it sent as the primary is still on its way by then.
 void Coordinator::MoveOn(Instant now) {
   MapVersion adopted = FromProto(map_.version());
-  for (const auto& [key, node] : roster_.Of(Role::kServer)) {
-    if (node->seat) adopted = std::min(adopted, FromProto(node->standing.adopted()));
+  for (const auto& [key, node] : nodes_.Of(Role::kServer)) {
+    if (node->slot) adopted = std::min(adopted, FromProto(node->map_ack.adopted()));
   }
   repair_log_.NoteAdopted(adopted, now);
-  const auto unsettled = [&](const proto::Seat& seat) {
-    const Entry* node = roster_.Find(seat.node().incarnation());
-    return IsLive(seat) &&
-           (node == nullptr || FromProto(node->standing.settled()) != FromProto(map_.version()));
+  const auto unsettled = [&](const proto::NodeSlot& slot) {
+    const Entry* node = nodes_.Find(slot.node().incarnation());
+    return IsLive(slot) &&
+           (node == nullptr || FromProto(node->map_ack.settled()) != FromProto(map_.version()));
   };
   if (!moving_ || unsettled_server_.IsAmong(map_.servers(), unsettled)) return;
 
@@ -255,22 +255,22 @@ void Coordinator::MoveOn(Instant now) {
   if (moving_) repair_log_.NoteChange(now);
   std::vector<ServerId> drained;
   for (const ServerId server : LiveServers(map_)) {
-    proto::Seat& seat = *map_.mutable_servers(server);
-    if (seat.state() != proto::Seat::DRAINING) continue;
+    proto::NodeSlot& slot = *map_.mutable_servers(server);
+    if (slot.state() != proto::NodeSlot::DRAINING) continue;
     if (HoldsShards(map_, server)) {
       // The others have taken all that they can, and it gets that back.
-      if (!last_move_.changed) seat.set_state(proto::Seat::PRESENT);
+      if (!last_move_.changed) slot.set_state(proto::NodeSlot::PRESENT);
       moving_ = true;
       continue;
     }
-    effects_.news.push_back(Describe(Role::kServer, seat) + " is drained, and leaves");
-    Vacate(seat, proto::Seat::LEFT, map_.version().number());
+    effects_.notices.push_back(Describe(Role::kServer, slot) + " is drained, and leaves");
+    Vacate(slot, proto::NodeSlot::LEFT, map_.version().number());
     drained.push_back(server);
   }
   repair_log_.NoteMove(/*at_goal=*/!moving_, last_move_, now);
   if (moving_ || !drained.empty()) Publish(now);
   for (const ServerId server : drained)
-    roster_.Remove(*roster_.Find(map_.servers(server).node().incarnation()));
+    nodes_.Remove(*nodes_.Find(map_.servers(server).node().incarnation()));
   Settle(/*changed=*/false, now);
 }
 
@@ -285,9 +285,10 @@ void Coordinator::OnDrain(Peer from, const proto::Control& request, Instant now)
   std::optional<ServerId> target;
   std::vector<int> others;
   for (const ServerId server : LiveServers(map_)) {
-    const proto::Seat& seat = map_.servers(server);
-    if (seat.rank() == rank) target = server;
-    if (seat.rank() != rank && seat.state() == proto::Seat::PRESENT) others.push_back(seat.rank());
+    const proto::NodeSlot& slot = map_.servers(server);
+    if (slot.rank() == rank) target = server;
+    if (slot.rank() != rank && slot.state() == proto::NodeSlot::PRESENT)
+      others.push_back(slot.rank());
   }
   if (!target) {
     std::ranges::sort(others);
@@ -299,8 +300,8 @@ void Coordinator::OnDrain(Peer from, const proto::Control& request, Instant now)
   }
   drains_.push_back({from, request.request_id(), *target});
   if (!others.empty()) {
-    map_.mutable_servers(*target)->set_state(proto::Seat::DRAINING);
-    effects_.news.push_back("draining " + Describe(Role::kServer, map_.servers(*target)));
+    map_.mutable_servers(*target)->set_state(proto::NodeSlot::DRAINING);
+    effects_.notices.push_back("draining " + Describe(Role::kServer, map_.servers(*target)));
     moving_ = true;
     repair_log_.NoteChange(now);
   }
@@ -309,15 +310,15 @@ void Coordinator::OnDrain(Peer from, const proto::Control& request, Instant now)
 
 void Coordinator::AnswerDrains() {
   std::erase_if(drains_, [&](const Drain& drain) {
-    const proto::Seat& seat = map_.servers(drain.server);
-    if (seat.state() == proto::Seat::DRAINING) return false;
+    const proto::NodeSlot& slot = map_.servers(drain.server);
+    if (slot.state() == proto::NodeSlot::DRAINING) return false;
     const absl::Status last = absl::FailedPreconditionError(absl::StrFormat(
         "%s the shards of server %d. Start one first.",
         LiveServers(map_).size() > 1 && last_move_.cramped ? "the other servers have no room for"
                                                            : "no other server could take",
-        seat.rank()));
+        slot.rank()));
     effects_.messages.push_back(
-        {drain.peer, ReplyTo(drain.request, IsLive(seat) ? last : absl::OkStatus())});
+        {drain.peer, ReplyTo(drain.request, IsLive(slot) ? last : absl::OkStatus())});
     return true;
   });
 }

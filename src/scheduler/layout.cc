@@ -32,9 +32,9 @@ std::uint64_t Score(int shard, int rank) {
 // the usual job exactly even.
 class Goal {
  public:
-  explicit Goal(const proto::JobMap& map) : map_(map), scores_(map.founding_servers()) {
+  explicit Goal(const proto::JobMap& map) : map_(map), scores_(map.initial_servers()) {
     for (const ServerId server : LiveServers(map)) {
-      if (map.servers(server).state() == proto::Seat::PRESENT) candidates_.push_back(server);
+      if (map.servers(server).state() == proto::NodeSlot::PRESENT) candidates_.push_back(server);
     }
   }
 
@@ -119,7 +119,7 @@ class Placer {
   Placer(const proto::JobMap& map, Loads loads) : map_(map), goal_(map), loads_(std::move(loads)) {
     loads_.servers.resize(map.servers_size());
     loads_.shards.resize(map.primary_size());
-    const bool short_of_servers = goal_.num_candidates() < map.founding_servers();
+    const bool short_of_servers = goal_.num_candidates() < map.initial_servers();
     const bool degraded = FewestCopies(map) < map.replicas();
     for (const ServerId server : LiveServers(map)) {
       const MemoryBudget budget = MemoryBudget::Of(map, map.servers(server).node());
@@ -169,7 +169,7 @@ class Placer {
 
  private:
   bool Stays(ServerId server) const {
-    return server != kNoServer && map_.servers(server).state() == proto::Seat::PRESENT;
+    return server != kNoServer && map_.servers(server).state() == proto::NodeSlot::PRESENT;
   }
 
   // The backup's server, if it must give this copy up to get back under its capacity.
@@ -205,7 +205,7 @@ void DealShards(proto::JobMap& map, int num_shards, int declared_servers) {
   for (auto* servers : {map.mutable_primary(), map.mutable_backup(), map.mutable_joining()}) {
     servers->Resize(num_shards, kNoServer);
   }
-  map.set_founding_servers(declared_servers);
+  map.set_initial_servers(declared_servers);
   Goal goal(map);
   for (int shard = 0; shard < num_shards; ++shard) SetCopies(map, shard, goal.For(shard));
 }

@@ -19,8 +19,8 @@ constexpr std::size_t kLongestEvent = 8192;
 
 void Monitor::OnTick(Instant now) {
   if (job_.running()) {
-    job_.meetings().Survey(lookout_, now);
-    lookout_.Conclude(job_.map().workers_size());
+    job_.barriers().Survey(stall_sampler_, now);
+    stall_sampler_.Conclude(job_.map().workers_size());
   }
   if (now < next_sample_) return;
   // Ticks come a little late, so the nearest is the one just before the period ends.
@@ -29,18 +29,18 @@ void Monitor::OnTick(Instant now) {
 }
 
 void Monitor::TakeSample(Instant now) {
-  proto::Vitals own;
+  proto::NodeStats own;
   own.set_noted_us(1);
-  *own.mutable_lookout() = lookout_.seen();
+  *own.mutable_stalls() = stall_sampler_.seen();
   own_trend_.Add(own, now);
 
   std::map<std::uint64_t, Trend> earlier = std::exchange(trends_, {});
   Sample sample{.at = now};
   std::vector<double> steps;
-  for (const Roster::Entry& node : job_.roster().entries()) {
+  for (const NodeTable::Entry& node : job_.nodes().entries()) {
     Trend& trend = trends_[node.incarnation()] = std::move(earlier[node.incarnation()]);
-    trend.Add(node.standing.vitals(), now);
-    if (node.role() != Role::kWorker || !node.seat || !IsLive(job_.map().workers(*node.seat)))
+    trend.Add(node.map_ack.stats(), now);
+    if (node.role() != Role::kWorker || !node.slot || !IsLive(job_.map().workers(*node.slot)))
       continue;
     const Trend::Rates rates = trend.RatesOver(1).value_or(Trend::Rates{});
     sample.rates.sent += rates.sent;

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "node/lookout.h"
+#include "node/stall_sampler.h"
 #include "scheduler/coordinator.h"
 #include "scheduler/trend.h"
 
@@ -38,7 +38,7 @@ class Monitor {
   // Of a process, or of one of which nothing is known.
   const Trend& TrendOf(std::uint64_t incarnation) const;
   // The scheduler's own looks at the collective calls.
-  const Lookout& lookout() const { return lookout_; }
+  const StallSampler& stalls() const { return stall_sampler_; }
   const Trend& own_trend() const { return own_trend_; }
   const std::deque<Event>& events() const { return events_; }
   const std::deque<Sample>& history() const { return history_; }
@@ -48,7 +48,7 @@ class Monitor {
 
   const Coordinator& job_;
   Instant next_sample_;
-  Lookout lookout_;
+  StallSampler stall_sampler_;
   Trend own_trend_;
   std::map<std::uint64_t, Trend> trends_;
   std::deque<Event> events_;

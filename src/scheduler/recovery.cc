@@ -16,10 +16,10 @@ absl::Status Recovery::Hear(std::uint64_t incarnation, const proto::JobMap& map)
   return absl::OkStatus();
 }
 
-bool Recovery::HeardAll(Roster& roster) {
-  const auto unheard = [&](const proto::Seat& seat) {
-    const std::uint64_t incarnation = seat.node().incarnation();
-    return IsLive(seat) && roster.Find(incarnation) == nullptr && !SaidGoodbye(roster, incarnation);
+bool Recovery::HeardAll(NodeTable& nodes) {
+  const auto unheard = [&](const proto::NodeSlot& slot) {
+    const std::uint64_t incarnation = slot.node().incarnation();
+    return IsLive(slot) && nodes.Find(incarnation) == nullptr && !SaidGoodbye(nodes, incarnation);
   };
   return !server_.IsAmong(newest().servers(), unheard) &&
          !worker_.IsAmong(newest().workers(), unheard);
@@ -29,36 +29,36 @@ bool Recovery::IsSupersededBy(const proto::JobMap& map) const {
   return map.job_id() != newest().job_id() && map.version().term() > newest().version().term();
 }
 
-bool Recovery::HasSeatFor(const Roster::Entry& node) const {
-  return FindSeat(newest(), node.role(), node.incarnation()).has_value();
+bool Recovery::HasSlotFor(const NodeTable::Entry& node) const {
+  return FindSlot(newest(), node.role(), node.incarnation()).has_value();
 }
 
-std::optional<std::string> Recovery::FindDoubt(Roster& roster) const {
-  const auto has_come = [&](const proto::Seat& seat) {
-    return IsLive(seat) && roster.Find(seat.node().incarnation()) != nullptr;
+std::optional<std::string> Recovery::FindDoubt(NodeTable& nodes) const {
+  const auto has_come = [&](const proto::NodeSlot& slot) {
+    return IsLive(slot) && nodes.Find(slot.node().incarnation()) != nullptr;
   };
   bool needs_servers = false;
-  for (const proto::Seat& seat : newest().workers()) {
-    if (!IsLive(seat) || SaidGoodbye(roster, seat.node().incarnation())) continue;
+  for (const proto::NodeSlot& slot : newest().workers()) {
+    if (!IsLive(slot) || SaidGoodbye(nodes, slot.node().incarnation())) continue;
     needs_servers = true;
-    if (!has_come(seat) && newest_->on_worker_death() == WorkerPolicy::kFail)
-      return Describe(Role::kWorker, seat) + " has not";
+    if (!has_come(slot) && newest_->on_worker_death() == WorkerPolicy::kFail)
+      return Describe(Role::kWorker, slot) + " has not";
   }
-  if (!CheckMeetingsAreKnown(roster).ok()) return "none of its workers has";
+  if (!CheckBarriersAreKnown(nodes).ok()) return "none of its workers has";
   if (!needs_servers) return std::nullopt;
   for (int shard = 0; shard < newest().primary_size(); ++shard) {
     const Copies copies = CopiesOf(newest(), shard);
-    const proto::Seat& primary = newest().servers(copies.primary);
+    const proto::NodeSlot& primary = newest().servers(copies.primary);
     if (has_come(primary)) continue;
     if (copies.backup == kNoServer || !has_come(newest().servers(copies.backup)))
       return Describe(Role::kServer, primary) + " has not, nor has another copy of its shards";
   }
-  for (const Roster::Entry& node : roster.entries()) {
-    if (node.returning || node.rank < 0 || node.role() == Role::kReader || HasSeatFor(node))
+  for (const NodeTable::Entry& node : nodes.entries()) {
+    if (node.returning || node.rank < 0 || node.role() == Role::kReader || HasSlotFor(node))
       continue;
-    for (const proto::Seat& seat :
+    for (const proto::NodeSlot& slot :
          node.role() == Role::kWorker ? newest().workers() : newest().servers()) {
-      if (seat.rank() == node.rank && has_come(seat))
+      if (slot.rank() == node.rank && has_come(slot))
         return node.Name() + " is new, and has the rank of one of them";
     }
   }
@@ -70,10 +70,10 @@ void Recovery::NoteFailure(Failure failure) {
 }
 
 absl::Status Recovery::CheckLineage() const {
-  for (const auto* seats : {&newest().servers(), &newest().workers()}) {
-    for (const proto::Seat& seat : *seats) {
-      const auto found = by_incarnation_.find(seat.node().incarnation());
-      if (IsLive(seat) && found != by_incarnation_.end()) {
+  for (const auto* slots : {&newest().servers(), &newest().workers()}) {
+    for (const proto::NodeSlot& slot : *slots) {
+      const auto found = by_incarnation_.find(slot.node().incarnation());
+      if (IsLive(slot) && found != by_incarnation_.end()) {
         KV_RETURN_IF_ERROR(newest_->CheckFollows(*found->second));
       }
     }
@@ -81,16 +81,16 @@ absl::Status Recovery::CheckLineage() const {
   return absl::OkStatus();
 }
 
-absl::Status Recovery::CheckMeetingsAreKnown(Roster& roster) const {
+absl::Status Recovery::CheckBarriersAreKnown(NodeTable& nodes) const {
   const auto policy = static_cast<WorkerPolicy>(newest().on_worker_death());
   bool needed = false;
-  for (const proto::Seat& seat : newest().workers()) {
-    const std::uint64_t incarnation = seat.node().incarnation();
-    const Roster::Entry* node = roster.Find(incarnation);
-    if (IsLive(seat) && node != nullptr && node->returning) return absl::OkStatus();
-    const bool never_started = node != nullptr && seat.since() == 1;
-    needed |= IsLive(seat) ? !never_started && !SaidGoodbye(roster, incarnation)
-                           : seat.state() == proto::Seat::DEAD && policy == WorkerPolicy::kWait;
+  for (const proto::NodeSlot& slot : newest().workers()) {
+    const std::uint64_t incarnation = slot.node().incarnation();
+    const NodeTable::Entry* node = nodes.Find(incarnation);
+    if (IsLive(slot) && node != nullptr && node->returning) return absl::OkStatus();
+    const bool never_started = node != nullptr && slot.since() == 1;
+    needed |= IsLive(slot) ? !never_started && !SaidGoodbye(nodes, incarnation)
+                           : slot.state() == proto::NodeSlot::DEAD && policy == WorkerPolicy::kWait;
   }
   if (!needed || policy == WorkerPolicy::kFail) return absl::OkStatus();
   return absl::UnavailableError(
@@ -98,15 +98,15 @@ absl::Status Recovery::CheckMeetingsAreKnown(Roster& roster) const {
       "have finished. Restart the job from a checkpoint.");
 }
 
-bool SaidGoodbye(const Roster& roster, std::uint64_t incarnation) {
-  return std::ranges::any_of(roster.Of(Role::kServer), [&](const auto& server) {
-    return std::ranges::count(server.second->standing.departed(), incarnation) > 0;
+bool SaidGoodbye(const NodeTable& nodes, std::uint64_t incarnation) {
+  return std::ranges::any_of(nodes.Of(Role::kServer), [&](const auto& server) {
+    return std::ranges::count(server.second->map_ack.departed(), incarnation) > 0;
   });
 }
 
-std::optional<std::uint64_t> StepsAtGoodbye(const Roster& roster, std::uint64_t incarnation) {
-  for (const auto& [key, server] : roster.Of(Role::kServer)) {
-    for (const proto::Heartbeat::FinalSteps& worker : server->standing.final_steps()) {
+std::optional<std::uint64_t> StepsAtGoodbye(const NodeTable& nodes, std::uint64_t incarnation) {
+  for (const auto& [key, server] : nodes.Of(Role::kServer)) {
+    for (const proto::Heartbeat::FinalSteps& worker : server->map_ack.final_steps()) {
       if (worker.incarnation() == incarnation) return worker.steps();
     }
   }

@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "absl/status/status.h"
-#include "base/patience.h"
+#include "base/progress_timer.h"
 #include "protocol/job_map.h"
-#include "scheduler/roster.h"
+#include "scheduler/node_table.h"
 #include "scheduler/straggler.h"
 
 namespace kvstore {
@@ -20,21 +20,21 @@ namespace kvstore {
 // map, by which a backup is no longer whole.
 class Recovery {
  public:
-  explicit Recovery(Instant now) : patience_(now) {}
+  explicit Recovery(Instant now) : timer_(now) {}
 
   // Fails if the map is malformed or another job's.
   absl::Status Hear(std::uint64_t incarnation, const proto::JobMap& map);
 
-  bool HeardAll(Roster& roster);
-  Duration waited(Instant now) const { return patience_.waited(now); }
-  Patience& patience() { return patience_; }
+  bool HeardAll(NodeTable& nodes);
+  Duration waited(Instant now) const { return timer_.waited(now); }
+  ProgressTimer& timer() { return timer_; }
 
   // Whether the map is of a job that began after this one.
   bool IsSupersededBy(const proto::JobMap& map) const;
   // A node has no memory of its seat if the scheduler died before its welcome.
-  bool HasSeatFor(const Roster::Entry& node) const;
+  bool HasSlotFor(const NodeTable::Entry& node) const;
   // Why the job could not go on with the nodes that have come, or may not be the one that is meant.
-  std::optional<std::string> FindDoubt(Roster& roster) const;
+  std::optional<std::string> FindDoubt(NodeTable& nodes) const;
 
   // The first failure that a node has reported meanwhile.
   void NoteFailure(Failure failure);
@@ -47,10 +47,10 @@ class Recovery {
   absl::Status CheckLineage() const;
   // Only workers remember meetings. Without one, a replacement could repeat a collective call
   // alone.
-  absl::Status CheckMeetingsAreKnown(Roster& roster) const;
+  absl::Status CheckBarriersAreKnown(NodeTable& nodes) const;
 
  private:
-  Patience patience_;
+  ProgressTimer timer_;
   std::optional<Failure> failure_;
   proto::Pass pass_;
   std::shared_ptr<const JobMap> newest_;
@@ -60,9 +60,9 @@ class Recovery {
 };
 
 // Whether a server has had this worker's goodbye.
-bool SaidGoodbye(const Roster& roster, std::uint64_t incarnation);
+bool SaidGoodbye(const NodeTable& nodes, std::uint64_t incarnation);
 // The steps that it had taken then.
-std::optional<std::uint64_t> StepsAtGoodbye(const Roster& roster, std::uint64_t incarnation);
+std::optional<std::uint64_t> StepsAtGoodbye(const NodeTable& nodes, std::uint64_t incarnation);
 
 absl::Status OfAnotherJob();
 

@@ -17,17 +17,17 @@ void RepairLog::NoteChange(Instant now) {
 
 void RepairLog::NoteAdopted(MapVersion version, Instant now) {
   if (!promoting_ || version.number < promoting_->map_number) return;
-  effects_.news.push_back(absl::StrFormat("promoted the backups of %d shards in %s",
-                                          promoting_->shards,
-                                          FormatMilliseconds(now - promoting_->since)));
+  effects_.notices.push_back(absl::StrFormat("promoted the backups of %d shards in %s",
+                                             promoting_->shards,
+                                             FormatMilliseconds(now - promoting_->since)));
   promoting_.reset();
 }
 
 void RepairLog::NoteMove(bool at_goal, const Move& move, Instant now) {
   const bool degraded = FewestCopies(map_) < map_.replicas();
   if (rebuilding_since_ && !degraded) {
-    effects_.news.push_back("every shard has 2 copies again: rebuilt in " +
-                            FormatMilliseconds(now - *rebuilding_since_));
+    effects_.notices.push_back("every shard has 2 copies again: rebuilt in " +
+                               FormatMilliseconds(now - *rebuilding_since_));
   }
   if (!degraded || at_goal) rebuilding_since_.reset();
   if (!at_goal || !balancing_since_) return;
@@ -41,9 +41,9 @@ void RepairLog::NoteMove(bool at_goal, const Move& move, Instant now) {
         "one server is left, so each shard has one copy. Start another server, or its death will "
         "end the job.");
   } else {
-    effects_.news.push_back(absl::StrFormat("the shards are balanced over %d server(s), after %s",
-                                            LiveServers(map_).size(),
-                                            FormatMilliseconds(now - *balancing_since_)));
+    effects_.notices.push_back(
+        absl::StrFormat("the shards are balanced over %d server(s), after %s",
+                        LiveServers(map_).size(), FormatMilliseconds(now - *balancing_since_)));
   }
   balancing_since_.reset();
 }

@@ -35,7 +35,7 @@ class ReportWriter {
   ReportWriter(const Config& config, const Coordinator& job, const Monitor& monitor,
                const Observer& observer)
       : config_(config), job_(job), map_(job.map()), monitor_(monitor), observer_(observer) {
-    for (const Roster::Entry& node : job.roster().entries()) entries_[node.incarnation()] = &node;
+    for (const NodeTable::Entry& node : job.nodes().entries()) entries_[node.incarnation()] = &node;
   }
 
   Json Write() {
@@ -54,8 +54,8 @@ class ReportWriter {
             {"shards", map_.primary_size()},
             {"fewest_copies", job_.running() ? Json(FewestCopies(map_)) : Json()},
             {"server_deaths",
-             std::ranges::count(map_.servers(), proto::Seat::DEAD, &proto::Seat::state)},
-            {"readers", job_.roster().Of(Role::kReader).size()},
+             std::ranges::count(map_.servers(), proto::NodeSlot::DEAD, &proto::NodeSlot::state)},
+            {"readers", job_.nodes().Of(Role::kReader).size()},
             {"findings", findings_},
             {"stragglers", stragglers},
             {"waits", std::move(waits)},
@@ -73,7 +73,7 @@ class ReportWriter {
     }
     if (job_.recovering()) return "recovering";
     if (!job_.running()) {
-      findings_.push_back("waiting to start: " + DescribeMissing(config_, job_.roster()));
+      findings_.push_back("waiting to start: " + DescribeMissing(config_, job_.nodes()));
       return "starting";
     }
     if (map_.servers_size() > 1 && FewestCopies(map_) < map_.replicas()) {
@@ -106,18 +106,19 @@ class ReportWriter {
     std::map<int, ServerId> by_rank;
     for (ServerId id = 0; id < map_.servers_size(); ++id) by_rank[map_.servers(id).rank()] = id;
     for (const auto& [rank, id] : by_rank) {
-      Json& node = nodes.emplace_back(Seated(Role::kServer, map_.servers(id)));
+      Json& node = nodes.emplace_back(WithSlot(Role::kServer, map_.servers(id)));
       node["primary_shards"] = shards[id][0];
       node["backup_shards"] = shards[id][1];
       node["joining_shards"] = shards[id][2];
     }
-    for (const proto::Seat& seat : map_.workers()) nodes.push_back(Seated(Role::kWorker, seat));
+    for (const proto::NodeSlot& slot : map_.workers())
+      nodes.push_back(WithSlot(Role::kWorker, slot));
     int readers = 0;
-    for (const Roster::Entry& entry : job_.roster().entries()) {
-      if (entry.seat || (entry.role() == Role::kReader && ++readers > kMostReadersListed)) continue;
+    for (const NodeTable::Entry& entry : job_.nodes().entries()) {
+      if (entry.slot || (entry.role() == Role::kReader && ++readers > kMostReadersListed)) continue;
       Json& node = nodes.emplace_back(Identity(entry.role(), entry.rank, entry.hello.node()));
       node["health"] = entry.request ? "joining" : "ok";
-      AddVitals(entry, node);
+      AddStats(entry, node);
     }
     return nodes;
   }
@@ -129,23 +130,23 @@ class ReportWriter {
             {"pid", process.pid()}};
   }
 
-  const Roster::Entry* EntryOf(const proto::Seat& seat) const {
-    const auto found = entries_.find(seat.node().incarnation());
-    return IsLive(seat) && found != entries_.end() ? found->second : nullptr;
+  const NodeTable::Entry* EntryOf(const proto::NodeSlot& slot) const {
+    const auto found = entries_.find(slot.node().incarnation());
+    return IsLive(slot) && found != entries_.end() ? found->second : nullptr;
   }
 
-  Json Seated(Role role, const proto::Seat& seat) {
-    Json node = Identity(role, seat.rank(), seat.node());
-    node["health"] = Health(role, seat);
-    if (const Roster::Entry* entry = EntryOf(seat)) AddVitals(*entry, node);
+  Json WithSlot(Role role, const proto::NodeSlot& slot) {
+    Json node = Identity(role, slot.rank(), slot.node());
+    node["health"] = Health(role, slot);
+    if (const NodeTable::Entry* entry = EntryOf(slot)) AddStats(*entry, node);
     return node;
   }
 
-  const char* Health(Role role, const proto::Seat& seat) {
-    if (seat.state() == proto::Seat::LEFT) return "left";
-    const Roster::Entry* entry = EntryOf(seat);
+  const char* Health(Role role, const proto::NodeSlot& slot) {
+    if (slot.state() == proto::NodeSlot::LEFT) return "left";
+    const NodeTable::Entry* entry = EntryOf(slot);
     if (entry == nullptr) {
-      findings_.push_back(Describe(role, seat) + " is dead, and nothing has taken its place");
+      findings_.push_back(Describe(role, slot) + " is dead, and nothing has taken its place");
       return "dead";
     }
     if (const Duration silence = observer_.now - entry->last_heard; silence > kWorryingSilence) {
@@ -154,7 +155,7 @@ class ReportWriter {
                           FormatSeconds(silence)));
       return "silent";
     }
-    const std::int64_t age_us = entry->standing.vitals().age_us();
+    const std::int64_t age_us = entry->map_ack.stats().age_us();
     if (role == Role::kServer && age_us > Microseconds(kWorryingSilence)) {
       findings_.push_back(
           absl::StrFormat("%s has answered nothing for %.1f s, though it is alive: look for a slow "
@@ -162,49 +163,50 @@ class ReportWriter {
                           entry->Name(), static_cast<double>(age_us) / 1e6));
       return "busy";
     }
-    return seat.state() == proto::Seat::DRAINING ? "draining" : "ok";
+    return slot.state() == proto::NodeSlot::DRAINING ? "draining" : "ok";
   }
 
-  void AddVitals(const Roster::Entry& entry, Json& node) {
-    const proto::Vitals& vitals = entry.standing.vitals();
+  void AddStats(const NodeTable::Entry& entry, Json& node) {
+    const proto::NodeStats& stats = entry.map_ack.stats();
     const Trend& trend = monitor_.TrendOf(entry.incarnation());
     const std::optional<Trend::Rates> rates = trend.RatesOver(kSamplesInARate);
-    node["resident_bytes"] = vitals.resident_bytes();
-    node["sent_bytes"] = vitals.sent_bytes();
-    node["received_bytes"] = vitals.received_bytes();
+    node["resident_bytes"] = stats.resident_bytes();
+    node["sent_bytes"] = stats.sent_bytes();
+    node["received_bytes"] = stats.received_bytes();
     node["sent_bytes_per_second"] = rates ? Json(rates->sent) : Json();
     node["received_bytes_per_second"] = rates ? Json(rates->received) : Json();
     if (entry.role() == Role::kWorker) {
-      node["steps"] = vitals.steps();
+      node["steps"] = stats.steps();
       node["step_seconds"] = OrNull(trend.StepSeconds(observer_.now));
     }
     if (entry.role() != Role::kServer) return;
     const MemoryBudget budget = MemoryBudget::Of(map_, entry.hello.node());
-    const proto::MemoryUse& memory = vitals.memory();
+    const proto::MemoryUse& memory = stats.memory();
     node["memory_limit_bytes"] = budget.limit;
     node["memory_held_bytes"] = memory.held();
     node["memory_room_bytes"] = std::max<std::int64_t>(memory.room(), 0);
-    node["keys"] = vitals.keys();
-    node["rounds"] = vitals.rounds();
-    node["updates"] = vitals.updates();
+    node["keys"] = stats.keys();
+    node["rounds"] = stats.rounds();
+    node["updates"] = stats.updates();
     if (memory.held_by_tables() > 0 && budget.IsNearlyFull(memory.room()))
       findings_.push_back(entry.Name() + " " + budget.DescribeNearlyFull(memory.room()));
   }
 
   // Each server's longest, and the scheduler's. A round is open on many servers, and shows once.
   Json Waits() {
-    std::vector<const proto::Lookout*> lookouts = {&monitor_.lookout().seen()};
-    for (const proto::Seat& seat : map_.servers()) {
-      if (const Roster::Entry* entry = EntryOf(seat))
-        lookouts.push_back(&entry->standing.vitals().lookout());
+    std::vector<const proto::StallSamples*> stall_samples = {&monitor_.stalls().seen()};
+    for (const proto::NodeSlot& slot : map_.servers()) {
+      if (const NodeTable::Entry* entry = EntryOf(slot))
+        stall_samples.push_back(&entry->map_ack.stats().stalls());
     }
-    std::erase_if(lookouts, [](const proto::Lookout* each) { return !each->has_wait(); });
-    std::ranges::stable_sort(lookouts, std::greater(),
-                             [](const proto::Lookout* each) { return each->wait().waited_us(); });
+    std::erase_if(stall_samples, [](const proto::StallSamples* each) { return !each->has_wait(); });
+    std::ranges::stable_sort(stall_samples, std::greater(), [](const proto::StallSamples* each) {
+      return each->wait().waited_us();
+    });
     Json waits = Json::array();
     std::set<std::string> shown;
-    for (const proto::Lookout* lookout : lookouts) {
-      const proto::Lookout::Wait& wait = lookout->wait();
+    for (const proto::StallSamples* stalls : stall_samples) {
+      const proto::StallSamples::Wait& wait = stalls->wait();
       std::vector<int> missing(wait.missing_workers().begin(), wait.missing_workers().end());
       std::erase_if(missing, [&](int rank) { return rank < 0 || rank >= map_.workers_size(); });
       if (!shown.insert(wait.what()).second) continue;
@@ -221,12 +223,12 @@ class ReportWriter {
   std::vector<int> FindStragglers(Json& nodes) {
     std::vector<double> shares(map_.workers_size());
     monitor_.own_trend().RaiseAwaitedShares(shares);
-    for (const proto::Seat& seat : map_.servers())
-      monitor_.TrendOf(seat.node().incarnation()).RaiseAwaitedShares(shares);
+    for (const proto::NodeSlot& slot : map_.servers())
+      monitor_.TrendOf(slot.node().incarnation()).RaiseAwaitedShares(shares);
     std::vector<std::optional<double>> awaited(shares.size());
     std::vector<std::optional<double>> steps(shares.size());
     for (int rank = 0; rank < map_.workers_size(); ++rank) {
-      const Roster::Entry* entry = EntryOf(map_.workers(rank));
+      const NodeTable::Entry* entry = EntryOf(map_.workers(rank));
       if (entry == nullptr) continue;
       awaited[rank] = shares[rank];
       steps[rank] = monitor_.TrendOf(entry->incarnation()).StepSeconds(observer_.now);
@@ -283,7 +285,7 @@ class ReportWriter {
   const proto::JobMap& map_;
   const Monitor& monitor_;
   const Observer& observer_;
-  std::map<std::uint64_t, const Roster::Entry*> entries_;
+  std::map<std::uint64_t, const NodeTable::Entry*> entries_;
   std::vector<std::string> findings_;
 };
 

@@ -107,11 +107,11 @@ class Scheduler final : private EventLoop::Handler {
       LOG(WARNING) << warning;
       monitor_.NoteEvent({now, /*warns=*/true, warning});
     }
-    for (const std::string& news : effects.news) {
-      LOG(INFO) << news;
-      monitor_.NoteEvent({now, /*warns=*/false, news});
+    for (const std::string& notices : effects.notices) {
+      LOG(INFO) << notices;
+      monitor_.NoteEvent({now, /*warns=*/false, notices});
     }
-    for (const Letter& letter : effects.messages) loop_.Send(letter.to, letter.Encoded());
+    for (const Envelope& envelope : effects.messages) loop_.Send(envelope.to, envelope.Encoded());
     if (coordinator_.MayExit(now)) loop_.Stop();
     return std::min(ticker_.next(), coordinator_.next_deadline());
   }

@@ -9,13 +9,13 @@
 namespace kvstore {
 namespace {
 
-std::uint64_t StepsAt(const proto::Meeting& meeting, int rank) {
-  return meeting.steps().empty() ? 0 : meeting.steps(std::min(rank, meeting.steps_size() - 1));
+std::uint64_t StepsAt(const proto::Barrier& barrier, int rank) {
+  return barrier.steps().empty() ? 0 : barrier.steps(std::min(rank, barrier.steps_size() - 1));
 }
 
 // A replacement that has yet to resume can count fewer steps than its rank had at the meeting.
-std::uint64_t StepsSince(const proto::Meeting& meeting, int rank, std::uint64_t steps) {
-  return steps - std::min(steps, StepsAt(meeting, rank));
+std::uint64_t StepsSince(const proto::Barrier& barrier, int rank, std::uint64_t steps) {
+  return steps - std::min(steps, StepsAt(barrier, rank));
 }
 
 std::vector<int> RanksOf(const StepCounts::Calls& calls) {
@@ -43,25 +43,25 @@ Failure LoneCall(const StepCounts::Calls& calls, const std::string& name,
 
 }  // namespace
 
-std::optional<Failure> StepCounts::Conclude(const proto::Meeting& last, const Calls& calls,
-                                            proto::Meeting& meeting) const {
-  *meeting.mutable_steps() = last.steps();
-  *meeting.mutable_closed_ahead() = last.closed_ahead();
-  meeting.set_last_call(last.last_call());
-  if (last.result() == proto::Meeting::WORK) {
+std::optional<Failure> StepCounts::Conclude(const proto::Barrier& last, const Calls& calls,
+                                            proto::Barrier& barrier) const {
+  *barrier.mutable_steps() = last.steps();
+  *barrier.mutable_closed_ahead() = last.closed_ahead();
+  barrier.set_last_call(last.last_call());
+  if (last.result() == proto::Barrier::WORK) {
     // A load gives every worker the same count.
-    if (meeting.outcome().has_loaded()) {
+    if (barrier.outcome().has_loaded()) {
       behind_.clear();
-      Record({}, meeting);
+      Record({}, barrier);
     }
     return std::nullopt;
   }
-  if (meeting.result() == proto::Meeting::CALLS_DIFFER) return std::nullopt;
-  if (meeting.result() == proto::Meeting::WORK && meeting.periodic_step() > 0)
+  if (barrier.result() == proto::Barrier::CALLS_DIFFER) return std::nullopt;
+  if (barrier.result() == proto::Barrier::WORK && barrier.periodic_step() > 0)
     return CheckPeriodicSave(last, calls);
   // Those who made a call have yet to meet the ones who have only joined.
-  const bool joined = meeting.result() == proto::Meeting::JOINED;
-  if (joined && meeting.calls_size() > 1) return std::nullopt;
+  const bool joined = barrier.result() == proto::Barrier::JOINED;
+  if (joined && barrier.calls_size() > 1) return std::nullopt;
 
   const std::vector<int> ahead = ClosedAhead(last, calls);
   const std::string& tag = calls.begin()->second->tag();
@@ -69,14 +69,14 @@ std::optional<Failure> StepCounts::Conclude(const proto::Meeting& last, const Ca
   // for that. There the job fails only if the caller trains on.
   if (!ahead.empty() && !joined && (HasRounds(map_.store_type()) || tag == kLoadTag))
     return LoneCall(calls, tag, ahead, "closed");
-  meeting.mutable_closed_ahead()->Assign(ahead.begin(), ahead.end());
-  meeting.set_last_call(joined ? "" : tag);
+  barrier.mutable_closed_ahead()->Assign(ahead.begin(), ahead.end());
+  barrier.set_last_call(joined ? "" : tag);
   NoteWhoIsBehind(last, calls);
-  Record(calls, meeting);
+  Record(calls, barrier);
   return std::nullopt;
 }
 
-std::vector<int> StepCounts::ClosedAhead(const proto::Meeting& last, const Calls& calls) const {
+std::vector<int> StepCounts::ClosedAhead(const proto::Barrier& last, const Calls& calls) const {
   std::uint64_t most = 0;
   for (const auto& [rank, call] : calls)
     most = std::max(most, StepsSince(last, rank, call->steps()));
@@ -90,13 +90,13 @@ std::vector<int> StepCounts::ClosedAhead(const proto::Meeting& last, const Calls
 }
 
 // Only a worker whose data ran out before the step may leave the call out.
-std::optional<Failure> StepCounts::CheckPeriodicSave(const proto::Meeting& last,
+std::optional<Failure> StepCounts::CheckPeriodicSave(const proto::Barrier& last,
                                                      const Calls& calls) const {
   Calls savers;
   std::map<int, std::uint64_t> others = final_;
   std::uint64_t most = 0;
   for (const auto& [rank, call] : calls) {
-    if (call->kind() != proto::Barrier::PERIODIC) {
+    if (call->kind() != proto::BarrierRequest::PERIODIC) {
       others[rank] = call->steps();
       continue;
     }
@@ -117,7 +117,7 @@ std::optional<Failure> StepCounts::CheckPeriodicSave(const proto::Meeting& last,
   return LoneCall(savers, "SaveEvery()", ahead, "finished");
 }
 
-std::optional<Failure> StepCounts::CheckNobodyTrainsOnAlone(const proto::Meeting& last) const {
+std::optional<Failure> StepCounts::CheckNobodyTrainsOnAlone(const proto::Barrier& last) const {
   const bool uneven = last.steps_size() > 1 || !behind_.empty() || !last.closed_ahead().empty();
   const bool half_may_have_closed = 2 * (std::ssize(final_) + last.closed_ahead_size()) >=
                                     map_.workers_size() - last.absent_workers_size();
@@ -159,7 +159,7 @@ std::optional<Failure> StepCounts::CheckNobodyTrainsOnAlone(const proto::Meeting
       NodeId{Role::kWorker, training.front()}};
 }
 
-void StepCounts::NoteWhoIsBehind(const proto::Meeting& last, const Calls& calls) const {
+void StepCounts::NoteWhoIsBehind(const proto::Barrier& last, const Calls& calls) const {
   const auto has_led_on = [&](const auto& each) {
     return !behind_.contains(each.first) && StepsSince(last, each.first, each.second->steps()) > 0;
   };
@@ -170,8 +170,8 @@ void StepCounts::NoteWhoIsBehind(const proto::Meeting& last, const Calls& calls)
   }
 }
 
-void StepCounts::Record(const Calls& calls, proto::Meeting& meeting) const {
-  auto& recorded = *meeting.mutable_steps();
+void StepCounts::Record(const Calls& calls, proto::Barrier& barrier) const {
+  auto& recorded = *barrier.mutable_steps();
   recorded.Clear();
   // A dead worker's replacement goes on from the others' step.
   recorded.Resize(map_.workers_size(), MostSteps(calls));

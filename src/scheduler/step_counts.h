@@ -14,12 +14,12 @@ namespace kvstore {
 // worker makes early because its data has run out. Both let the others train on, so the difference
 // shows only when they close: by how many steps each has taken since the workers last met.
 //
-// The counts at that meeting travel in each proto::Meeting, so a restarted scheduler has them too.
+// The counts at that meeting travel in each proto::Barrier, so a restarted scheduler has them too.
 // `last` is always the workers' latest meeting, or an empty one.
 class StepCounts {
  public:
   // What each worker has asked of a meeting, by rank.
-  using Calls = std::map<int, const proto::Barrier*>;
+  using Calls = std::map<int, const proto::BarrierRequest*>;
 
   // `map` outlives this.
   explicit StepCounts(const proto::JobMap& map) : map_(map) {}
@@ -28,16 +28,16 @@ class StepCounts {
   void NoteClosed(int rank, std::uint64_t steps) { final_[rank] = steps; }
 
   // Records the counts in `meeting`, whose result is known. Fails if the call must not go ahead.
-  std::optional<Failure> Conclude(const proto::Meeting& last, const Calls& calls,
-                                  proto::Meeting& meeting) const;
+  std::optional<Failure> Conclude(const proto::Barrier& last, const Calls& calls,
+                                  proto::Barrier& barrier) const;
   // Fails if a worker sat out the others' last steps in a call, and now takes its own without them.
-  std::optional<Failure> CheckNobodyTrainsOnAlone(const proto::Meeting& last) const;
+  std::optional<Failure> CheckNobodyTrainsOnAlone(const proto::Barrier& last) const;
 
  private:
-  std::vector<int> ClosedAhead(const proto::Meeting& last, const Calls& calls) const;
-  std::optional<Failure> CheckPeriodicSave(const proto::Meeting& last, const Calls& calls) const;
-  void NoteWhoIsBehind(const proto::Meeting& last, const Calls& calls) const;
-  void Record(const Calls& calls, proto::Meeting& meeting) const;
+  std::vector<int> ClosedAhead(const proto::Barrier& last, const Calls& calls) const;
+  std::optional<Failure> CheckPeriodicSave(const proto::Barrier& last, const Calls& calls) const;
+  void NoteWhoIsBehind(const proto::Barrier& last, const Calls& calls) const;
+  void Record(const Calls& calls, proto::Barrier& barrier) const;
 
   const proto::JobMap& map_;
   // By rank: the count that a worker last reported, and the one with which it closed.

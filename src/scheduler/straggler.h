@@ -7,11 +7,11 @@ namespace kvstore {
 // needs no notice of changes: "none" always comes from a whole pass.
 class Straggler {
  public:
-  template <typename Seats, typename Awaited>
-  bool IsAmong(const Seats& seats, const Awaited& awaited) {
-    for (int left = seats.size(); left > 0; --left, ++index_) {
-      if (index_ >= seats.size()) index_ = 0;
-      if (awaited(seats[index_])) return true;
+  template <typename NodeSlots, typename Awaited>
+  bool IsAmong(const NodeSlots& slots, const Awaited& awaited) {
+    for (int left = slots.size(); left > 0; --left, ++index_) {
+      if (index_ >= slots.size()) index_ = 0;
+      if (awaited(slots[index_])) return true;
     }
     return false;
   }

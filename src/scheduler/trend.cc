@@ -16,29 +16,29 @@ double SecondsBetween(std::int64_t from_us, std::int64_t to_us) {
 
 }  // namespace
 
-void Trend::Add(const proto::Vitals& vitals, Instant now) {
-  if (vitals.noted_us() == 0) return;
+void Trend::Add(const proto::NodeStats& stats, Instant now) {
+  if (stats.noted_us() == 0) return;
   if (samples_.empty()) stepped_at_ = now;
-  if (!samples_.empty() && vitals.steps() > samples_.back().steps()) {
-    const proto::Vitals& last = samples_.back();
+  if (!samples_.empty() && stats.steps() > samples_.back().steps()) {
+    const proto::NodeStats& last = samples_.back();
     stepped_at_ = now;
     if (last.steps() > 0) {
-      step_seconds_ = SecondsBetween(last.last_step_us(), vitals.last_step_us()) /
-                      static_cast<double>(vitals.steps() - last.steps());
+      step_seconds_ = SecondsBetween(last.last_step_us(), stats.last_step_us()) /
+                      static_cast<double>(stats.steps() - last.steps());
     }
   }
-  samples_.push_back(vitals);
+  samples_.push_back(stats);
   if (samples_.size() > kWindow + 1) samples_.pop_front();
 }
 
 std::optional<Trend::Rates> Trend::RatesOver(std::size_t samples) const {
   if (samples_.empty()) return {};
-  const proto::Vitals& last = samples_.back();
-  const proto::Vitals& first =
+  const proto::NodeStats& last = samples_.back();
+  const proto::NodeStats& first =
       samples_[samples_.size() - 1 - std::min(samples, samples_.size() - 1)];
   // A worker at rest notes nothing, and then its vitals only age.
-  const auto moment = [](const proto::Vitals& vitals) {
-    return SecondsBetween(0, vitals.noted_us()) + SecondsBetween(0, vitals.age_us());
+  const auto moment = [](const proto::NodeStats& stats) {
+    return SecondsBetween(0, stats.noted_us()) + SecondsBetween(0, stats.age_us());
   };
   const double seconds = moment(last) - moment(first);
   if (seconds <= 0) return {};
@@ -54,8 +54,8 @@ std::optional<double> Trend::StepSeconds(Instant now) const {
 
 void Trend::RaiseAwaitedShares(std::vector<double>& shares) const {
   if (samples_.empty()) return;
-  const proto::Lookout& first = samples_.front().lookout();
-  const proto::Lookout& last = samples_.back().lookout();
+  const proto::StallSamples& first = samples_.front().stalls();
+  const proto::StallSamples& last = samples_.back().stalls();
   const std::uint64_t looks = last.looks() - first.looks();
   if (looks < kFewestLooks) return;
   for (int rank = 0; rank < last.lacked_size() && rank < std::ssize(shares); ++rank) {

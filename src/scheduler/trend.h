@@ -21,7 +21,7 @@ class Trend {
     double received = 0;
   };
 
-  void Add(const proto::Vitals& vitals, Instant now);
+  void Add(const proto::NodeStats& stats, Instant now);
 
   // In bytes a second, over the last `samples`.
   std::optional<Rates> RatesOver(std::size_t samples) const;
@@ -31,7 +31,7 @@ class Trend {
   void RaiseAwaitedShares(std::vector<double>& shares) const;
 
  private:
-  std::deque<proto::Vitals> samples_;
+  std::deque<proto::NodeStats> samples_;
   std::optional<double> step_seconds_;
   Instant stepped_at_;
 };

@@ -32,7 +32,7 @@ absl::StatusOr<CheckpointLoader> CheckpointLoader::Open(const std::string& path,
   if (!allow_unrelated) KV_RETURN_IF_ERROR(CheckRelated(*checkpoint, existing));
   CheckpointLoader loader(*std::move(checkpoint), self, std::move(lanes));
   // Every server and every attempt must partition a new table alike.
-  auto keys = PlanRestore(loader.checkpoint_, existing, loader.map().proto().founding_servers());
+  auto keys = PlanRestore(loader.checkpoint_, existing, loader.map().proto().initial_servers());
   KV_RETURN_IF_ERROR(keys.status());
   loader.keys_ = *std::move(keys);
   return loader;

@@ -84,7 +84,7 @@ void CheckpointService::Gather() {
 
 // The thread can outlive the server, so it reaches the rest only through the mailbox.
 void CheckpointService::StartWork(ShardStore& /*lane_0*/) {
-  thread_ = node_.host.Spawn([this, task = tasks_.front(), self = node_.admission.seat,
+  thread_ = node_.host.Spawn([this, task = tasks_.front(), self = node_.admission.slot,
                               place = place_, post = lanes_.front()] {
     task->status.Update(Catching([&] { task->status = Work(*task, self, place); }));
     post([this](ShardStore& lane_0, Instant /*now*/) { OnWorked(lane_0); });
@@ -205,7 +205,7 @@ void CheckpointService::OnLoaded(ShardStore& lane_0) {
 void CheckpointService::Answer(ShardStore& lane_0) {
   const std::shared_ptr<Task> task = std::move(tasks_.front());
   tasks_.pop_front();
-  const std::string self = Describe(Role::kServer, task->map->server(node_.admission.seat));
+  const std::string self = Describe(Role::kServer, task->map->server(node_.admission.slot));
   proto::Control reply = ReplyTo(task->request.request_id(), WithContext(task->status, self));
   proto::CheckpointResult& result = *reply.mutable_checkpoint_result() = std::move(task->result);
   for (const LaneShare& lane : task->lanes) {

@@ -56,24 +56,24 @@ absl::StatusOr<bool> Follower::Apply(Sessions::Session& primary, const Batch& ba
   if (record.op < Op::kConfirm) return Malformed();
   // No block has mark 0, and a key is unknown only if it is a scratch key that has been replaced.
   StoredKey* key = directory_.Find(record.key);
-  if (record.mark_after == 0 || (key == nullptr && IsScratch(record.key))) return true;
+  if (record.state_id_after == 0 || (key == nullptr && IsScratch(record.key))) return true;
   if (key == nullptr || record.block >= key->spec->num_blocks()) return Malformed();
   // The sender gets this server's map before the confirmation, and so knows not to rely on it.
   const Copies copies = context_.map->CopiesOf(record.key, record.block);
-  if (copies.primary != primary.seat || !copies.HasFollower(context_.self)) return true;
+  if (copies.primary != primary.slot || !copies.HasFollower(context_.self)) return true;
 
   const Target target = directory_.FindOrAdd(*key, record.block);
   Block& block = *target.block;
-  if (record.op != Op::kState && block.mark != record.mark_before &&
-      !block.RollBackTo(record.mark_before)) {
-    return block.partition && block.mark - record.mark_after <= record.marks_since;
+  if (record.op != Op::kState && block.state_id != record.state_id_before &&
+      !block.RollBackTo(record.state_id_before)) {
+    return block.partition && block.state_id - record.state_id_after <= record.marks_since;
   }
   block.undo.clear();
   if (record.op == Op::kConfirm) return true;
   if (record.note >= batch.notes.size()) return Malformed();
   KV_RETURN_IF_ERROR(record.op == Op::kState ? ApplyState(target, batch, index, std::move(pieces))
                                              : ApplyRound(target, batch, index));
-  block.mark = record.mark_after;
+  block.state_id = record.state_id_after;
   memory_.Recharge(target);
   return true;
 }
@@ -100,9 +100,9 @@ absl::Status Follower::ApplyRound(Target target, const Batch& batch, std::size_t
     block.clocks.Recount(round.epoch(), first_rank, round.recount());
     return absl::OkStatus();
   }
-  for (const int rank : round.ranks()) ++block.taken[rank];
+  for (const int rank : round.ranks()) ++block.applied[rank];
   if (round.ranks().empty()) {
-    for (std::uint64_t& taken : block.taken) ++taken;
+    for (std::uint64_t& applied : block.applied) ++applied;
   }
   if (context_.BoundsStaleness(target.spec())) {
     block.clocks.Tick(round.epoch(), first_rank,
@@ -122,13 +122,13 @@ absl::Status Follower::ApplyState(Target target, const Batch& batch, std::size_t
                                   Pieces pieces) {
   proto::BlockState state;
   if (!state.ParseFromString(batch.notes[batch.records[index].note].encoded) ||
-      state.taken_size() != context_.num_workers()) {
+      state.applied_size() != context_.num_workers()) {
     return Malformed();
   }
   const absl::StatusOr<StampedSettings> settings = Bind(state.settings());
   KV_RETURN_IF_ERROR(settings.status());
   Block& block = *target.block;
-  block.taken.assign(state.taken().begin(), state.taken().end());
+  block.applied.assign(state.applied().begin(), state.applied().end());
   block.version = state.version();
   block.settings = *settings;
   block.clocks = Clocks(state.clocks());

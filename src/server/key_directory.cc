@@ -31,7 +31,7 @@ StoredKey& KeyDirectory::Add(std::shared_ptr<const KeySpec> spec, Instant now) {
   key = named_.emplace_back(std::make_unique<StoredKey>(StoredKey{std::move(spec)})).get();
   context_.charges.account().NoteKey(*key->spec);
   if (context_.map->LaneOf(key->spec->id(), 0) == context_.lane) ++begun_here_;
-  for (Waiter& waiter : waiters_) waiter.patience.NoteProgress(now);
+  for (Waiter& waiter : waiters_) waiter.timer.NoteProgress(now);
   AnswerWaiters();
   return *key;
 }
@@ -61,13 +61,14 @@ Target KeyDirectory::FindOrAdd(StoredKey& key, std::uint32_t index) {
   if (added) {
     entry->second.index = index;
     entry->second.charge.Open(context_.charges, context_.map->ShardOf(key.spec->id(), index));
-    entry->second.taken.resize(context_.num_workers());
+    entry->second.applied.resize(context_.num_workers());
   }
   return {&key, &entry->second};
 }
 
 void KeyDirectory::OnFind(SessionId session, int rank, const proto::Control& request, Instant now) {
-  Waiter waiter{session, rank, request.request_id(), request.find_keys().epoch(), Patience(now)};
+  Waiter waiter{session, rank, request.request_id(), request.find_keys().epoch(),
+                ProgressTimer(now)};
   for (const proto::Key& key : request.find_keys().keys()) {
     absl::StatusOr<KeySpec> spec = KeySpec::FromProto(key);
     if (!spec.ok()) return context_.sessions.Send(session, ReplyTo(waiter.request, spec.status()));
@@ -78,7 +79,7 @@ void KeyDirectory::OnFind(SessionId session, int rank, const proto::Control& req
     return each.rank == rank && each.awaited().id() == waiter.awaited().id() && IsCutOff(each);
   });
   if (earlier != waiters_.end()) {
-    waiter.patience = earlier->patience;
+    waiter.timer = earlier->timer;
     waiters_.erase(earlier);
   }
   waiters_.push_back(std::move(waiter));
@@ -101,7 +102,7 @@ void KeyDirectory::AnswerWaiters() {
 bool KeyDirectory::TryAnswer(Waiter& waiter) {
   for (; waiter.rank > 0 && waiter.next < waiter.keys.size(); ++waiter.next) {
     const KeySpec& key = waiter.awaited();
-    if (Find(key.id()) == nullptr && !context_.attendance.Absent(0, key, waiter.epoch))
+    if (Find(key.id()) == nullptr && !context_.participation.Absent(0, key, waiter.epoch))
       return false;
   }
   proto::Control reply = ReplyTo(waiter.request);
@@ -128,7 +129,7 @@ bool KeyDirectory::Waits(SessionId session) const {
 void KeyDirectory::CheckStalls(Instant now) {
   for (Waiter& waiter : waiters_) {
     if (IsCutOff(waiter)) continue;
-    context_.CheckStall(waiter.patience, now, [&](const std::string& waited) {
+    context_.CheckStall(waiter.timer, now, [&](const std::string& waited) {
       return DescribeStalledInit(waiter.awaited(), waiter.rank, waited);
     });
   }

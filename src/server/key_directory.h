@@ -61,7 +61,7 @@ class KeyDirectory {
     int rank;
     std::uint64_t request;
     std::uint32_t epoch;
-    Patience patience;
+    ProgressTimer timer;
     std::vector<KeySpec> keys;
     // The first that it must still wait for.
     std::size_t next = 0;

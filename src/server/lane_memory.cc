@@ -172,7 +172,7 @@ void LaneMemory::ReviewAllowances() {
     return std::abs(due - granted) > granted / 4;
   };
   for (auto& [session, promise] : promises_) {
-    const std::int64_t led = partitions_by_primary_[context_.sessions.Find(session)->seat];
+    const std::int64_t led = partitions_by_primary_[context_.sessions.Find(session)->slot];
     const auto share_of = [&](std::int64_t bytes) {
       return bytes / 2 / partitions * led + bytes / 4 / (std::ssize(promises_) * map.num_lanes());
     };

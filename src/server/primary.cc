@@ -14,9 +14,9 @@ std::uint64_t TurnsNeeded(const Block& block, const Request& request) {
   const RequestRecord& pull = request.record;
   if (pull.max_staleness == kAnyStaleness || request.rank < 0 || !Pulls(pull.op)) return 0;
   // A restarted worker can be at an earlier step than its predecessor had pushed here.
-  const std::uint64_t taken = block.taken[request.rank];
+  const std::uint64_t applied = block.applied[request.rank];
   const std::uint64_t ahead =
-      taken - std::min(taken, pull.sequence + (EntersRound(pull.op) ? 1 : 0));
+      applied - std::min(applied, pull.sequence + (EntersRound(pull.op) ? 1 : 0));
   const std::uint64_t turns = block.clocks.TurnsOf(pull.epoch, request.rank);
   const std::uint64_t own = turns - std::min(turns, ahead);
   return own - std::min(own, pull.max_staleness);
@@ -32,7 +32,7 @@ Primary::Primary(ShardContext& context, KeyDirectory& directory, Replicator& rep
       updater_(updater),
       memory_(memory),
       // Far from other servers' marks, and from wrapping to 0.
-      last_mark_(context.map->server(context.self).node().incarnation() >> 1) {}
+      last_state_id_(context.map->server(context.self).node().incarnation() >> 1) {}
 
 void Primary::Read(Target target, Request request, Instant now) {
   if (!MustWait(target, request)) return Confirm(target, request);
@@ -55,13 +55,13 @@ bool Primary::MustWait(Target target, const Request& request) const {
 
 bool Primary::Straggles(Target target, std::uint32_t epoch, int rank, std::uint64_t needed) const {
   return target.block->clocks.ProgressOf(epoch, rank) < needed &&
-         !context_.attendance.Absent(rank, target.spec(), epoch);
+         !context_.participation.Absent(rank, target.spec(), epoch);
 }
 
 void Primary::OnDuplicate(Target target, Request request, Instant now) {
   Block& block = *target.block;
   const std::uint32_t epoch = request.record.epoch;
-  const std::uint64_t turns = block.taken[request.rank] - request.record.sequence;
+  const std::uint64_t turns = block.applied[request.rank] - request.record.sequence;
   // A newcomer repeats what its predecessor pushed before the last meeting. Other blocks lack that
   // push, and count it in this epoch.
   if (context_.BoundsStaleness(target.spec()) &&
@@ -69,7 +69,7 @@ void Primary::OnDuplicate(Target target, Request request, Instant now) {
     if (block.partition) block.undo.push_back({block});
     block.clocks.Recount(epoch, request.rank, turns);
     const Entry entry{.op = Op::kSum,
-                      .before = std::exchange(block.mark, ++last_mark_),
+                      .before = std::exchange(block.state_id, ++last_state_id_),
                       .note = NoteOf({.ranks = {request.rank}, .epoch = epoch, .recount = turns})};
     replicator_.Commit(target, entry, {});
     OnChanged(target);
@@ -85,14 +85,14 @@ void Primary::Confirm(Target target, const Request& request) {
   if (request.rank >= 0 && context_.HasRounds(target.spec()) && replicator_.IsConfirmed(block)) {
     return context_.sessions.Send(answer);
   }
-  replicator_.Commit(target, {.op = Op::kConfirm, .before = block.mark}, {std::move(answer)});
+  replicator_.Commit(target, {.op = Op::kConfirm, .before = block.state_id}, {std::move(answer)});
 }
 
 Answer Primary::AnswerTo(const Request& request, Target target) {
   const Block& block = *target.block;
   Answer answer = Answer::To(request);
   answer.payload = ReadFor(request, target, context_.pool);
-  if (request.rank >= 0) answer.record.taken = block.taken[request.rank];
+  if (request.rank >= 0) answer.record.applied = block.applied[request.rank];
   answer.record.version = block.version;
   if (block.partition) answer.record.refused_rows = block.partition->counters().refusals;
   return answer;
@@ -125,9 +125,9 @@ void Primary::Fill(Target target, const Request& request, Instant now) {
     block.parameter.emplace(spec.dtype(), spec.ElementCount(block.index), request.payload.data,
                             context_.pool);
   }
-  block.mark = ++last_mark_;
+  block.state_id = ++last_state_id_;
   memory_.Recharge(target);
-  target.key->patience.NoteProgress(now);
+  target.key->timer.NoteProgress(now);
   replicator_.Commit(target, {.op = Op::kState}, {AnswerTo(request, target)});
   OnChanged(target);
 }
@@ -135,13 +135,13 @@ void Primary::Fill(Target target, const Request& request, Instant now) {
 void Primary::Unload(Target target, std::function<void(bool)> done) {
   target.block->Clear();
   memory_.Recharge(target);
-  target.block->mark = ++last_mark_;
+  target.block->state_id = ++last_state_id_;
   replicator_.Commit(target, {.op = Op::kState}, {}, std::move(done));
 }
 
 void Primary::Load(Target target, SavedBlock saved, std::function<void(bool)> done) {
   Block& block = *target.block;
-  if (block.mark != 0) ++block.version;
+  if (block.state_id != 0) ++block.version;
   // Workers compare it with what they last heard.
   if (saved.partition) saved.partition->counters().refusals = block.Refusals();
   block.Clear();
@@ -160,8 +160,8 @@ void Primary::Load(Target target, SavedBlock saved, std::function<void(bool)> do
                             std::move(saved.image), context_.pool);
   }
   memory_.Recharge(target);
-  std::ranges::fill(block.taken, saved.rounds);
-  block.mark = ++last_mark_;
+  std::ranges::fill(block.applied, saved.rounds);
+  block.state_id = ++last_state_id_;
   replicator_.Commit(target, {.op = Op::kState}, {}, std::move(done));
   OnChanged(target);
 }
@@ -179,7 +179,7 @@ void Primary::Apply(Target target, std::span<const Contribution> round, Instant 
     if (contribution.settings) pushes.push_back(&contribution);
   }
   RoundFacts facts = {ChooseSettings(target, round), static_cast<int>(pushes.size())};
-  Entry entry{.op = Op::kSum, .before = block.mark};
+  Entry entry{.op = Op::kSum, .before = block.state_id};
   if (!pushes.empty()) {
     const Timeline::Time begun = context_.timeline != nullptr ? context_.timeline->Now() : 0;
     absl::Status applied =
@@ -227,7 +227,7 @@ void Primary::Conclude(Target target, std::span<const Contribution> round, Round
     ++context_.updates;
   }
   NoteWhoTookPart(target, round, facts);
-  if (std::exchange(block.mark, ++last_mark_) == 0) entry.op = Op::kState;
+  if (std::exchange(block.state_id, ++last_state_id_) == 0) entry.op = Op::kState;
   if (entry.op != Op::kState && is_copied) entry.note = NoteOf(std::move(facts));
 
   const bool pull_waits = MustWait(target, round.front());
@@ -236,7 +236,7 @@ void Primary::Conclude(Target target, std::span<const Contribution> round, Round
     answers.push_back(AnswerTo(contribution, target));
   }
   replicator_.Commit(target, std::move(entry), std::move(answers));
-  if (target.key->waiting_reads > 0) target.key->patience.NoteProgress(now);
+  if (target.key->waiting_reads > 0) target.key->timer.NoteProgress(now);
   OnChanged(target);
   if (pull_waits) Read(target, round.front(), now);
 }
@@ -247,10 +247,10 @@ void Primary::NoteWhoTookPart(Target target, std::span<const Contribution> round
   const bool ticks = context_.BoundsStaleness(target.spec());
   if (ticks || (context_.map->synchronous() && std::ssize(round) < context_.num_workers())) {
     for (int rank = 0; rank < context_.num_workers(); ++rank) {
-      if (context_.attendance.Vacant(rank)) (ticks ? facts.vacant : facts.ranks).push_back(rank);
+      if (context_.participation.Vacant(rank)) (ticks ? facts.vacant : facts.ranks).push_back(rank);
     }
   }
-  for (const int rank : facts.ranks) ++target.block->taken[rank];
+  for (const int rank : facts.ranks) ++target.block->applied[rank];
   if (!ticks) return;
   facts.epoch = round.front().record.epoch;
   target.block->clocks.Tick(facts.epoch, round.front().rank, facts.vacant);
@@ -343,13 +343,13 @@ void Primary::CheckStall(Target target, const Request& request, Instant now) {
   for (int rank = 0; rank < context_.num_workers(); ++rank) {
     if (Straggles(target, request.record.epoch, rank, needed)) slow.push_back(rank);
   }
-  if (slow.empty() && context_.attendance.Vacant(0)) {
+  if (slow.empty() && context_.participation.Vacant(0)) {
     return context_.Fail(
         {absl::UnavailableError(
              key.Label() + ": worker 0 died before it had given the first value. Restart the job."),
          NodeId{Role::kWorker, 0}});
   }
-  context_.CheckStall(target.key->patience, now, [&](const std::string& waited) {
+  context_.CheckStall(target.key->timer, now, [&](const std::string& waited) {
     if (slow.empty()) return DescribeStalledInit(key, request.rank, waited);
     return Stall{
         "a pull of " + key.Label(), slow,

@@ -80,7 +80,7 @@ class Primary {
   Replicator& replicator_;
   BlockUpdater& updater_;
   LaneMemory& memory_;
-  std::uint64_t last_mark_;
+  std::uint64_t last_state_id_;
   // Most rounds are like the last, and can share its note.
   RoundFacts last_facts_;
   std::shared_ptr<const Note> last_note_;

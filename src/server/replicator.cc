@@ -38,7 +38,7 @@ bool Replicator::HasFollowers(Target target) const {
 
 void Replicator::Commit(Target target, Entry entry, Answers answers,
                         std::function<void(bool)> done) {
-  entry.after = target.block->mark;
+  entry.after = target.block->state_id;
   if (target.block->lagging && target.spec().table() != nullptr) NoteForTableCopy(target, entry);
   if (!HasFollowers(target)) {
     target.block->undo.clear();
@@ -137,11 +137,11 @@ void Replicator::Append(ServerId server, Link& link, Unconfirmed unconfirmed, Ta
   record.key = target.spec().id();
   record.block = target.block->index;
   record.op = entry.op;
-  record.mark_before = entry.before;
-  record.mark_after = entry.op == Op::kState ? target.block->mark : entry.after;
+  record.state_id_before = entry.before;
+  record.state_id_after = entry.op == Op::kState ? target.block->state_id : entry.after;
   if (entry.op == Op::kState) return WriteState(link, record, *target.block);
   // Otherwise the older mark is an earlier primary's.
-  if (const std::uint64_t since = target.block->mark - entry.after;
+  if (const std::uint64_t since = target.block->state_id - entry.after;
       since <= std::numeric_limits<std::uint32_t>::max()) {
     record.marks_since = since;
   }
@@ -159,7 +159,7 @@ void Replicator::OnRefused(ServerId server, Link& link, Unconfirmed refused) {
   Entry entry;
   if (target.block != nullptr && target.block->partition) {
     if (std::exchange(refused.superseded, false)) {
-      entry = {Op::kConfirm, target.block->mark, target.block->mark};
+      entry = {Op::kConfirm, target.block->state_id, target.block->state_id};
     } else {
       for (Unconfirmed& later : link.unconfirmed) {
         later.superseded |= later.held && later.held->block == refused.held->block;
@@ -172,7 +172,7 @@ void Replicator::OnRefused(ServerId server, Link& link, Unconfirmed refused) {
 void Replicator::WriteState(Link& link, const EntryRecord& record, const Block& block) {
   BatchWriter& writer = *link.writer;
   proto::BlockState state;
-  state.mutable_taken()->Add(block.taken.begin(), block.taken.end());
+  state.mutable_applied()->Add(block.applied.begin(), block.applied.end());
   state.set_version(block.version);
   if (block.settings.bound) *state.mutable_settings() = ToProto(block.settings);
   if (context_.map->bounds_staleness()) *state.mutable_clocks() = block.clocks.ToProto();
@@ -278,7 +278,7 @@ absl::Status Replicator::OnConfirmation(ServerId from, const Batch& batch) {
     Confirm(oldest);
     if (oldest.generation == generation_) {
       link.settled_in = generation_;
-      context_.effects.standing_changed |= settled();
+      context_.effects.map_ack_changed |= settled();
     }
   }
   return absl::OkStatus();
@@ -339,8 +339,8 @@ void Replicator::PlanCopies(const JobMap& earlier) {
       const Copies now = context_.map->CopiesOf(id, index);
       const Copies before = earlier.CopiesOf(id, index);
       const bool anew = now.primary != before.primary || now.joining != before.joining;
-      block.lagging = now.primary == context_.self && now.joining != kNoServer && block.mark != 0 &&
-                      (anew || block.lagging);
+      block.lagging = now.primary == context_.self && now.joining != kNoServer &&
+                      block.state_id != 0 && (anew || block.lagging);
       if (!block.lagging) continue;
       Link& link = links_.at(now.joining);
       link.to_copy.push_back({id, index});

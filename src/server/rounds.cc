@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kRoundsAveraged = 16;
 // Twice the blocks of a network's window.
-constexpr int kRoundsOfGrace = 8;
+constexpr int kRoundsBeforeParking = 8;
 
 }  // namespace
 
@@ -31,7 +31,7 @@ void Rounds::Contribute(Target target, Contribution contribution, Instant now) {
   Pace& pace = paces_[rank];
   ++pace.waiting;
   CloseIfComplete(target, now);
-  if (!block->open) return key->patience.NoteProgress(now);
+  if (!block->open) return key->timer.NoteProgress(now);
   target.NoteWait(rank, now);
   Contribution& waiting = *block->open->Find(rank);
   if (pace.ahead || !MayBeBorrowed(waiting.payload.size)) return context_.Park(waiting);
@@ -43,11 +43,11 @@ void Rounds::Contribute(Target target, Contribution contribution, Instant now) {
 void Rounds::CloseIfComplete(Target target, Instant now) {
   std::optional<Round>& open = target.block->open;
   const auto absent = [&](int rank) {
-    return context_.attendance.Absent(rank, target.spec(), open->epoch());
+    return context_.participation.Absent(rank, target.spec(), open->epoch());
   };
   if (!open || !open->Complete(absent)) return;
   // A longer gap is the workers' computing.
-  if (const Duration gap = now - std::exchange(last_close_, now); gap < kLongestGrace) {
+  if (const Duration gap = now - std::exchange(last_close_, now); gap < kLongestParkDelay) {
     between_closes_ += (gap - between_closes_) / kRoundsAveraged;
   }
   primary_.Apply(target, Close(target), now);
@@ -95,8 +95,8 @@ std::optional<Instant> Rounds::Park(Instant now) {
         block != nullptr && block->open ? block->open->Find(oldest.rank) : nullptr;
     if (contribution == nullptr || contribution->grace != oldest.grace) continue;
     Pace& pace = paces_[oldest.rank];
-    const Instant until =
-        oldest.since + std::clamp(kRoundsOfGrace * between_closes_, kShortestGrace, kLongestGrace);
+    const Instant until = oldest.since + std::clamp(kRoundsBeforeParking * between_closes_,
+                                                    kShortestParkDelay, kLongestParkDelay);
     pace.ahead |= now >= until || workers_unparked_ == context_.num_workers();
     if (!pace.ahead) return until;
     EndGrace(*contribution);
@@ -115,7 +115,7 @@ void Rounds::CheckStalls(Instant now) {
   context_.WithOneWarning([&] {
     directory_.ForEachKey([&](StoredKey& key) {
       if (key.open_rounds == 0) return;
-      context_.CheckStall(key.patience, now,
+      context_.CheckStall(key.timer, now,
                           [&](const std::string& waited) { return DescribeStall(key, waited); });
     });
   });
@@ -128,12 +128,12 @@ Stall Rounds::DescribeStall(StoredKey& key, const std::string& waited) {
   std::vector<int> missing;
   for (int rank = 0; rank < context_.num_workers(); ++rank) {
     if (block.open->Find(rank) == nullptr &&
-        !context_.attendance.Absent(rank, *key.spec, block.open->epoch())) {
+        !context_.participation.Absent(rank, *key.spec, block.open->epoch())) {
       missing.push_back(rank);
     }
   }
   const std::string what =
-      absl::StrFormat("%s, round %d", key.spec->Label(), std::ranges::max(block.taken) + 1);
+      absl::StrFormat("%s, round %d", key.spec->Label(), std::ranges::max(block.applied) + 1);
   return {
       what, missing,
       absl::StrFormat("%s: no push from %s for %s. Make every worker Push or Skip each key every "

@@ -20,8 +20,8 @@ namespace kvstore {
 // worker run free, and it would take its share of the link from those that the rounds wait for.
 class Rounds {
  public:
-  static constexpr Duration kShortestGrace = std::chrono::milliseconds(10);
-  static constexpr Duration kLongestGrace = std::chrono::milliseconds(200);
+  static constexpr Duration kShortestParkDelay = std::chrono::milliseconds(10);
+  static constexpr Duration kLongestParkDelay = std::chrono::milliseconds(200);
 
   Rounds(ShardContext& context, KeyDirectory& directory, Primary& primary)
       : context_(context),

@@ -21,12 +21,12 @@ constexpr Duration kTimeToStop = std::chrono::seconds(2);
 class Server {
  public:
   Server(Config config, Host& host)
-      : config_(std::move(config)), host_(host), member_(config_, host) {}
+      : config_(std::move(config)), host_(host), scheduler_client_(config_, host) {}
 
   absl::Status Join(const Registry& registry);
   // Until the job ends. The threads keep `owner`, which keeps this.
   Lane::Threads Serve(const std::shared_ptr<Server>& owner);
-  Member& member() { return member_; }
+  SchedulerClient& scheduler_client() { return scheduler_client_; }
 
  private:
   // A lane's pool, and the van that lends from it.
@@ -40,7 +40,7 @@ class Server {
 
   const Config config_;
   Host& host_;
-  Member member_;
+  SchedulerClient scheduler_client_;
   const std::shared_ptr<MemoryAccount> account_ = std::make_shared<MemoryAccount>(
       config_.server_memory, [&host = host_] { return host.MemoryGauges(); });
   std::optional<NodeContext> node_;
@@ -81,9 +81,9 @@ absl::Status Server::Join(const Registry& registry) {
   LOG(INFO) << "server listens at " << listening->bound << " and advertises "
             << listening->advertised << " (van " << config_.van << ")";
 
-  absl::StatusOr<Member::Admission> admission = member_.Join(hello);
+  absl::StatusOr<SchedulerClient::Admission> admission = scheduler_client_.Join(hello);
   KV_RETURN_IF_ERROR(admission.status());
-  node_.emplace(config_, host_, member_, *std::move(admission));
+  node_.emplace(config_, host_, scheduler_client_, *std::move(admission));
   KV_RETURN_IF_ERROR(node_->OpenTimeline());
   const JobMap& map = *node_->admission.map;
   auto vans = std::move(network).Take(map);
@@ -110,14 +110,14 @@ Lane::Threads Server::Serve(const std::shared_ptr<Server>& owner) {
 
 absl::Status RunServer(const Config& config, const Registry& registry, Host& host) {
   const auto server = std::make_shared<Server>(config, host);
-  Completion& ended = *server->member().ended();
+  Completion& ended = *server->scheduler_client().ended();
   if (absl::Status joined = server->Join(registry); !joined.ok()) {
     // A replacement can come just as the job ends well.
     return ended.done() ? ended.status() : joined;
   }
   // On their own threads, so that a user's updater that never returns cannot keep the caller.
   const Lane::Threads threads = server->Serve(server);
-  const Interruption::Guard quit([&] { server->member().Quit(Interruption::Status()); });
+  const Interruption::Guard quit([&] { server->scheduler_client().Quit(Interruption::Status()); });
   absl::Status outcome = ended.Wait();
   const Instant stop_by = host.Now() + kTimeToStop;
   bool stopped = true;

@@ -20,12 +20,12 @@ ServerLane::ServerLane(NodeContext& node, int index, Vans vans, const Registry& 
                        BufferPool pool, std::shared_ptr<MemoryAccount> account,
                        CheckpointService& checkpoints)
     : Lane(node, index, std::move(vans)),
-      id_(node.admission.seat),
+      id_(node.admission.slot),
       store_(node.config, id_, maps_.map(), registry, index, std::move(pool), node.timeline.get(),
              std::move(account)),
       checkpoints_(checkpoints),
       loneliness_(loop_.Now()) {
-  store_.effects().standing_changed = true;
+  store_.effects().map_ack_changed = true;
   checkpoints.AddLane([this, mailbox = mailbox()](CheckpointService::LaneTask task) {
     mailbox->Post([this, task = std::move(task)] {
       // After a failed update, a block's value is in doubt and must not be saved.
@@ -47,9 +47,9 @@ void ServerLane::OnLinkDown(ServerId server) {
 void ServerLane::Adopt(const std::shared_ptr<const JobMap>& next) {
   if (failed_) return;
   const Instant now = loop_.Now();
-  if (const std::optional<int> seat =
-          FindSeat(next->proto(), Role::kServer, node_.member.incarnation());
-      seat != id_ || !next->Serves(id_)) {
+  if (const std::optional<int> slot =
+          FindSlot(next->proto(), Role::kServer, node_.scheduler_client.incarnation());
+      slot != id_ || !next->Serves(id_)) {
     // The member says why this server ends. It will not be here to be asked for the map.
     for (const auto& [session, caller] : callers_) loop_.SendAhead(caller.peer, next->message());
     failed_ = true;
@@ -57,11 +57,11 @@ void ServerLane::Adopt(const std::shared_ptr<const JobMap>& next) {
   }
   if (absl::Status follows = next->CheckFollows(map()); !follows.ok()) {
     failed_ = true;
-    return node_.member.Report({std::move(follows)});
+    return node_.scheduler_client.Report({std::move(follows)});
   }
   const auto stays = [&](Role role, std::uint64_t incarnation) {
-    const std::optional<int> seat = FindSeat(next->proto(), role, incarnation);
-    return seat && IsLive(SeatOf(next->proto(), role, *seat));
+    const std::optional<int> slot = FindSlot(next->proto(), role, incarnation);
+    return slot && IsLive(SlotOf(next->proto(), role, *slot));
   };
   SetMap(next);
   std::vector<SessionId> dropped;
@@ -74,7 +74,7 @@ void ServerLane::Adopt(const std::shared_ptr<const JobMap>& next) {
       dropped.push_back(session);
     }
   }
-  for (const SessionId session : dropped) Hang(session, now);
+  for (const SessionId session : dropped) Disconnect(session, now);
   std::erase_if(last_attempt_, [&](const auto& each) {
     return !stays(Role::kWorker, each.first) && !stays(Role::kServer, each.first);
   });
@@ -115,9 +115,9 @@ absl::Status ServerLane::Attach(Peer from, const proto::Attach& attach, Instant 
                                          " is at that address");
   }
   const auto role = static_cast<Role>(attach.role());
-  const std::optional<int> seat = FindSeat(map().proto(), role, attach.incarnation());
+  const std::optional<int> slot = FindSlot(map().proto(), role, attach.incarnation());
   if (role != Role::kReader) {
-    if (!seat || !IsLive(SeatOf(map().proto(), role, *seat))) {
+    if (!slot || !IsLive(SlotOf(map().proto(), role, *slot))) {
       // From this it learns that it has been fenced.
       loop_.SendAhead(from, map().message());
       return absl::FailedPreconditionError("the job has gone on without this node");
@@ -130,9 +130,9 @@ absl::Status ServerLane::Attach(Peer from, const proto::Attach& attach, Instant 
   if (session_at_.contains(from)) return absl::FailedPreconditionError("it has attached already");
   const auto earlier = std::ranges::find_if(
       callers_, [&](const auto& each) { return each.second.incarnation == attach.incarnation(); });
-  if (earlier != callers_.end() && role != Role::kReader) Hang(earlier->first, now);
+  if (earlier != callers_.end() && role != Role::kReader) Disconnect(earlier->first, now);
 
-  const SessionId session = store_.Open(role, seat.value_or(-1));
+  const SessionId session = store_.Open(role, slot.value_or(-1));
   callers_.emplace(session, Caller{from, role, attach.incarnation()});
   session_at_[from] = session;
   if (FromProto(attach.map().version()) < map().version()) maps_.Announce(from);
@@ -153,7 +153,7 @@ void ServerLane::Greet() {
                          << " lane(s)";
 }
 
-void ServerLane::Hang(SessionId session, Instant now) {
+void ServerLane::Disconnect(SessionId session, Instant now) {
   const Peer peer = callers_.extract(session).mapped().peer;
   session_at_.erase(peer);
   loop_.Disconnect(peer);
@@ -180,7 +180,7 @@ Buffer ServerLane::Place(Peer from, std::string_view header, std::size_t size) {
     const absl::StatusOr<Buffer> placed = store_.Place(session->second, header, size);
     if (placed.ok()) return *placed;
     refusals_.Note(std::string(placed.status().message()));
-    Hang(session->second, loop_.Now());
+    Disconnect(session->second, loop_.Now());
   } else if (!links_.Has(from)) {
     refusals_.Note("the peer sent a tensor, and is not in the job.");
     loop_.Disconnect(from);
@@ -191,7 +191,7 @@ Buffer ServerLane::Place(Peer from, std::string_view header, std::size_t size) {
 // Whoever dialled dials again. Whether it has died is for the scheduler to say.
 void ServerLane::OnLost(Peer peer, const absl::Status& reason, Instant now) {
   if (const auto session = session_at_.find(peer); session != session_at_.end()) {
-    Hang(session->second, now);
+    Disconnect(session->second, now);
   } else {
     links_.OnLost(peer, reason, now);
   }
@@ -210,7 +210,7 @@ Instant ServerLane::OnTurn(Instant now) {
       checkpoints_.ReportProgress(store_.sessions());
       CheckAbandoned(now);
     }
-    Report(store_.vitals());
+    Report(store_.stats());
   }
   const Instant next_parking = store_.Park(now).value_or(Instant::max());
   store_.Flush();
@@ -220,15 +220,15 @@ Instant ServerLane::OnTurn(Instant now) {
 
 // With no scheduler, nobody else will say that the job is over.
 void ServerLane::CheckAbandoned(Instant now) {
-  if (node_.member.scheduler_answers() || HasCaller(Role::kWorker))
+  if (node_.scheduler_client.scheduler_answers() || HasCaller(Role::kWorker))
     return loneliness_.NoteProgress(now);
   if (store_.AllWorkersGone() && loneliness_.waited(now) >= kLinger) {
-    node_.member.Quit(absl::OkStatus());
+    node_.scheduler_client.Quit(absl::OkStatus());
   } else if (loneliness_.waited(now) >= node_.config.timeout) {
-    node_.member.Quit(absl::UnavailableError(
-        absl::StrFormat("neither a worker nor %s has been heard from for %s. Look at their logs, "
-                        "and restart the job.",
-                        node_.member.SchedulerName(), FormatSeconds(loneliness_.waited(now)))));
+    node_.scheduler_client.Quit(absl::UnavailableError(absl::StrFormat(
+        "neither a worker nor %s has been heard from for %s. Look at their logs, "
+        "and restart the job.",
+        node_.scheduler_client.SchedulerName(), FormatSeconds(loneliness_.waited(now)))));
   }
 }
 
@@ -251,7 +251,8 @@ void ServerLane::OnJobEnded(const absl::Status& outcome) {
 
 void ServerLane::CarryOutEffects() {
   ShardEffects& effects = store_.effects();
-  if (effects.failure && !std::exchange(failed_, true)) node_.member.Report(*effects.failure);
+  if (effects.failure && !std::exchange(failed_, true))
+    node_.scheduler_client.Report(*effects.failure);
   for (const std::string& warning : effects.warnings) node_.Warn(index_, warning);
   effects.warnings.clear();
   // After a failed update, a block's value is in doubt and must not be read.
@@ -263,10 +264,10 @@ void ServerLane::CarryOutEffects() {
         loop_.Send(caller->second.peer, std::move(message));
       }
     }
-    if (std::exchange(effects.standing_changed, false)) {
+    if (std::exchange(effects.map_ack_changed, false)) {
       // The scheduler places shards by the sizes that come with the news that all have settled.
-      Report(store_.vitals());
-      node_.member.SetStanding(index_, store_.standing());
+      Report(store_.stats());
+      node_.scheduler_client.SetMapAck(index_, store_.map_ack());
     }
   }
   effects.to_servers.clear();

@@ -43,7 +43,7 @@ class ServerLane final : public Lane {
 
   absl::Status Attach(Peer from, const proto::Attach& attach, Instant now);
   void Greet();
-  void Hang(SessionId session, Instant now);
+  void Disconnect(SessionId session, Instant now);
   void CheckAbandoned(Instant now);
   bool HasCaller(Role role) const;
   void CarryOutEffects();
@@ -59,7 +59,7 @@ class ServerLane final : public Lane {
   bool greeted_ = false;
   RareLog refusals_{kRefusedConnection};
   // Since this server last had a worker or a scheduler.
-  Patience loneliness_;
+  ProgressTimer loneliness_;
   bool failed_ = false;
   // Once the job has ended well.
   std::optional<Instant> stop_by_;

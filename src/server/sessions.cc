@@ -5,9 +5,9 @@
 
 namespace kvstore {
 
-SessionId Sessions::Open(Role role, int seat) {
+SessionId Sessions::Open(Role role, int slot) {
   ++last_id_;
-  sessions_.emplace(last_id_, Session{role, seat, BatchWriter(last_id_, pool_, out_, tuning_)});
+  sessions_.emplace(last_id_, Session{role, slot, BatchWriter(last_id_, pool_, out_, tuning_)});
   return last_id_;
 }
 

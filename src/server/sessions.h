@@ -52,7 +52,7 @@ class Sessions {
   struct Session {
     Role role;
     // A worker's rank or a server's id.
-    int seat;
+    int slot;
     BatchWriter writer;
     // From a primary, for a kState to come.
     std::vector<Buffer> arrays;
@@ -64,7 +64,7 @@ class Sessions {
            const Tuning& tuning)
       : pool_(pool), out_(out), timeline_(timeline), tuning_(tuning) {}
 
-  SessionId Open(Role role, int seat);
+  SessionId Open(Role role, int slot);
   void Close(SessionId id) { sessions_.erase(id); }
   Session* Find(SessionId id);
   const std::map<SessionId, Session>& all() const { return sessions_; }

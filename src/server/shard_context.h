@@ -8,12 +8,12 @@
 
 #include "absl/strings/str_format.h"
 #include "base/memory.h"
-#include "base/patience.h"
-#include "node/lookout.h"
+#include "base/progress_timer.h"
 #include "node/rule_cache.h"
+#include "node/stall_sampler.h"
 #include "protocol/job_map.h"
-#include "server/attendance.h"
 #include "server/block_charge.h"
+#include "server/participation.h"
 #include "server/sessions.h"
 
 namespace kvstore {
@@ -29,7 +29,7 @@ struct ShardEffects {
   // The first reason to end the job.
   std::optional<Failure> failure;
   // The scheduler should hear ShardStore::standing() soon.
-  bool standing_changed = false;
+  bool map_ack_changed = false;
 };
 
 // What the parts of one ShardStore share.
@@ -45,7 +45,7 @@ struct ShardContext {
         pool(std::move(memory)),
         charges(std::move(account), map->num_shards()),
         timeline(spans) {
-    attendance.SetMap(*map);
+    participation.SetMap(*map);
   }
 
   int num_workers() const { return map->proto().workers_size(); }
@@ -80,17 +80,17 @@ struct ShardContext {
 
   // Warns of a long wait, and in the end fails the job. `describe(time waited)` gives a Stall.
   template <typename Describer>
-  void CheckStall(Patience& patience, Instant now, const Describer& describe) {
-    const auto stall = [&] { return describe(FormatSeconds(patience.waited(now))); };
-    lookout.Offer(patience.waited(now), stall);
-    const Patience::Verdict verdict =
-        patience.Check(now, config.timeout, Patience::kQuietInTraining);
-    if (verdict == Patience::Verdict::kKeepWaiting) return;
+  void CheckStall(ProgressTimer& timer, Instant now, const Describer& describe) {
+    const auto stall = [&] { return describe(FormatSeconds(timer.waited(now))); };
+    stalls.Offer(timer.waited(now), stall);
+    const ProgressTimer::Action verdict =
+        timer.Check(now, config.timeout, ProgressTimer::kQuietInTraining);
+    if (verdict == ProgressTimer::Action::kKeepWaiting) return;
     const auto [what, missing, message] = stall();
     const int culprit = missing.front();
     // The scheduler keeps the deadline for a dead worker's replacement, and says so.
-    if (!IsLive(map->worker(culprit))) return patience.NoteProgress(now);
-    if (verdict == Patience::Verdict::kWarn) {
+    if (!IsLive(map->worker(culprit))) return timer.NoteProgress(now);
+    if (verdict == ProgressTimer::Action::kWarn) {
       effects.warnings.push_back(message);
     } else {
       Fail({absl::DeadlineExceededError(message), NodeId{Role::kWorker, culprit}});
@@ -115,8 +115,8 @@ struct ShardContext {
   RuleCache rules;
   BufferPool pool;
   ShardCharges charges;
-  Attendance attendance;
-  Lookout lookout;
+  Participation participation;
+  StallSampler stalls;
   // See proto::Vitals.
   std::uint64_t rounds = 0;
   std::uint64_t updates = 0;

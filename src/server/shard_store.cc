@@ -18,7 +18,7 @@ constexpr Duration kSlowestKeepAlive = std::chrono::seconds(1);
 
 void ShardStore::SetMap(std::shared_ptr<const JobMap> map, Instant now) {
   const std::shared_ptr<const JobMap> earlier = std::exchange(context_.map, std::move(map));
-  context_.attendance.SetMap(*context_.map);
+  context_.participation.SetMap(*context_.map);
   replicator_.OnMap(*earlier);
   primary_.OnMap();
   directory_.OnMap();
@@ -30,11 +30,11 @@ void ShardStore::SetMap(std::shared_ptr<const JobMap> map, Instant now) {
     });
   });
   memory_.OnMap();
-  context_.effects.standing_changed = true;
+  context_.effects.map_ack_changed = true;
 }
 
-SessionId ShardStore::Open(Role role, int seat) {
-  const SessionId session = context_.sessions.Open(role, seat);
+SessionId ShardStore::Open(Role role, int slot) {
+  const SessionId session = context_.sessions.Open(role, slot);
   if (role == Role::kServer) memory_.OnOpen(session);
   return session;
 }
@@ -51,7 +51,7 @@ absl::Status ShardStore::OnBatch(SessionId from, Batch batch, Instant now) {
     batch.body = context_.pool.CopyOf(batch.body);
   }
   const Sessions::Session& session = *context_.sessions.Find(from);
-  if (session.role != Role::kServer) return OnRequests(from, session.seat, batch, now);
+  if (session.role != Role::kServer) return OnRequests(from, session.slot, batch, now);
   if (absl::Status applied = follower_.OnEntries(from, batch); !applied.ok())
     context_.FailHere(std::move(applied));
   return absl::OkStatus();
@@ -121,16 +121,16 @@ void ShardStore::Serve(Target target, Contribution request, Instant now) {
   if (record.op == Op::kInit && !block.filled()) return primary_.Fill(target, request, now);
   if (!EntersRound(record.op)) return primary_.Read(target, request, now);
 
-  const std::uint64_t taken = block.taken[request.rank];
-  if (context_.config.tuning.detect_duplicates && record.sequence < taken) {
+  const std::uint64_t applied = block.applied[request.rank];
+  if (context_.config.tuning.detect_duplicates && record.sequence < applied) {
     return primary_.OnDuplicate(target, request, now);
   }
   // The last line of defence: a worker sends a block's next push only when the last is confirmed.
-  if (record.sequence > taken || (!block.filled() && !IsScratch(record.key))) {
+  if (record.sequence > applied || (!block.filled() && !IsScratch(record.key))) {
     return context_.FailHere(absl::DataLossError(absl::StrFormat(
         "%s, block %d: worker %d has had %d pushes acknowledged, but this copy has taken %d%s. "
         "Restart the job from a checkpoint, and report this as a bug.",
-        target.spec().Label(), record.block, request.rank, record.sequence, taken,
+        target.spec().Label(), record.block, request.rank, record.sequence, applied,
         block.filled() ? "" : " and has no value")));
   }
   if (context_.HasRounds(target.spec())) return rounds_.Contribute(target, std::move(request), now);
@@ -140,7 +140,7 @@ void ShardStore::Serve(Target target, Contribution request, Instant now) {
 absl::StatusOr<Buffer> ShardStore::Place(SessionId from, std::string_view header,
                                          std::size_t size) {
   if (size <= KeySpec::kBlockBytes) return Buffer{};
-  const proto::Seat& self = context_.map->server(context_.self);
+  const proto::NodeSlot& self = context_.map->server(context_.self);
   if (const std::int64_t limit = memory_.budget().limit; std::cmp_greater(size, limit)) {
     return Reject(from, absl::ResourceExhaustedError(absl::StrFormat(
                             "a message of %d bytes is more than the memory of %s, %d bytes. Name "
@@ -192,7 +192,7 @@ absl::Status ShardStore::OnControl(SessionId from, const proto::Control& message
     directory_.OnList(from, message);
     return absl::OkStatus();
   }
-  if (session.role == Role::kWorker) return OnWorkerControl(from, session.seat, message, now);
+  if (session.role == Role::kWorker) return OnWorkerControl(from, session.slot, message, now);
   return absl::InvalidArgumentError("a server expects it only from a worker");
 }
 
@@ -209,18 +209,18 @@ absl::Status ShardStore::OnWorkerControl(SessionId from, int rank, const proto::
       directory_.OnFind(from, rank, message, now);
       break;
     case proto::Control::kSitOut:
-      context_.attendance.SitOut(rank, message.sit_out());
+      context_.participation.SitOut(rank, message.sit_out());
       directory_.ForEachKey([&](StoredKey& key) { ReviewWaits(key, now); });
       directory_.AnswerWaiters();
       break;
     case proto::Control::kRelease:
       for (const KeyId id : message.release().keys()) {
-        context_.attendance.Release(rank, id);
+        context_.participation.Release(rank, id);
         if (StoredKey* key = directory_.Find(id)) ReviewWaits(*key, now);
       }
       break;
     case proto::Control::kGoodbye:
-      context_.attendance.SayGoodbye(rank);
+      context_.participation.SayGoodbye(rank);
       has_new_goodbyes_ = true;
       directory_.ForEachKey([&](StoredKey& key) { ReviewWaits(key, now); });
       context_.sessions.Send(from, ReplyTo(message.request_id()));
@@ -253,7 +253,7 @@ void ShardStore::OnCheckSettings(SessionId from, const proto::Control& request) 
 }
 
 void ShardStore::CheckStalls(Instant now) {
-  context_.effects.standing_changed |= std::exchange(has_new_goodbyes_, false);
+  context_.effects.map_ack_changed |= std::exchange(has_new_goodbyes_, false);
   memory_.OnTick(now);
   const std::vector<std::string>& warnings = context_.effects.warnings;
   const std::size_t earlier_warnings = warnings.size();
@@ -261,7 +261,7 @@ void ShardStore::CheckStalls(Instant now) {
   directory_.CheckStalls(now);
   context_.WithOneWarning([&] { primary_.CheckWaits(now, waiting); });
   rounds_.CheckStalls(now);
-  context_.lookout.Conclude(context_.num_workers());
+  context_.stalls.Conclude(context_.num_workers());
 
   const bool warned = warnings.size() > earlier_warnings;
   if (!warned && now < next_keep_alive_) return;
@@ -273,38 +273,38 @@ void ShardStore::CheckStalls(Instant now) {
   replicator_.AddWaiting(waiting);
   for (const auto& [id, session] : context_.sessions.all()) {
     if (waiting.contains(id) ||
-        (session.role == Role::kWorker && (rounds_.Waits(session.seat) || directory_.Waits(id)))) {
+        (session.role == Role::kWorker && (rounds_.Waits(session.slot) || directory_.Waits(id)))) {
       context_.sessions.Send(id, notice);
     }
   }
 }
 
-proto::Heartbeat ShardStore::standing() const {
+proto::Heartbeat ShardStore::map_ack() const {
   const JobMap& map = *context_.map;
-  proto::Heartbeat standing;
-  *standing.mutable_adopted() = map.proto().version();
-  if (replicator_.settled()) *standing.mutable_settled() = map.proto().version();
+  proto::Heartbeat map_ack;
+  *map_ack.mutable_adopted() = map.proto().version();
+  if (replicator_.settled()) *map_ack.mutable_settled() = map.proto().version();
   for (int rank = 0; rank < context_.num_workers(); ++rank) {
-    if (IsLive(map.worker(rank)) && context_.attendance.SaidGoodbye(rank)) {
-      standing.add_departed(map.worker(rank).node().incarnation());
+    if (IsLive(map.worker(rank)) && context_.participation.SaidGoodbye(rank)) {
+      map_ack.add_departed(map.worker(rank).node().incarnation());
     }
   }
-  return standing;
+  return map_ack;
 }
 
-proto::Vitals ShardStore::vitals() const {
-  proto::Vitals vitals;
-  vitals.set_keys(directory_.CountKeysThatBeginHere());
-  vitals.set_rounds(context_.rounds);
-  vitals.set_updates(context_.updates);
-  *vitals.mutable_lookout() = context_.lookout.seen();
-  memory_.Report(*vitals.mutable_memory());
-  return vitals;
+proto::NodeStats ShardStore::stats() const {
+  proto::NodeStats stats;
+  stats.set_keys(directory_.CountKeysThatBeginHere());
+  stats.set_rounds(context_.rounds);
+  stats.set_updates(context_.updates);
+  *stats.mutable_stalls() = context_.stalls.seen();
+  memory_.Report(*stats.mutable_memory());
+  return stats;
 }
 
 bool ShardStore::AllWorkersGone() const {
   for (int rank = 0; rank < context_.num_workers(); ++rank) {
-    if (!context_.attendance.Gone(rank)) return false;
+    if (!context_.participation.Gone(rank)) return false;
   }
   return true;
 }
@@ -341,7 +341,7 @@ std::vector<SavedBlock> ShardStore::Snapshot() const {
     for (const auto& [index, block] : key->blocks) {
       if (!block.filled() || !context_.Leads(key->spec->id(), index)) continue;
       blocks.push_back({key->spec, index, block.parameter ? block.parameter->image() : BlockImage{},
-                        std::ranges::max(block.taken), block.partition});
+                        std::ranges::max(block.applied), block.partition});
     }
   }
   return blocks;
@@ -369,7 +369,7 @@ void ShardStore::Unload(std::span<const SavedKey> keys, std::function<void(bool)
     StoredKey* key = directory_.Find(saved.spec.id());
     if (key == nullptr) continue;
     for (auto& [index, block] : key->blocks) {
-      if (block.mark != 0 && context_.Leads(saved.spec.id(), index))
+      if (block.state_id != 0 && context_.Leads(saved.spec.id(), index))
         targets.push_back({key, &block});
     }
   }

@@ -29,7 +29,7 @@ class ShardStore {
   // The caller has sent it on, and has closed the sessions of the nodes that it drops.
   void SetMap(std::shared_ptr<const JobMap> map, Instant now);
 
-  SessionId Open(Role role, int seat);
+  SessionId Open(Role role, int slot);
   void Close(SessionId session, Instant now);
   Sessions& sessions() { return context_.sessions; }
 
@@ -55,8 +55,8 @@ class ShardStore {
   ShardEffects& effects() { return context_.effects; }
 
   // For the scheduler.
-  proto::Heartbeat standing() const;
-  proto::Vitals vitals() const;
+  proto::Heartbeat map_ack() const;
+  proto::NodeStats stats() const;
   bool AllWorkersGone() const;
 
   // For checkpoints: the named keys with their charges, and the shards that this lane leads and

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/patience.h"
+#include "base/progress_timer.h"
 #include "protocol/key_spec.h"
 #include "server/block_charge.h"
 #include "server/clocks.h"
@@ -32,25 +32,25 @@ struct StampedSettings {
 };
 
 // What every copy of a block has, beside its contents.
-struct Tally {
+struct BlockMeta {
   // By rank, how many pushes and skips it has taken in. This is what tells a duplicate.
-  absl::InlinedVector<std::uint64_t, 4> taken;
+  absl::InlinedVector<std::uint64_t, 4> applied;
   // How many updates it has had.
   std::uint64_t version = 0;
   StampedSettings settings;
   Clocks clocks;
   // New with every change, so copies with one mark are alike. 0 before the first.
-  std::uint64_t mark = 0;
+  std::uint64_t state_id = 0;
 };
 
 // How to take back one round of a partition.
 struct Undo {
-  Tally before;
+  BlockMeta before;
   // Unless nobody pushed.
   std::optional<Partition::Changes> changes;
 };
 
-struct Block : Tally {
+struct Block : BlockMeta {
   bool filled() const { return parameter || partition; }
   std::uint64_t Refusals() const {
     return partition ? partition->counters().refusals : refusals_when_cleared;
@@ -64,20 +64,21 @@ struct Block : Tally {
   }
 
   // Returns false, having changed nothing, if `undo` does not reach that far.
-  bool RollBackTo(std::uint64_t earlier_mark) {
-    if (UndoFrom(earlier_mark) == undo.end()) return false;
-    for (; mark != earlier_mark; undo.pop_back()) {
+  bool RollBackTo(std::uint64_t earlier_state_id) {
+    if (UndoFrom(earlier_state_id) == undo.end()) return false;
+    for (; state_id != earlier_state_id; undo.pop_back()) {
       if (undo.back().changes) partition->Undo(*undo.back().changes);
-      static_cast<Tally&>(*this) = std::move(undo.back().before);
+      static_cast<BlockMeta&>(*this) = std::move(undo.back().before);
     }
     return true;
   }
-  void ForgetUndoBefore(std::uint64_t confirmed_mark) {
-    const auto needed = UndoFrom(confirmed_mark);
-    if (needed != undo.end() || mark == confirmed_mark) undo.erase(undo.begin(), needed);
+  void ForgetUndoBefore(std::uint64_t confirmed_state_id) {
+    const auto needed = UndoFrom(confirmed_state_id);
+    if (needed != undo.end() || state_id == confirmed_state_id) undo.erase(undo.begin(), needed);
   }
-  std::vector<Undo>::iterator UndoFrom(std::uint64_t earlier_mark) {
-    return std::ranges::find(undo, earlier_mark, [](const Undo& each) { return each.before.mark; });
+  std::vector<Undo>::iterator UndoFrom(std::uint64_t earlier_state_id) {
+    return std::ranges::find(undo, earlier_state_id,
+                             [](const Undo& each) { return each.before.state_id; });
   }
 
   std::uint32_t index = 0;
@@ -116,7 +117,7 @@ struct StoredKey {
   std::size_t open_rounds = 0;
   std::size_t waiting_reads = 0;
   // Since the last new request that had to wait at any block, or the last round or first value.
-  Patience patience;
+  ProgressTimer timer;
 
   Block* Find(std::uint32_t index) {
     const auto found = blocks.find(index);
@@ -136,8 +137,8 @@ struct Target {
 
   // A request is progress once, however many connections it is sent on.
   void NoteWait(int rank, Instant now) const {
-    block->has_waited.resize(block->taken.size());
-    if (!std::exchange(block->has_waited[rank], true)) key->patience.NoteProgress(now);
+    block->has_waited.resize(block->applied.size());
+    if (!std::exchange(block->has_waited[rank], true)) key->timer.NoteProgress(now);
   }
 };
 

@@ -43,9 +43,9 @@ void RingWriter::Commit(std::size_t size) {
 void RingWriter::SetSleeping(bool sleeping) { memory_.control->writer_sleeps.store(sleeping); }
 
 // Works out how far the writer may go. Loans share it, so it outlives the reader.
-class RingReader::Ledger {
+class RingReader::InflightTransfers {
  public:
-  Ledger(RingMemory memory, Doorbell doorbell)
+  InflightTransfers(RingMemory memory, Doorbell doorbell)
       : memory_(std::move(memory)), doorbell_(std::move(doorbell)) {}
 
   void Advance(std::uint64_t read) {
@@ -91,15 +91,17 @@ class RingReader::Ledger {
 
 class RingReader::Loan {
  public:
-  Loan(std::shared_ptr<Ledger> ledger, std::uint64_t begin, std::uint64_t end,
+  Loan(std::shared_ptr<InflightTransfers> inflight, std::uint64_t begin, std::uint64_t end,
        std::shared_ptr<void> kept)
-      : ledger_(std::move(ledger)), number_(ledger_->Open(begin, end)), kept_(std::move(kept)) {}
-  ~Loan() { ledger_->Close(number_); }
+      : inflight_(std::move(inflight)),
+        number_(inflight_->Open(begin, end)),
+        kept_(std::move(kept)) {}
+  ~Loan() { inflight_->Close(number_); }
   Loan(const Loan&) = delete;
   Loan& operator=(const Loan&) = delete;
 
  private:
-  std::shared_ptr<Ledger> ledger_;
+  std::shared_ptr<InflightTransfers> inflight_;
   std::uint64_t number_;
   std::shared_ptr<void> kept_;
 };
@@ -107,7 +109,7 @@ class RingReader::Loan {
 RingReader::RingReader(RingMemory memory, Doorbell doorbell)
     : control_(memory.control),
       data_(memory.data),
-      ledger_(std::make_shared<Ledger>(std::move(memory), std::move(doorbell))) {}
+      inflight_(std::make_shared<InflightTransfers>(std::move(memory), std::move(doorbell))) {}
 
 std::optional<std::span<std::byte>> RingReader::Unread() {
   const std::uint64_t written = control_->written.load();
@@ -121,11 +123,11 @@ std::optional<std::span<std::byte>> RingReader::Unread() {
 
 void RingReader::Consume(std::size_t size) {
   read_ += size;
-  ledger_->Advance(read_);
+  inflight_->Advance(read_);
 }
 
 std::shared_ptr<void> RingReader::Lend(std::size_t size, std::shared_ptr<void> also_kept) {
-  auto loan = std::make_shared<Loan>(ledger_, read_, read_ + size, std::move(also_kept));
+  auto loan = std::make_shared<Loan>(inflight_, read_, read_ + size, std::move(also_kept));
   read_ += size;
   return loan;
 }

@@ -82,12 +82,12 @@ class RingReader {
   void SetSleeping(bool sleeping);
 
  private:
-  class Ledger;
+  class InflightTransfers;
   class Loan;
 
   RingControl* control_;
   std::byte* data_;
-  std::shared_ptr<Ledger> ledger_;
+  std::shared_ptr<InflightTransfers> inflight_;
   std::uint64_t read_ = 0;
 };
 

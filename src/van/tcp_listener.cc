@@ -105,9 +105,9 @@ void TcpListener::Accept() {
   Say(silent->socket, kTcpWelcome);
   const Poller::Tag tag = silent->socket.fd();
   silent_.emplace(tag, std::move(silent));
-  if (const std::optional<Poller::Tag> oldest = lobby_.Enter(tag)) {
+  if (const std::optional<Poller::Tag> oldest = pending_connections_.Enter(tag)) {
     silent_.erase(*oldest);
-    refusals_.Note(Lobby::kFull);
+    refusals_.Note(PendingConnections::kFull);
   }
 }
 
@@ -141,7 +141,7 @@ void TcpListener::CheckSilent(Poller::Tag tag) {
   }
   if (peeked.bytes == 0 && !peeked.end) return;
   silent_.erase(found);
-  lobby_.Leave(tag);
+  pending_connections_.Leave(tag);
 }
 
 }  // namespace kvstore

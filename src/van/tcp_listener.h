@@ -11,7 +11,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "base/rare_log.h"
-#include "van/lobby.h"
+#include "van/pending_connections.h"
 #include "van/poller.h"
 #include "van/tcp_socket.h"
 #include "van/tcp_wire.h"
@@ -77,7 +77,7 @@ class TcpListener {
   Poller::Watch stop_watch_;
   absl::flat_hash_map<Poller::Tag, std::unique_ptr<Silent>> silent_;
   UniqueFd spare_;  // Given up to turn a peer away when descriptors have run out.
-  Lobby lobby_ = Lobby::ForSilentPeers();
+  PendingConnections pending_connections_ = PendingConnections::ForSilentPeers();
   RareLog refusals_{kRefusedConnection};
 
   std::mutex mutex_;

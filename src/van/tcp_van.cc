@@ -170,12 +170,12 @@ class TcpVan final : public Van {
   }
 
   void Show(TcpLink& link) {
-    if (!std::exchange(link.shown, true)) lobby_.Leave(link.connection);
+    if (!std::exchange(link.shown, true)) pending_connections_.Leave(link.connection);
   }
 
   void Forget(TcpLink& link) {
     link.forgotten = true;
-    lobby_.Leave(link.connection);
+    pending_connections_.Leave(link.connection);
     links_.erase(link.connection);
   }
 
@@ -205,8 +205,8 @@ class TcpVan final : public Van {
       const std::shared_ptr<TcpLink> link = AddLink();
       link->peer = socket.PeerAddress().value_or(Endpoint{.host = "a peer"});
       if (guarded_) link->assembler.ExpectGreetings(kGreetings, kMaxGreetingBytes);
-      if (const std::optional<Connection> oldest = lobby_.Enter(link->connection))
-        Refuse(*Find(*oldest), Lobby::kFull);
+      if (const std::optional<Connection> oldest = pending_connections_.Enter(link->connection))
+        Refuse(*Find(*oldest), PendingConnections::kFull);
       try {
         Attach(*link, std::move(socket));
       } catch (const Error& error) {
@@ -295,7 +295,8 @@ class TcpVan final : public Van {
   Connection last_connection_ = kListenerTag;
   std::vector<Connection> gathering_;
   std::deque<Loss> losses_;
-  Lobby lobby_ = Lobby::ForGreetingPeers();  // Accepted, and not yet shown.
+  PendingConnections pending_connections_ =
+      PendingConnections::ForGreetingPeers();  // Accepted, and not yet shown.
   RareLog refusals_{kRefusedConnection};
   std::array<std::byte, kReadAheadBytes> ahead_;
 };

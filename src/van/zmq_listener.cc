@@ -52,7 +52,7 @@ bool ZmqListener::Collect(Inbox& inbox) {
   for (int count = 0; !dead.empty() || count < kMessagesPerTurn; ++count) {
     std::optional<Frames> frames = socket_.Receive();
     if (!frames) {
-      for (const std::string& routing_id : dead) Bury(routing_id, inbox);
+      for (const std::string& routing_id : dead) HandleDeaths(routing_id, inbox);
       return false;
     }
     Accept(*std::move(frames), inbox);
@@ -103,7 +103,7 @@ std::vector<std::string> ZmqListener::Probe() {
   return dead;
 }
 
-void ZmqListener::Bury(const std::string& routing_id, Inbox& inbox) {
+void ZmqListener::HandleDeaths(const std::string& routing_id, Inbox& inbox) {
   const Peer peer = peers_.extract(routing_id).mapped();
   --unexplained_closes_[peer.fd];
   if (peer.shown && IsOpen(peer)) {

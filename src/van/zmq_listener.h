@@ -42,7 +42,7 @@ class ZmqListener {
   void Accept(Frames frames, Inbox& inbox);
   // The routing ids of the suspects that turn out to be dead.
   std::vector<std::string> Probe();
-  void Bury(const std::string& routing_id, Inbox& inbox);
+  void HandleDeaths(const std::string& routing_id, Inbox& inbox);
   bool IsOpen(const Peer& peer) const { return routing_ids_.contains(peer.connection); }
   bool IsSuspect(const Peer& peer) const;
 

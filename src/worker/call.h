@@ -16,9 +16,9 @@
 namespace kvstore {
 
 // What a transfer's answers said.
-struct Reading {
+struct ReplySummary {
   // The least over its blocks. How many of this rank's pushes and skips have been taken in.
-  std::uint64_t taken = std::numeric_limits<std::uint64_t>::max();
+  std::uint64_t applied = std::numeric_limits<std::uint64_t>::max();
   std::uint64_t version = std::numeric_limits<std::uint64_t>::max();
   // Of a table: the rows that it has, and those that a push found no room for.
   std::int64_t rows = 0;
@@ -43,7 +43,7 @@ struct Call {
   // See RequestRecord.
   std::uint64_t min_version = 0;
   std::uint64_t max_staleness = kAnyStaleness;
-  std::shared_ptr<Reading> reading;
+  std::shared_ptr<ReplySummary> summary;
   // One array, if the op names rows. Then each list has at most one too.
   std::span<const NDArray> ids;
   // Of a push.

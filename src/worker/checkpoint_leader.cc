@@ -12,7 +12,7 @@ namespace kvstore {
 namespace {
 
 using Task = proto::CheckpointTask;
-using Whom = Questions::Whom;
+using Whom = ControlRequests::Whom;
 
 constexpr int kMostAttempts = 20;
 
@@ -125,7 +125,8 @@ absl::StatusOr<std::vector<KeyHistory>> CheckpointLeader::ListTrained() {
       "going. Look at the scheduler's log.");
 }
 
-absl::StatusOr<Questions::Replies> CheckpointLeader::Order(Task::Step step, Whom whom, Task task) {
+absl::StatusOr<ControlRequests::Replies> CheckpointLeader::Order(Task::Step step, Whom whom,
+                                                                 Task task) {
   task.set_step(step);
   task.set_path(path_);
   proto::Control request;
@@ -133,7 +134,7 @@ absl::StatusOr<Questions::Replies> CheckpointLeader::Order(Task::Step step, Whom
   return engine_.Ask(std::move(request), whom);
 }
 
-bool CheckpointLeader::CoversEachShardOnce(const Questions::Replies& replies) const {
+bool CheckpointLeader::CoversEachShardOnce(const ControlRequests::Replies& replies) const {
   std::vector<int> covered(num_shards_);
   for (const proto::Control& reply : replies.replies) {
     for (const std::uint32_t shard : reply.checkpoint_result().shards())

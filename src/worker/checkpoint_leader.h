@@ -28,9 +28,10 @@ class CheckpointLeader {
                                const SaveOptions& options);
   absl::StatusOr<std::optional<proto::CheckpointResult>> TryLoad(const LoadOptions& options,
                                                                  bool& begun);
-  absl::StatusOr<Questions::Replies> Order(proto::CheckpointTask::Step step, Questions::Whom whom,
-                                           proto::CheckpointTask task = {});
-  bool CoversEachShardOnce(const Questions::Replies& replies) const;
+  absl::StatusOr<ControlRequests::Replies> Order(proto::CheckpointTask::Step step,
+                                                 ControlRequests::Whom whom,
+                                                 proto::CheckpointTask task = {});
+  bool CoversEachShardOnce(const ControlRequests::Replies& replies) const;
   absl::Status TooManyAttempts(const char* call) const;
 
   Engine& engine_;

@@ -13,7 +13,7 @@ namespace kvstore {
 // What a worker and a reader have in common: a tie to the scheduler, and an engine for the servers.
 struct Client {
   Client(Config job_config, Host& machine)
-      : config(std::move(job_config)), host(machine), member(config, host) {}
+      : config(std::move(job_config)), host(machine), scheduler_client(config, host) {}
 
   // Blocks until the job has started and every server is attached.
   absl::Status Connect(const Registry& registry, const std::string& store_type) {
@@ -24,9 +24,9 @@ struct Client {
     proto::Hello hello;
     hello.set_most_lanes(lanes.size());
     hello.set_store_type(store_type);
-    absl::StatusOr<Member::Admission> admitted = member.Join(std::move(hello));
+    absl::StatusOr<SchedulerClient::Admission> admitted = scheduler_client.Join(std::move(hello));
     KV_RETURN_IF_ERROR(admitted.status());
-    node.emplace(config, host, member, *std::move(admitted));
+    node.emplace(config, host, scheduler_client, *std::move(admitted));
     KV_RETURN_IF_ERROR(node->OpenTimeline());
     auto vans = std::move(lanes).Take(*node->admission.map);
     KV_RETURN_IF_ERROR(vans.status());
@@ -35,17 +35,17 @@ struct Client {
   }
 
   // One transfer, to its end.
-  absl::StatusOr<Reading> Run(Call call) {
-    call.reading = std::make_shared<Reading>();
+  absl::StatusOr<ReplySummary> Run(Call call) {
+    call.summary = std::make_shared<ReplySummary>();
     const auto done = engine->Start({&call, 1});
     KV_RETURN_IF_ERROR(done.status());
     KV_RETURN_IF_ERROR((*done)->Wait());
-    return *call.reading;
+    return *call.summary;
   }
 
   const Config config;
   Host& host;
-  Member member;
+  SchedulerClient scheduler_client;
   std::optional<NodeContext> node;
   std::optional<Engine> engine;
 };

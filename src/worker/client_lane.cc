@@ -24,10 +24,10 @@ ClientLane::ClientLane(NodeContext& node, int index, Vans vans, BufferPool pool,
   Post(ForbidBlockingOnThisThread);
 }
 
-void ClientLane::Ask(proto::Control request, Questions::Whom whom,
-                     std::shared_ptr<Questions::Giver> giver) {
+void ClientLane::Ask(proto::Control request, ControlRequests::Whom whom,
+                     std::shared_ptr<ControlRequests::Giver> giver) {
   CarryOutEffects();
-  questions_.Ask(std::move(request), whom, std::move(giver), map());
+  requests_.Ask(std::move(request), whom, std::move(giver), map());
 }
 
 void ClientLane::StopWith(const absl::Status& status) {
@@ -46,7 +46,7 @@ absl::Status ClientLane::Drain() {
   // A GPU's failure has been reported, or is beside the point now.
   if (!copier_.Drain().ok()) copier_.Abandon(pipeline_->OwnerOfArrays());
   pipeline_.reset();
-  questions_.DropAll();
+  requests_.DropAll();
   return outcome_;
 }
 
@@ -55,12 +55,12 @@ void ClientLane::Adopt(const std::shared_ptr<const JobMap>& next) {
   if (absl::Status follows = next->CheckFollows(map());
       !follows.ok() && node_.self.role != Role::kReader) {
     // A node that this map drops has no say, and its member knows why it ends.
-    node_.member.Report({follows});
+    node_.scheduler_client.Report({follows});
     return StopWith(follows);
   }
   SetMap(next);
   pipeline_->SetMap(next);
-  questions_.SetMap(*next);
+  requests_.SetMap(*next);
   if (index_ == 0) listener_.OnMap(*next);
 }
 
@@ -71,7 +71,7 @@ absl::Status ClientLane::OnControl(Peer from, const proto::Control& message, Ins
   }
   const std::optional<ServerId> server = links_.ServerAt(from);
   if (server && message.has_job_done() && node_.self.role == Role::kReader) {
-    node_.member.Quit(absl::OkStatus());
+    node_.scheduler_client.Quit(absl::OkStatus());
     return absl::OkStatus();
   }
   if (!server || !message.has_waiting())
@@ -88,7 +88,7 @@ absl::Status ClientLane::OnBatch(Peer from, Batch&& batch, Instant now) {
   pipeline_->OnBatch(*server, batch);
   links_.NoteHeard(*server, now);
   listener_.NoteStamp(batch.newest_stamp);
-  node_.member.NoteProgress();
+  node_.scheduler_client.NoteProgress();
   return absl::OkStatus();
 }
 
@@ -104,11 +104,11 @@ void ClientLane::OnLost(Peer peer, const absl::Status& reason, Instant now) {
 void ClientLane::OnLinkUp(ServerId server, std::uint64_t window) {
   pipeline_->OnLinkUp(server, window, links_.IsSharedMemory(*links_.PeerOf(server)));
   CarryOutEffects();
-  questions_.OnLinkUp(server);
+  requests_.OnLinkUp(server);
 }
 
 bool ClientLane::Awaits(ServerId server) {
-  return pipeline_->Awaits(server) || questions_.Awaits(server) ||
+  return pipeline_->Awaits(server) || requests_.Awaits(server) ||
          (!connected_ && !links_.PeerOf(server));
 }
 
@@ -126,7 +126,7 @@ Instant ClientLane::OnTurn(Instant now) {
   if (ticker_.Due(now)) {
     at_rest = !links_.CheckSilences(now) && links_.AllUp();
     CheckRecall(now);
-    Report(vitals_);
+    Report(stats_);
   }
   const Instant next_attempt = KeepUp(now);
   if (!connected_ && links_.AllUp()) {
@@ -140,15 +140,15 @@ Instant ClientLane::OnTurn(Instant now) {
 
 // By the host's clock, since the loop's stands still while the program computes.
 void ClientLane::CountSteps() {
-  if (pipeline_->steps() == vitals_.steps()) return;
-  vitals_.set_steps(pipeline_->steps());
-  vitals_.set_last_step_us(Microseconds(node_.host.Now().time_since_epoch()));
+  if (pipeline_->steps() == stats_.steps()) return;
+  stats_.set_steps(pipeline_->steps());
+  stats_.set_last_step_us(Microseconds(node_.host.Now().time_since_epoch()));
 }
 
 void ClientLane::CheckRecall(Instant now) {
   if (!pipeline_->recalling()) recall_.NoteProgress(now);
   if (recall_.waited(now) < node_.config.timeout) return;
-  node_.member.Report(
+  node_.scheduler_client.Report(
       {absl::DeadlineExceededError(absl::StrFormat(
            "van '%s' has kept the buffers of a lost connection for %s. Make it drop them.",
            node_.config.van, FormatSeconds(recall_.waited(now)))),

@@ -5,8 +5,8 @@
 
 #include "device/copier.h"
 #include "node/lane.h"
+#include "worker/control_requests.h"
 #include "worker/pipeline.h"
-#include "worker/questions.h"
 
 namespace kvstore {
 
@@ -32,7 +32,8 @@ class ClientLane final : public Lane {
 
   Pipeline& pipeline() { return *pipeline_; }
   // Follows what the pipeline has sent so far.
-  void Ask(proto::Control request, Questions::Whom whom, std::shared_ptr<Questions::Giver> giver);
+  void Ask(proto::Control request, ControlRequests::Whom whom,
+           std::shared_ptr<ControlRequests::Giver> giver);
   void StopWith(const absl::Status& status);
   // For when the vans are gone. Lets the GPUs' copies end, and drops all transfers and questions.
   // Returns why the lane has stopped, which is OK if it was told to.
@@ -58,11 +59,11 @@ class ClientLane final : public Lane {
   void CarryOutEffects();
 
   Listener& listener_;
-  Questions questions_{loop_, links_};
+  ControlRequests requests_{loop_, links_};
   Copier copier_;
   std::optional<Pipeline> pipeline_;
-  proto::Vitals vitals_;
-  Patience recall_{loop_.Now()};
+  proto::NodeStats stats_;
+  ProgressTimer recall_{loop_.Now()};
   bool connected_ = false;
   absl::Status outcome_;
 };

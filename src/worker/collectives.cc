@@ -9,87 +9,88 @@
 namespace kvstore {
 namespace {
 
-absl::Status CallsDiffer(const proto::Meeting& meeting) {
-  const auto describe = [](std::string* out, const proto::Meeting::Call& call) {
+absl::Status CallsDiffer(const proto::Barrier& barrier) {
+  const auto describe = [](std::string* out, const proto::Barrier::Call& call) {
     absl::StrAppend(out, Describe(FromProto(call.first_caller())), " called ", call.tag());
   };
   return absl::FailedPreconditionError(
-      absl::StrJoin(meeting.calls(), ", but ", describe) +
+      absl::StrJoin(barrier.calls(), ", but ", describe) +
       ". Make the same collective calls, in the same order, on every worker.");
 }
 
 }  // namespace
 
-Collectives::Collectives(Member& member, Engine& engine, const Member::Admission& admission)
-    : member_(member), engine_(engine) {
-  if (admission.meeting) Remember(*admission.meeting);
+Collectives::Collectives(SchedulerClient& scheduler_client, Engine& engine,
+                         const SchedulerClient::Admission& admission)
+    : scheduler_client_(scheduler_client), engine_(engine) {
+  if (admission.barrier) Remember(*admission.barrier);
 }
 
-absl::StatusOr<proto::Meeting> Collectives::Make(const Call& call) {
-  absl::StatusOr<proto::Meeting> meeting = MeetUntilDone(call);
-  if (meeting.ok() && meeting->outcome().has_error())
-    meeting = FromProto(meeting->outcome().error()).status;
-  if (meeting.ok() && call.on_done) call.on_done(meeting->outcome());
+absl::StatusOr<proto::Barrier> Collectives::Make(const Call& call) {
+  absl::StatusOr<proto::Barrier> barrier = EnterUntilDone(call);
+  if (barrier.ok() && barrier->outcome().has_error())
+    barrier = FromProto(barrier->outcome().error()).status;
+  if (barrier.ok() && call.on_done) call.on_done(barrier->outcome());
   engine_.Resume();
-  return meeting;
+  return barrier;
 }
 
 absl::Status Collectives::Leave() {
   const absl::Status drained = engine_.SitOut(/*for_good=*/true);
   proto::Control goodbye;
-  goodbye.mutable_goodbye()->set_steps(member_.steps());
-  const absl::StatusOr<Questions::Replies> told =
+  goodbye.mutable_goodbye()->set_steps(scheduler_client_.steps());
+  const absl::StatusOr<ControlRequests::Replies> told =
       drained.ok() ? engine_.AskInEveryLane(goodbye) : drained;
   engine_.Stop();
-  if (told.ok()) return member_.Leave(told->asked_under).value_or(Failure{}).status;
+  if (told.ok()) return scheduler_client_.Leave(told->asked_under).value_or(Failure{}).status;
   // A restarted scheduler can hear of the goodbye from one server before the others have answered.
-  const Completion& ended = *member_.ended();
+  const Completion& ended = *scheduler_client_.ended();
   return drained.ok() && ended.done() ? ended.status() : told.status();
 }
 
-absl::StatusOr<proto::Meeting> Collectives::MeetUntilDone(const Call& call) {
+absl::StatusOr<proto::Barrier> Collectives::EnterUntilDone(const Call& call) {
   while (true) {
-    proto::Barrier barrier;
-    barrier.set_kind(call.kind);
-    barrier.set_tag(call.tag);
-    barrier.set_step(call.step);
-    absl::StatusOr<proto::Meeting> meeting = Meet(barrier);
-    KV_RETURN_IF_ERROR(meeting.status());
-    const proto::Meeting::Result result = meeting->result();
-    if (result == proto::Meeting::CALLS_DIFFER) return CallsDiffer(*meeting);
-    if (result == proto::Meeting::JOINED && call.kind != proto::Barrier::JOIN) continue;
-    if (result != proto::Meeting::WORK) return meeting;
+    proto::BarrierRequest barrier_request;
+    barrier_request.set_kind(call.kind);
+    barrier_request.set_tag(call.tag);
+    barrier_request.set_step(call.step);
+    absl::StatusOr<proto::Barrier> barrier = EnterBarrier(barrier_request);
+    KV_RETURN_IF_ERROR(barrier.status());
+    const proto::Barrier::Result result = barrier->result();
+    if (result == proto::Barrier::CALLS_DIFFER) return CallsDiffer(*barrier);
+    if (result == proto::Barrier::JOINED && call.kind != proto::BarrierRequest::JOIN) continue;
+    if (result != proto::Barrier::WORK) return barrier;
 
     // Otherwise this worker only stands by for others' periodic save.
-    const bool ours = meeting->periodic_step() == 0 || call.kind == proto::Barrier::PERIODIC;
-    barrier.set_kind(proto::Barrier::CLOSE);
+    const bool ours = barrier->periodic_step() == 0 || call.kind == proto::BarrierRequest::PERIODIC;
+    barrier_request.set_kind(proto::BarrierRequest::CLOSE);
     if (const absl::Status worked =
-            ours ? call.work(*meeting, *barrier.mutable_outcome()) : absl::OkStatus();
+            ours ? call.work(*barrier, *barrier_request.mutable_outcome()) : absl::OkStatus();
         !worked.ok()) {
-      *barrier.mutable_outcome()->mutable_error() = ToProto(Failure{worked});
+      *barrier_request.mutable_outcome()->mutable_error() = ToProto(Failure{worked});
     }
-    meeting = Meet(std::move(barrier));
-    if (!meeting.ok() || (ours && meeting->result() == proto::Meeting::DONE)) return meeting;
+    barrier = EnterBarrier(std::move(barrier_request));
+    if (!barrier.ok() || (ours && barrier->result() == proto::Barrier::DONE)) return barrier;
   }
 }
 
-absl::StatusOr<proto::Meeting> Collectives::Meet(proto::Barrier barrier) {
+absl::StatusOr<proto::Barrier> Collectives::EnterBarrier(proto::BarrierRequest barrier_request) {
   KV_RETURN_IF_ERROR(engine_.SitOut(/*for_good=*/false));
-  barrier.set_group(static_cast<std::uint32_t>(Role::kWorker));
-  barrier.set_epoch(epoch_);
-  barrier.set_steps(member_.steps());
+  barrier_request.set_group(static_cast<std::uint32_t>(Role::kWorker));
+  barrier_request.set_epoch(epoch_);
+  barrier_request.set_steps(scheduler_client_.steps());
   proto::Control request;
-  *request.mutable_barrier() = std::move(barrier);
-  absl::StatusOr<proto::Control> reply = member_.Ask(std::move(request));
+  *request.mutable_barrier_request() = std::move(barrier_request);
+  absl::StatusOr<proto::Control> reply = scheduler_client_.Ask(std::move(request));
   if (!reply.ok()) return engine_.AwaitStop();
   engine_.NextEpoch();
-  Remember(reply->meeting());
-  return std::move(*reply->mutable_meeting());
+  Remember(reply->barrier());
+  return std::move(*reply->mutable_barrier());
 }
 
-void Collectives::Remember(const proto::Meeting& meeting) {
-  epoch_ = meeting.epoch() + 1;
-  completed_calls_ = meeting.completed_calls();
+void Collectives::Remember(const proto::Barrier& barrier) {
+  epoch_ = barrier.epoch() + 1;
+  completed_calls_ = barrier.completed_calls();
   // Settings made from here on are newer than any that a worker made before the meeting.
   engine_.NoteStamp(std::uint64_t{epoch_} << 32);
 }

@@ -12,22 +12,23 @@ namespace kvstore {
 class Collectives {
  public:
   struct Call {
-    proto::Barrier::Kind kind;
+    proto::BarrierRequest::Kind kind;
     // The same on workers that make the same call.
     std::string tag;
     // OPEN and PERIODIC. Runs between two meetings, while no worker trains, and again if a worker
     // dies meanwhile. All get what the leader's has put in the outcome.
-    std::function<absl::Status(const proto::Meeting& opening, proto::Outcome& outcome)> work;
+    std::function<absl::Status(const proto::Barrier& opening, proto::Outcome& outcome)> work;
     std::int64_t step = 0;
     // Runs before held transfers go on.
     std::function<void(const proto::Outcome&)> on_done;
   };
 
   // The references outlive this.
-  Collectives(Member& member, Engine& engine, const Member::Admission& admission);
+  Collectives(SchedulerClient& scheduler_client, Engine& engine,
+              const SchedulerClient::Admission& admission);
 
   // Returns the meeting that ended the call.
-  absl::StatusOr<proto::Meeting> Make(const Call& call);
+  absl::StatusOr<proto::Barrier> Make(const Call& call);
   // Finishes this worker's transfers, and says goodbye to the servers and the scheduler.
   absl::Status Leave();
 
@@ -36,11 +37,11 @@ class Collectives {
   std::int64_t completed_calls() const { return completed_calls_; }
 
  private:
-  absl::StatusOr<proto::Meeting> MeetUntilDone(const Call& call);
-  absl::StatusOr<proto::Meeting> Meet(proto::Barrier barrier);
-  void Remember(const proto::Meeting& meeting);
+  absl::StatusOr<proto::Barrier> EnterUntilDone(const Call& call);
+  absl::StatusOr<proto::Barrier> EnterBarrier(proto::BarrierRequest barrier_request);
+  void Remember(const proto::Barrier& barrier);
 
-  Member& member_;
+  SchedulerClient& scheduler_client_;
   Engine& engine_;
   std::uint32_t epoch_ = 0;
   std::int64_t completed_calls_ = 0;

@@ -36,7 +36,7 @@ void CpuRunner::Run(std::span<const LocalTransfer> transfers) {
   } else if (Pushes(op) || Pulls(op)) {
     RunWhole(transfers);
   } else if (op == Op::kCountRows) {
-    transfers.front().reading->rows = transfers.front().key->CountRows();
+    transfers.front().summary->rows = transfers.front().key->CountRows();
   }
   for (Tools& tools : tools_) ThrowIfError(tools.copier.Drain());
   for (const LocalTransfer& transfer : transfers) transfer.key->End(transfer);
@@ -73,11 +73,11 @@ void CpuRunner::RunWhole(std::span<const LocalTransfer> transfers) {
     }
   }
   starts.push_back(blocks.size());
-  ForEachJob(starts.size() - 1, std::ranges::none_of(transfers, HasUsersUpdater),
-             [&](std::size_t job, int thread) {
-               RunBlocks({&blocks[starts[job]], starts[job + 1] - starts[job]},
-                         tools_[thread].copier);
-             });
+  ForEachJob(
+      starts.size() - 1, std::ranges::none_of(transfers, HasUsersUpdater),
+      [&](std::size_t job, int thread) {
+        RunBlocks({&blocks[starts[job]], starts[job + 1] - starts[job]}, tools_[thread].copier);
+      });
 }
 
 void CpuRunner::RunBlocks(std::span<const Block> blocks, Copier& copier) {
@@ -113,7 +113,7 @@ void CpuRunner::RunRows(const LocalTransfer& transfer) {
                refused += transfer.key->RunRows(transfer, block, rows, tools_[thread].scratch);
                rows.EndBlock(tools_[thread].copier);
              });
-  if (transfer.reading) transfer.reading->refused += refused;
+  if (transfer.summary) transfer.summary->refused += refused;
 }
 
 }  // namespace kvstore

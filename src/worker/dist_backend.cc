@@ -34,7 +34,7 @@ class DistBackend final : public Backend {
 
   absl::Status Connect(const Registry& registry, const std::string& type);
 
-  int rank() const override { return client_.node->admission.seat; }
+  int rank() const override { return client_.node->admission.slot; }
   int num_workers() const override { return client_.config.num_workers; }
   Buffer Allocate(std::size_t bytes) override { return engine().pool().Take(bytes); }
   int num_servers() const override { return client_.engine->num_servers(); }
@@ -54,8 +54,8 @@ class DistBackend final : public Backend {
   absl::StatusOr<std::shared_ptr<Completion>> Start(std::span<Call> calls) override;
   absl::Status WaitAll() override { return engine().WaitAll(); }
 
-  absl::Status Join() override { return Make({proto::Barrier::JOIN, "Join()"}); }
-  absl::Status Barrier() override { return Make({proto::Barrier::WHOLE, "Barrier()"}); }
+  absl::Status Join() override { return Make({proto::BarrierRequest::JOIN, "Join()"}); }
+  absl::Status Barrier() override { return Make({proto::BarrierRequest::WHOLE, "Barrier()"}); }
   absl::Status Broadcast(const NDArray& array, int root) override;
   absl::Status Allreduce(const NDArray& array, ReduceOp op) override;
   absl::StatusOr<ResumePoint> Resume(const KeySpecs& keys) override;
@@ -102,7 +102,7 @@ class DistBackend final : public Backend {
   absl::StatusOr<std::vector<std::uint64_t>> RunAll(std::vector<Call> calls);
   absl::Status Make(const Collectives::Call& call);
   absl::Status Make(const Exchange& exchange, const NDArray& array);
-  absl::Status Run(const Exchange& exchange, const KeySpec& key, const proto::Meeting& meeting,
+  absl::Status Run(const Exchange& exchange, const KeySpec& key, const proto::Barrier& barrier,
                    const NDArray& source, const NDArray& target);
 
   Client client_;
@@ -122,8 +122,8 @@ absl::Status DistBackend::Connect(const Registry& registry, const std::string& t
   KV_RETURN_IF_ERROR(client_.Connect(registry, type));
   catching_up_ = restarted();
   bounds_staleness_ = first_map().bounds_staleness();
-  collectives_.emplace(client_.member, engine(), client_.node->admission);
-  memory_.emplace(client_.member, engine(), client_.node->admission.map);
+  collectives_.emplace(client_.scheduler_client, engine(), client_.node->admission);
+  memory_.emplace(client_.scheduler_client, engine(), client_.node->admission.map);
   return absl::OkStatus();
 }
 
@@ -180,24 +180,24 @@ absl::Status DistBackend::Fill(std::span<const NewKey> keys,
                         ? Call{.key = stored[i], .op = Op::kInit, .sources = One(keys[i].value)}
                         : Call{.key = stored[i], .op = Op::kProbe});
   }
-  const absl::StatusOr<std::vector<std::uint64_t>> taken = RunAll(std::move(calls));
-  KV_RETURN_IF_ERROR(taken.status());
+  const absl::StatusOr<std::vector<std::uint64_t>> applied = RunAll(std::move(calls));
+  KV_RETURN_IF_ERROR(applied.status());
   Engine::Sequences sequences;
   for (std::size_t i = 0; i < keys.size(); ++i)
-    sequences.emplace_back(stored[i]->id(), (*taken)[i]);
+    sequences.emplace_back(stored[i]->id(), (*applied)[i]);
   engine().SetSequences(std::move(sequences));
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<std::uint64_t>> DistBackend::RunAll(std::vector<Call> calls) {
-  for (Call& call : calls) call.reading = std::make_shared<Reading>();
+  for (Call& call : calls) call.summary = std::make_shared<ReplySummary>();
   const auto done = engine().Start(calls);
   KV_RETURN_IF_ERROR(done.status());
   KV_RETURN_IF_ERROR((*done)->Wait());
-  std::vector<std::uint64_t> taken(calls.size());
-  std::ranges::transform(calls, taken.begin(),
-                         [](const Call& call) { return call.reading->taken; });
-  return taken;
+  std::vector<std::uint64_t> applied(calls.size());
+  std::ranges::transform(calls, applied.begin(),
+                         [](const Call& call) { return call.summary->applied; });
+  return applied;
 }
 
 absl::Status DistBackend::FindKeys(std::span<const NewKey> keys, KeySpecs& stored,
@@ -215,7 +215,7 @@ absl::Status DistBackend::FindKeys(std::span<const NewKey> keys, KeySpecs& store
   KV_RETURN_IF_ERROR(answers.status());
   // A server that has only just joined may not have heard of a key, so one that has is enough.
   absl::flat_hash_map<KeyId, const proto::Key*> known;
-  for (const Questions::Replies& lane : *answers) {
+  for (const ControlRequests::Replies& lane : *answers) {
     for (const proto::Control& reply : lane.replies) {
       for (const proto::Key& key : reply.keys().keys()) known.emplace(KeyIdOf(key.name()), &key);
     }
@@ -287,39 +287,40 @@ absl::Status DistBackend::Make(const Exchange& exchange, const NDArray& array) {
   KV_RETURN_IF_ERROR(key.status());
   if (absl::Status fits = memory_->CheckScratch(*key, collectives_->epoch()); !fits.ok()) {
     // With a tag of its own, the call fails on every worker, also on one that has found room.
-    KV_RETURN_IF_ERROR(
-        collectives_
-            ->Make({proto::Barrier::WHOLE, exchange.tag + ", for which the servers have no room"})
-            .status());
+    KV_RETURN_IF_ERROR(collectives_
+                           ->Make({proto::BarrierRequest::WHOLE,
+                                   exchange.tag + ", for which the servers have no room"})
+                           .status());
     return fits;
   }
   if (!survives_workers()) {
-    const absl::StatusOr<proto::Meeting> meeting =
-        collectives_->Make({proto::Barrier::WHOLE, exchange.tag});
-    KV_RETURN_IF_ERROR(meeting.status());
-    return Run(exchange, *key, *meeting, array, array);
+    const absl::StatusOr<proto::Barrier> barrier =
+        collectives_->Make({proto::BarrierRequest::WHOLE, exchange.tag});
+    KV_RETURN_IF_ERROR(barrier.status());
+    return Run(exchange, *key, *barrier, array, array);
   }
   // If a worker dies in the round, some blocks lack it. So the array stays as it is until all have
   // met again.
   const NDArray result =
       NDArray::Empty(Pulls(exchange.op) ? array.shape() : Shape{0}, array.dtype());
-  const auto work = [&](const proto::Meeting& opening, proto::Outcome&) {
+  const auto work = [&](const proto::Barrier& opening, proto::Outcome&) {
     return Run(exchange, *key, opening, array, result);
   };
-  KV_RETURN_IF_ERROR(collectives_->Make({proto::Barrier::OPEN, exchange.tag, work}).status());
+  KV_RETURN_IF_ERROR(
+      collectives_->Make({proto::BarrierRequest::OPEN, exchange.tag, work}).status());
   if (Pulls(exchange.op)) NDArray(array).CopyFrom(result);
   return absl::OkStatus();
 }
 
 absl::Status DistBackend::Run(const Exchange& exchange, const KeySpec& key,
-                              const proto::Meeting& meeting, const NDArray& source,
+                              const proto::Barrier& barrier, const NDArray& source,
                               const NDArray& target) {
-  if (exchange.root && std::ranges::count(meeting.absent_workers(), *exchange.root) > 0) {
+  if (exchange.root && std::ranges::count(barrier.absent_workers(), *exchange.root) > 0) {
     return absl::FailedPreconditionError(
         absl::StrFormat("%s: worker %d has closed or died. Choose a root that is still in the job.",
                         exchange.tag, *exchange.root));
   }
-  Call call{.key = std::make_shared<KeySpec>(key.AsScratch(meeting)), .op = exchange.op};
+  Call call{.key = std::make_shared<KeySpec>(key.AsScratch(barrier)), .op = exchange.op};
   memory_->NoteScratch(call.key);
   if (Pushes(call.op)) {
     call.sources = One(source);
@@ -333,21 +334,21 @@ absl::Status DistBackend::Run(const Exchange& exchange, const KeySpec& key,
 
 absl::StatusOr<bool> DistBackend::Save(const std::string& path, const std::string& blob,
                                        std::int64_t step, const SaveOptions& options) {
-  const std::optional<proto::Meeting>& before = client_.node->admission.meeting;
+  const std::optional<proto::Barrier>& before = client_.node->admission.barrier;
   if (step > 0 && catching_up_ && before && step <= before->last_periodic_step()) return false;
-  const auto work = [&](const proto::Meeting& opening, proto::Outcome&) {
+  const auto work = [&](const proto::Barrier& opening, proto::Outcome&) {
     if (opening.leader() != rank()) return absl::OkStatus();
     return CheckpointLeader(engine(), first_map().num_shards(), path).Save(blob, options);
   };
-  KV_RETURN_IF_ERROR(
-      Make({step > 0 ? proto::Barrier::PERIODIC : proto::Barrier::OPEN, "Save()", work, step}));
+  KV_RETURN_IF_ERROR(Make({step > 0 ? proto::BarrierRequest::PERIODIC : proto::BarrierRequest::OPEN,
+                           "Save()", work, step}));
   return true;
 }
 
 absl::StatusOr<Loaded> DistBackend::Load(const std::string& path, const LoadOptions& options) {
   Loaded result;
   bool begun = false;
-  const auto work = [&](const proto::Meeting& opening, proto::Outcome& outcome) {
+  const auto work = [&](const proto::Barrier& opening, proto::Outcome& outcome) {
     if (opening.leader() != rank()) {
       // For all that this worker knows, if it should have to take over.
       begun = true;
@@ -365,8 +366,8 @@ absl::StatusOr<Loaded> DistBackend::Load(const std::string& path, const LoadOpti
     engine().SetSequences(std::move(sequences));
     result = {loaded.blob(), HistoriesIn(loaded)};
   };
-  KV_RETURN_IF_ERROR(
-      Make({.kind = proto::Barrier::OPEN, .tag = kLoadTag, .work = work, .on_done = on_done}));
+  KV_RETURN_IF_ERROR(Make(
+      {.kind = proto::BarrierRequest::OPEN, .tag = kLoadTag, .work = work, .on_done = on_done}));
   return result;
 }
 
@@ -387,12 +388,13 @@ absl::Status DistBackend::Close() {
 void DistBackend::GiveUp(const std::string& why) {
   const NodeId self{Role::kWorker, rank()};
   const Failure failure{absl::AbortedError(Describe(self) + " " + why), self};
-  survives_workers() ? client_.member.Withdraw(failure) : client_.member.Report(failure);
+  survives_workers() ? client_.scheduler_client.Withdraw(failure)
+                     : client_.scheduler_client.Report(failure);
 }
 
 void DistBackend::Abandon(const std::string& why) {
   GiveUp(why);
-  client_.member.ended()->Wait().IgnoreError();
+  client_.scheduler_client.ended()->Wait().IgnoreError();
   engine().Stop();
 }
 

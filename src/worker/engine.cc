@@ -65,10 +65,10 @@ void Engine::OnLaneStopped(ClientLane& lane, const absl::Status& thrown) {
 void Engine::FailUnfinished() {
   node_.timeline.reset();
   std::unique_lock lock(mutex_);
-  outcome_.Update(node_.member.health());
+  outcome_.Update(node_.scheduler_client.health());
   outcome_.Update(StoreIsClosed());
   refusal_ = outcome_;
-  const Ledger::Completions unfinished = ledger_.Unsettled();
+  const InflightTransfers::Completions unfinished = inflight_.Unsettled();
   std::vector<std::shared_ptr<Arrivals>> never_admitted(lanes_.size());
   never_admitted.swap(arrivals_);
   lock.unlock();
@@ -93,17 +93,17 @@ void Engine::OnFinished(std::span<const std::shared_ptr<Transfer>> transfers) {
 // whose arrays are in use has a transfer of its own, and each key's arrays are free when it ends.
 absl::StatusOr<std::shared_ptr<Completion>> Engine::Start(std::span<Call> calls) {
   std::unique_lock lock(mutex_);
-  absl::InlinedVector<Ledger::Account*, 1> accounts;
+  absl::InlinedVector<InflightTransfers::Account*, 1> accounts;
   accounts.reserve(calls.size());
   for (const Call& call : calls) {
-    accounts.push_back(&ledger_.For(IsScratch(call.key->id()) ? 0 : call.key->id()));
+    accounts.push_back(&inflight_.For(IsScratch(call.key->id()) ? 0 : call.key->id()));
     KV_RETURN_IF_ERROR(accounts.back()->WaitForRoom(call.bytes(), lock));
   }
   KV_RETURN_IF_ERROR(refusal_);
   absl::StatusOr<std::vector<Event>> gpu_work = PrepareArrays(calls);
   KV_RETURN_IF_ERROR(gpu_work.status());
   CountSteps(calls);
-  Ledger::Completions kernels;
+  InflightTransfers::Completions kernels;
   for (Event& event : *gpu_work) {
     watcher_.When(std::move(event),
                   [reached = kernels.emplace_back(std::make_shared<Completion>())](
@@ -111,10 +111,10 @@ absl::StatusOr<std::shared_ptr<Completion>> Engine::Start(std::span<Call> calls)
   }
   absl::InlinedVector<std::shared_ptr<Completion>, 1> started;
   std::shared_ptr<Transfer> open;
-  const auto close = [&](Ledger::Completions after) {
+  const auto close = [&](InflightTransfers::Completions after) {
     CheckNotHeldUp(*open, after);
     after.insert(after.end(), kernels.begin(), kernels.end());
-    ledger_.Add(started.emplace_back(open->done));
+    inflight_.Add(started.emplace_back(open->done));
     Enqueue(std::exchange(open, nullptr), after);
   };
   // CheckNotHeldUp looks for the claims of held calls in the ledger.
@@ -125,7 +125,7 @@ absl::StatusOr<std::shared_ptr<Completion>> Engine::Start(std::span<Call> calls)
     if (!claims) open = std::make_shared<Transfer>(calls[i]);
     std::shared_ptr<Completion> claim =
         claims ? std::shared_ptr<Completion>(claims, &(*claims)[i]) : open->done;
-    Ledger::Completions after;
+    InflightTransfers::Completions after;
     ClaimArrays(calls[i], accounts[i], claim, after);
     accounts[i]->Add(std::move(claim));
     if (claims && open && !after.empty()) close({});
@@ -153,16 +153,16 @@ void Engine::CountSteps(std::span<const Call> calls) {
     if (EntersRound(call.op) && !IsScratch(call.key->id()))
       most = std::max(most, ++steps_[call.key->id()]);
   }
-  if (most > node_.member.steps()) node_.member.SetSteps(most);
+  if (most > node_.scheduler_client.steps()) node_.scheduler_client.SetSteps(most);
 }
 
-void Engine::CheckNotHeldUp(const Transfer& transfer, const Ledger::Completions& after) {
+void Engine::CheckNotHeldUp(const Transfer& transfer, const InflightTransfers::Completions& after) {
   const KeySpec& key = *transfer.parts.front().key;
   if (!holding_ || !IsScratch(key.id()) ||
-      std::ranges::find_first_of(after, ledger_.Unsettled()) == after.end()) {
+      std::ranges::find_first_of(after, inflight_.Unsettled()) == after.end()) {
     return;
   }
-  node_.member.Report(
+  node_.scheduler_client.Report(
       {absl::FailedPreconditionError(absl::StrFormat(
            "%s: %s needs an array that a transfer has taken since the call began. Call WaitAll "
            "first, and start no transfer on it meanwhile.",
@@ -170,7 +170,8 @@ void Engine::CheckNotHeldUp(const Transfer& transfer, const Ledger::Completions&
        node_.self});
 }
 
-void Engine::Enqueue(const std::shared_ptr<Transfer>& transfer, const Ledger::Completions& after) {
+void Engine::Enqueue(const std::shared_ptr<Transfer>& transfer,
+                     const InflightTransfers::Completions& after) {
   transfer->blocked.store(!after.empty(), std::memory_order_relaxed);
   for (ClientLane& lane : lanes_) {
     if ((transfer->lanes >> lane.index() & 1) == 0) continue;
@@ -193,7 +194,7 @@ void Engine::Enqueue(const std::shared_ptr<Transfer>& transfer, const Ledger::Co
         const std::string context =
             absl::StrFormat("%s: %s needs an array whose earlier use failed", Describe(node_.self),
                             next->parts.front().key->Label());
-        return node_.member.Report({WithContext(outcome, context), node_.self});
+        return node_.scheduler_client.Report({WithContext(outcome, context), node_.self});
       }
       next->blocked = false;
       for (ClientLane& lane : lanes_) {
@@ -221,7 +222,7 @@ void Engine::PostInOrder(const std::function<void(Pipeline&)>& task) {
 }
 
 absl::Status Engine::WaitAll() {
-  KV_RETURN_IF_ERROR(ledger_.WaitAll(mutex_));
+  KV_RETURN_IF_ERROR(inflight_.WaitAll(mutex_));
   return health();
 }
 
@@ -229,11 +230,11 @@ absl::Status Engine::SitOut(bool for_good) {
   std::unique_lock lock(mutex_);
   KV_RETURN_IF_ERROR(refusal_);
   if (for_good) refusal_ = StoreIsClosed();
-  const Ledger::Completions unfinished =
-      std::exchange(holding_, true) ? Ledger::Completions{} : ledger_.Unsettled();
+  const InflightTransfers::Completions unfinished =
+      std::exchange(holding_, true) ? InflightTransfers::Completions{} : inflight_.Unsettled();
   PostInOrder([for_good](Pipeline& pipeline) { pipeline.SitOut(for_good); });
   lock.unlock();
-  return Ledger::WaitFor(unfinished);
+  return InflightTransfers::WaitFor(unfinished);
 }
 
 void Engine::NextEpoch() {
@@ -249,7 +250,7 @@ void Engine::Resume() {
 
 void Engine::SetSequences(Sequences sequences) {
   const std::lock_guard lock(mutex_);
-  std::uint64_t most = node_.member.steps();
+  std::uint64_t most = node_.scheduler_client.steps();
   bool turned_back = false;
   for (const auto& [key, sequence] : sequences) {
     turned_back |= std::exchange(steps_[key], sequence) > sequence;
@@ -259,45 +260,46 @@ void Engine::SetSequences(Sequences sequences) {
     most = 0;
     for (const auto& [key, steps] : steps_) most = std::max(most, steps);
   }
-  node_.member.SetSteps(most);
+  node_.scheduler_client.SetSteps(most);
   PostInOrder([all = std::make_shared<Sequences>(std::move(sequences))](Pipeline& pipeline) {
     for (const auto& [key, sequence] : *all) pipeline.SetSequence(key, sequence);
   });
 }
 
-absl::StatusOr<std::vector<Questions::Replies>> Engine::AskEach(std::vector<Question> questions,
-                                                                Questions::Whom whom) {
-  std::vector<Handoff<Questions::Replies>> pending(questions.size());
+absl::StatusOr<std::vector<ControlRequests::Replies>> Engine::AskEach(
+    std::vector<Question> questions, ControlRequests::Whom whom) {
+  std::vector<Handoff<ControlRequests::Replies>> pending(questions.size());
   for (std::size_t i = 0; i < questions.size(); ++i) {
     ClientLane& lane = lanes_[questions[i].lane];
     lane.Post([&lane, request = std::move(questions[i].request), whom,
                giver = pending[i].MakeGiver()] { lane.Ask(request, whom, giver); });
   }
-  std::vector<Questions::Replies> answers;
-  for (Handoff<Questions::Replies>& each : pending) {
-    absl::StatusOr<Questions::Replies> replies = each.Take();
+  std::vector<ControlRequests::Replies> answers;
+  for (Handoff<ControlRequests::Replies>& each : pending) {
+    absl::StatusOr<ControlRequests::Replies> replies = each.Take();
     if (absl::IsCancelled(replies.status())) return AwaitStop();
-    node_.member.NoteProgress();
+    node_.scheduler_client.NoteProgress();
     KV_RETURN_IF_ERROR(replies.status());
     answers.push_back(*std::move(replies));
   }
   return answers;
 }
 
-absl::StatusOr<Questions::Replies> Engine::Ask(proto::Control request, Questions::Whom whom) {
+absl::StatusOr<ControlRequests::Replies> Engine::Ask(proto::Control request,
+                                                     ControlRequests::Whom whom) {
   auto answers = AskEach({{std::move(request)}}, whom);
   KV_RETURN_IF_ERROR(answers.status());
   return std::move(answers->front());
 }
 
-absl::StatusOr<Questions::Replies> Engine::AskInEveryLane(const proto::Control& request) {
+absl::StatusOr<ControlRequests::Replies> Engine::AskInEveryLane(const proto::Control& request) {
   std::vector<Question> questions;
   questions.reserve(lanes_.size());
   for (const ClientLane& lane : lanes_) questions.push_back({request, lane.index()});
   auto answers = AskEach(std::move(questions));
   KV_RETURN_IF_ERROR(answers.status());
-  Questions::Replies all = {.asked_under = answers->front().asked_under};
-  for (Questions::Replies& lane : *answers) {
+  ControlRequests::Replies all = {.asked_under = answers->front().asked_under};
+  for (ControlRequests::Replies& lane : *answers) {
     all.asked_under = std::min(all.asked_under, lane.asked_under);
     std::ranges::move(lane.replies, std::back_inserter(all.replies));
   }
@@ -305,7 +307,7 @@ absl::StatusOr<Questions::Replies> Engine::AskInEveryLane(const proto::Control& 
 }
 
 absl::Status Engine::FailJob(const absl::Status& why) {
-  node_.member.Report({why});
+  node_.scheduler_client.Report({why});
   return AwaitStop();
 }
 

@@ -14,7 +14,7 @@
 #include "device/watcher.h"
 #include "worker/backend.h"
 #include "worker/client_lane.h"
-#include "worker/ledger.h"
+#include "worker/inflight_transfers.h"
 
 namespace kvstore {
 
@@ -57,13 +57,14 @@ class Engine final : private ClientLane::Listener {
   void Resume();
   void SetSequences(Sequences sequences);
 
-  // See Questions. These fail with the first refusal.
-  absl::StatusOr<std::vector<Questions::Replies>> AskEach(
-      std::vector<Question> questions, Questions::Whom whom = Questions::Whom::kAllServers);
+  // See ControlRequests. These fail with the first refusal.
+  absl::StatusOr<std::vector<ControlRequests::Replies>> AskEach(
+      std::vector<Question> questions,
+      ControlRequests::Whom whom = ControlRequests::Whom::kAllServers);
   // In lane 0.
-  absl::StatusOr<Questions::Replies> Ask(proto::Control request, Questions::Whom whom);
+  absl::StatusOr<ControlRequests::Replies> Ask(proto::Control request, ControlRequests::Whom whom);
   // Of all servers. The replies of all lanes come as one list.
-  absl::StatusOr<Questions::Replies> AskInEveryLane(const proto::Control& request);
+  absl::StatusOr<ControlRequests::Replies> AskInEveryLane(const proto::Control& request);
   // Ends the job, and returns why it has ended.
   absl::Status FailJob(const absl::Status& why);
 
@@ -84,8 +85,9 @@ class Engine final : private ClientLane::Listener {
 
   // These four need the mutex. Later transfers follow the task.
   void CountSteps(std::span<const Call> calls);
-  void CheckNotHeldUp(const Transfer& transfer, const Ledger::Completions& after);
-  void Enqueue(const std::shared_ptr<Transfer>& transfer, const Ledger::Completions& after);
+  void CheckNotHeldUp(const Transfer& transfer, const InflightTransfers::Completions& after);
+  void Enqueue(const std::shared_ptr<Transfer>& transfer,
+               const InflightTransfers::Completions& after);
   void PostInOrder(const std::function<void(Pipeline&)>& task);
   void Admit(ClientLane& lane, Arrivals& arrivals);
 
@@ -103,7 +105,7 @@ class Engine final : private ClientLane::Listener {
   // Held while a transfer is entered with its arrays, the ledger and the lanes, so that all of them
   // see one order.
   std::mutex mutex_;
-  Ledger ledger_;
+  InflightTransfers inflight_;
   // By key, this rank's pushes and skips. The member has the highest count.
   absl::flat_hash_map<KeyId, std::uint64_t> steps_;
   // By lane: posted to it, and open to more transfers until it comes to them.

@@ -200,9 +200,10 @@ class KVStore::Impl {
 
   std::int64_t CountRows(const Key& table) {
     Backend& backend = OpenToBlock();
-    Call call = MakeCall(table, {.op = Op::kCountRows, .reading = std::make_shared<Reading>()});
+    Call call =
+        MakeCall(table, {.op = Op::kCountRows, .summary = std::make_shared<ReplySummary>()});
     ThrowIfError(ValueOrThrow(backend.Start({&call, 1}))->Wait());
-    return call.reading->rows;
+    return call.summary->rows;
   }
 
   void WaitAll() {
@@ -335,7 +336,7 @@ class KVStore::Impl {
       if (!Refusals::CanHappenTo(call)) continue;
       // A loop that never looks at its futures must not lose rows for hours in silence.
       ThrowIfError(WithContext(refusals_->TakeDropped(), "this push was not made"));
-      call.reading = std::make_shared<Reading>();
+      call.summary = std::make_shared<ReplySummary>();
     }
     const std::vector<Call> watched(calls.begin(), calls.end());
     return refusals_->Watch(ValueOrThrow(backend.Start(calls)), watched);

@@ -11,7 +11,7 @@ inline absl::Status ListKeys(Engine& engine, absl::FunctionRef<void(const proto:
   proto::Control request;
   proto::ListKeys& page = *request.mutable_list_keys();
   for (bool more = true; more; page.set_skip(page.skip() + kKeysInAMessage)) {
-    const absl::StatusOr<Questions::Replies> all = engine.AskInEveryLane(request);
+    const absl::StatusOr<ControlRequests::Replies> all = engine.AskInEveryLane(request);
     KV_RETURN_IF_ERROR(all.status());
     more = false;
     for (const proto::Control& reply : all->replies) {

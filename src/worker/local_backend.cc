@@ -16,7 +16,7 @@
 #include "worker/backend.h"
 #include "worker/cpu_runner.h"
 #include "worker/executor.h"
-#include "worker/ledger.h"
+#include "worker/inflight_transfers.h"
 #include "worker/list_sum.h"
 #include "worker/local_key.h"
 
@@ -103,7 +103,7 @@ class LocalBackend final : public Backend {
   mutable std::mutex mutex_;
   absl::Status failure_;
   RuleCache rules_;
-  Ledger ledger_;
+  InflightTransfers inflight_;
   int deferred_ = 0;
   std::unordered_map<KeyId, Device> homes_;
   // These stay on the CPU, where rows are routed.
@@ -131,7 +131,7 @@ std::unique_lock<std::mutex> LocalBackend::TakeKeys() {
 }
 
 absl::Status LocalBackend::WaitAll() {
-  KV_RETURN_IF_ERROR(ledger_.WaitAll(mutex_));
+  KV_RETURN_IF_ERROR(inflight_.WaitAll(mutex_));
   return health();
 }
 
@@ -168,7 +168,7 @@ Started LocalBackend::Start(std::span<Call> calls) {
   if (calls.size() > 1 && !AreIndependent(calls)) return StartEach(calls);
   std::unique_lock lock(mutex_);
   for (const Call& call : calls)
-    KV_RETURN_IF_ERROR(ledger_.For(call.key->id()).WaitForRoom(call.bytes(), lock));
+    KV_RETURN_IF_ERROR(inflight_.For(call.key->id()).WaitForRoom(call.bytes(), lock));
   KV_RETURN_IF_ERROR(failure_);
   const Device home = HomeFor(calls.front());
   if (std::ranges::any_of(calls.subspan(1),
@@ -186,7 +186,7 @@ Started LocalBackend::Start(std::span<Call> calls) {
   for (const Call& call : calls) {
     LocalTransfer& transfer =
         transfers.emplace_back(&keys_.at(call.key->id()), call.op, nullptr, call.compression,
-                               CallMemory::Of(call), call.reading);
+                               CallMemory::Of(call), call.summary);
     if (Pushes(call.op)) transfer.rule = ValueOrThrow(rules_.Bind(call.settings->encoded))->rule;
     never_waits = never_waits && NeverWaits(call, transfer, home);
   }
@@ -262,7 +262,7 @@ Started LocalBackend::Defer(std::span<const Call> calls, LocalTransfers transfer
   absl::StatusOr<std::vector<Event>> gpu_work = PrepareArrays(calls);
   KV_RETURN_IF_ERROR(gpu_work.status());
   auto done = std::make_shared<Completion>();
-  Ledger::Completions after;
+  InflightTransfers::Completions after;
   for (const Call& call : calls) {
     ClaimArrays(call, this, done, after);
     SetHome(*call.key, home);
@@ -311,8 +311,8 @@ void LocalBackend::AwaitGpus(const LocalTransfers& transfers, Device home) {
 
 void LocalBackend::Post(std::span<const Call> calls, const std::shared_ptr<Completion>& done,
                         bool deferred, std::function<void()> task) {
-  for (const Call& call : calls) ledger_.For(call.key->id()).Add(done);
-  ledger_.Add(done);
+  for (const Call& call : calls) inflight_.For(call.key->id()).Add(done);
+  inflight_.Add(done);
   deferred_ += deferred ? 1 : 0;
   executor_.Post([this, done, deferred, task = std::move(task)]() mutable {
     absl::Status outcome = health();

@@ -22,7 +22,7 @@ struct LocalTransfer {
   std::shared_ptr<const Rule> rule;
   Compression compression;
   CallMemory memory;
-  std::shared_ptr<Reading> reading;
+  std::shared_ptr<ReplySummary> summary;
 };
 
 // A key of a store that has no servers. On the CPU it is cut into the same blocks as on servers, so

@@ -14,11 +14,11 @@ constexpr std::size_t kSmallScratchBytes = std::size_t{1} << 20;
 
 }  // namespace
 
-MemoryGuard::MemoryGuard(Member& member, Engine& engine,
+MemoryGuard::MemoryGuard(SchedulerClient& scheduler_client, Engine& engine,
                          const std::shared_ptr<const JobMap>& first_map)
     : engine_(engine), first_servers_(LiveServers(first_map->proto())), keys_(first_map) {
   newest_->map = first_map;
-  member.WatchMaps([newest = newest_](const std::shared_ptr<const JobMap>& map) {
+  scheduler_client.WatchMaps([newest = newest_](const std::shared_ptr<const JobMap>& map) {
     const std::lock_guard lock(newest->mutex);
     newest->map = map;
   });
@@ -56,7 +56,7 @@ absl::Status MemoryGuard::PlanState(const proto::Settings& settings,
   proto::PlanState& plan = *request.mutable_plan_state();
   plan.set_settings(settings.SerializeAsString());
   plan.mutable_keys()->Add(keys.begin(), keys.end());
-  const absl::StatusOr<Questions::Replies> asked = engine_.AskInEveryLane(request);
+  const absl::StatusOr<ControlRequests::Replies> asked = engine_.AskInEveryLane(request);
   KV_RETURN_IF_ERROR(asked.status());
   const ServerMemory servers(map());
   const ServerMemory::Rooms rooms = servers.RoomsIn(asked->replies);
@@ -76,10 +76,10 @@ absl::Status MemoryGuard::CheckScratch(const KeySpec& key, std::uint32_t epoch) 
   }
   proto::Control no_keys;
   no_keys.mutable_find_keys();
-  const absl::StatusOr<Questions::Replies> asked =
-      engine_.Ask(no_keys, Questions::Whom::kAllServers);
+  const absl::StatusOr<ControlRequests::Replies> asked =
+      engine_.Ask(no_keys, ControlRequests::Whom::kAllServers);
   KV_RETURN_IF_ERROR(asked.status());
-  proto::Meeting next;
+  proto::Barrier next;
   next.set_epoch(epoch);
   ServerMemory needed(now);
   ServerMemory freed(now);

@@ -17,7 +17,8 @@ namespace kvstore {
 class MemoryGuard {
  public:
   // The references outlive this.
-  MemoryGuard(Member& member, Engine& engine, const std::shared_ptr<const JobMap>& first_map);
+  MemoryGuard(SchedulerClient& scheduler_client, Engine& engine,
+              const std::shared_ptr<const JobMap>& first_map);
 
   struct Init {
     // All of this worker's keys, on the servers that it found when it came.

@@ -62,7 +62,8 @@ void Pipeline::OnLinkUp(ServerId server, std::uint64_t window, bool lends) {
       effects_.messages.push_back({server, Encode(std::exchange(message, {}))});
     }
   }
-  if (attendance_ != Attendance::kPresent) effects_.messages.push_back({server, Encode(Notice())});
+  if (participation_ != Participation::kPresent)
+    effects_.messages.push_back({server, Encode(Notice())});
 }
 
 void Pipeline::OnLinkDown(ServerId server) {
@@ -193,7 +194,7 @@ void Pipeline::OnLanded(BlockRef block) {
 }
 
 void Pipeline::SitOut(bool for_good) {
-  attendance_ = for_good ? Attendance::kLeaving : Attendance::kSittingOut;
+  participation_ = for_good ? Participation::kLeaving : Participation::kSittingOut;
   holding_ = true;
   TellServers(Notice());
 }
@@ -202,7 +203,7 @@ proto::Control Pipeline::Notice() const {
   proto::Control message;
   proto::SitOut& notice = *message.mutable_sit_out();
   notice.set_epoch(epoch_);
-  notice.set_for_good(attendance_ == Attendance::kLeaving);
+  notice.set_for_good(participation_ == Participation::kLeaving);
   // Waiting for these keys first could deadlock: their rounds may need a worker that in turn waits
   // for this one to sit out another key.
   if (transfers_.empty()) return message;
@@ -215,7 +216,7 @@ proto::Control Pipeline::Notice() const {
 void Pipeline::NextEpoch() {
   // Every round of the epoch has closed, and a release must not meet the next epoch's notice.
   release_.Clear();
-  attendance_ = Attendance::kPresent;
+  participation_ = Participation::kPresent;
   ++epoch_;
 }
 
@@ -428,14 +429,14 @@ void Pipeline::Accept(KeyState& key, const Batch& batch, std::size_t index) {
   const std::byte* payload = batch.PayloadData(index);
   const std::uint64_t known_refusals =
       std::exchange(key.blocks[reply.block].refusals, reply.refused_rows);
-  if (Reading* reading = part.reading.get()) {
+  if (ReplySummary* summary = part.summary.get()) {
     const std::lock_guard lock(queued.transfer().mutex);
-    reading->taken = std::min(reading->taken, reply.taken);
-    reading->version = std::min(reading->version, reply.version);
-    reading->refused += reply.refused_rows - std::min(known_refusals, reply.refused_rows);
+    summary->applied = std::min(summary->applied, reply.applied);
+    summary->version = std::min(summary->version, reply.version);
+    summary->refused += reply.refused_rows - std::min(known_refusals, reply.refused_rows);
     std::int64_t rows = 0;
     if (reply.op == Op::kCountRows) std::memcpy(&rows, payload, sizeof(rows));
-    reading->rows += rows;
+    summary->rows += rows;
   }
   if (!key.encoders.empty()) key.encoders[reply.block].End();
   Copier::Ticket ticket;
@@ -467,7 +468,7 @@ void Pipeline::Retire(KeyState& key) {
   }
   key.queue.pop_front();
   ++key.front_position;
-  if (attendance_ != Attendance::kPresent && key.queue.empty())
+  if (participation_ != Participation::kPresent && key.queue.empty())
     release_.mutable_release()->add_keys(id);
   if (IsScratch(id)) keys_.erase(key_by_id_.extract(id).mapped());
 }

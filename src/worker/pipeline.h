@@ -238,7 +238,11 @@ class Pipeline {
   std::uint64_t next_order_ = 0;
   std::uint32_t last_ticket_ = 0;
   std::uint32_t epoch_;
-  enum class Attendance { kPresent, kSittingOut, kLeaving } attendance_ = Attendance::kPresent;
+  enum class Participation {
+    kPresent,
+    kSittingOut,
+    kLeaving
+  } participation_ = Participation::kPresent;
   bool holding_ = false;
   std::vector<std::shared_ptr<Transfer>> held_;
   proto::Control release_;

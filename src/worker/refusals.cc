@@ -9,11 +9,11 @@
 namespace kvstore {
 namespace {
 
-using Push = std::pair<std::shared_ptr<const KeySpec>, std::shared_ptr<const Reading>>;
+using Push = std::pair<std::shared_ptr<const KeySpec>, std::shared_ptr<const ReplySummary>>;
 
 absl::Status FirstRefusal(const std::vector<Push>& pushes) {
-  for (const auto& [table, reading] : pushes) {
-    if (reading->refused == 0) continue;
+  for (const auto& [table, summary] : pushes) {
+    if (summary->refused == 0) continue;
     const TableOptions& options = *table->table();
     const bool has_own_limit = options.max_bytes != 0 && options.when_full == WhenFull::kRefuse;
     return absl::ResourceExhaustedError(absl::StrFormat(
@@ -22,7 +22,7 @@ absl::Status FirstRefusal(const std::vector<Push>& pushes) {
         table->Label(),
         has_own_limit ? absl::StrFormat("at max_bytes %d", options.max_bytes)
                       : "because a server is out of memory",
-        reading->refused,
+        summary->refused,
         has_own_limit ? "Raise max_bytes, add servers if their logs say that they are out of memory"
                       : "Add servers"));
   }
@@ -39,7 +39,7 @@ std::shared_ptr<Completion> Refusals::Watch(const std::shared_ptr<Completion>& t
                                             std::span<const Call> calls) {
   std::vector<Push> pushes;
   for (const Call& call : calls) {
-    if (CanHappenTo(call)) pushes.emplace_back(call.key, call.reading);
+    if (CanHappenTo(call)) pushes.emplace_back(call.key, call.summary);
   }
   if (pushes.empty()) return transfers;
   auto outcome = std::make_shared<Completion>();

@@ -25,7 +25,7 @@ void Transfer::Add(Call& call, const JobMap& map, Completion* claim) {
   Part& part = parts.emplace_back(std::move(call.key), CallMemory::Of(call),
                                   std::move(call.settings), call.compression);
   part.lanes = LanesOf(*part.key, map);
-  part.reading = call.reading;
+  part.summary = call.summary;
   part.claim = claim;
   if (NamesRows(op))
     part.rows = std::make_unique<RowTransfer>(*part.key, part.memory, std::popcount(part.lanes));

@@ -27,7 +27,7 @@ struct Transfer {
     Compression compression;
     LaneSet lanes = 1;
     // Optional. Guarded by the transfer's mutex.
-    std::shared_ptr<Reading> reading;
+    std::shared_ptr<ReplySummary> summary;
     // If the op names rows.
     std::unique_ptr<RowTransfer> rows;
     // In a list, what later uses of its arrays wait for. It lasts until `done` has finished.

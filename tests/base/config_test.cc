@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "base/patience.h"
+#include "base/progress_timer.h"
 #include "gmock/gmock.h"
 
 namespace kvstore {
@@ -114,14 +114,14 @@ TEST(Config, BindAndAdvertiseAreSeparate) {
             "0.0.0.0:9091");
 }
 
-TEST(Patience, WarnsEverMoreRarelyAndThenGivesUp) {
-  Patience patience{Instant()};
+TEST(ProgressTimer, WarnsEverMoreRarelyAndThenGivesUp) {
+  ProgressTimer timer{Instant()};
   std::vector<int> warned_at;
   int second = 0;
   for (;; ++second) {
-    const auto verdict = patience.Check(Instant(seconds(second)), seconds(200), seconds(10));
-    if (verdict == Patience::Verdict::kGiveUp) break;
-    if (verdict == Patience::Verdict::kWarn) warned_at.push_back(second);
+    const auto verdict = timer.Check(Instant(seconds(second)), seconds(200), seconds(10));
+    if (verdict == ProgressTimer::Action::kGiveUp) break;
+    if (verdict == ProgressTimer::Action::kWarn) warned_at.push_back(second);
   }
   EXPECT_THAT(warned_at, testing::ElementsAre(10, 20, 40, 80, 140));
   EXPECT_EQ(second, 200);

@@ -50,8 +50,8 @@ class SchedulerRig {
         Report();
         Restart();
     }
-    for (const Letter& letter : job_->TakeEffects().messages) {
-      CHECK(ParseControl(letter.Encoded(), control));
+    for (const Envelope& envelope : job_->TakeEffects().messages) {
+      CHECK(ParseControl(envelope.Encoded(), control));
       took_all_ &= !control.has_error() && !control.has_failure();
     }
   }
@@ -126,9 +126,9 @@ class Playwright {
       if (role == Role::kServer) hello.mutable_node()->set_address("h:" + std::to_string(peer));
       if (memory == nullptr) return;
       *hello.mutable_memory()->mutable_map() = *memory;
-      proto::Meeting& meeting = *hello.mutable_memory()->add_meetings();
-      meeting.set_group(static_cast<std::uint32_t>(Role::kWorker));
-      meeting.set_result(proto::Meeting::DONE);
+      proto::Barrier& barrier = *hello.mutable_memory()->add_barriers();
+      barrier.set_group(static_cast<std::uint32_t>(Role::kWorker));
+      barrier.set_result(proto::Barrier::DONE);
     });
   }
 
@@ -136,30 +136,30 @@ class Playwright {
   void Rest() {
     for (int peer = 0; peer < 7; ++peer) {
       const Role role = peer < 2 ? Role::kWorker : Role::kServer;
-      const std::optional<int> seat = FindSeat(rig_.map(), role, peer + 1);
-      if (!seat || !IsLive(SeatOf(rig_.map(), role, *seat))) continue;
+      const std::optional<int> slot = FindSlot(rig_.map(), role, peer + 1);
+      if (!slot || !IsLive(SlotOf(rig_.map(), role, *slot))) continue;
       Say(peer, [&](proto::Control& control) {
         proto::Heartbeat& beat = *control.mutable_heartbeat();
         *beat.mutable_adopted() = *beat.mutable_settled() = rig_.map().version();
-        beat.mutable_vitals()->set_noted_us(std::ssize(script_));
-        beat.mutable_vitals()->set_steps(script_.size());
-        proto::Lookout& lookout = *beat.mutable_vitals()->mutable_lookout();
-        lookout.set_looks(script_.size());
-        lookout.add_lacked(script_.size());
-        lookout.mutable_wait()->add_missing_workers(0);
+        beat.mutable_stats()->set_noted_us(std::ssize(script_));
+        beat.mutable_stats()->set_steps(script_.size());
+        proto::StallSamples& stalls = *beat.mutable_stats()->mutable_stalls();
+        stalls.set_looks(script_.size());
+        stalls.add_lacked(script_.size());
+        stalls.mutable_wait()->add_missing_workers(0);
       });
     }
     Add(kWait + 3);
   }
 
-  void Meet(std::uint32_t epoch, proto::Barrier::Kind kind) {
+  void EnterBarrier(std::uint32_t epoch, proto::BarrierRequest::Kind kind) {
     for (const int peer : {0, 1}) {
       Say(peer, [&](proto::Control& control) {
-        proto::Barrier& barrier = *control.mutable_barrier();
-        barrier.set_group(static_cast<std::uint32_t>(Role::kWorker));
-        barrier.set_epoch(epoch);
-        barrier.set_kind(kind);
-        barrier.set_tag(kLoadTag);
+        proto::BarrierRequest& barrier_request = *control.mutable_barrier_request();
+        barrier_request.set_group(static_cast<std::uint32_t>(Role::kWorker));
+        barrier_request.set_epoch(epoch);
+        barrier_request.set_kind(kind);
+        barrier_request.set_tag(kLoadTag);
       });
       Add(kWait);
     }
@@ -186,12 +186,12 @@ class Playwright {
 std::vector<std::string> SchedulerSeeds() {
   std::vector<std::string> seeds;
   for (std::uint8_t mode = 0; mode < 3; ++mode) {
-    Playwright meetings(mode);
-    meetings.Meet(0, proto::Barrier::WHOLE);
-    meetings.Restart();
-    meetings.Meet(1, proto::Barrier::OPEN);
-    meetings.Meet(2, proto::Barrier::CLOSE);
-    meetings.Close();
+    Playwright barriers(mode);
+    barriers.EnterBarrier(0, proto::BarrierRequest::WHOLE);
+    barriers.Restart();
+    barriers.EnterBarrier(1, proto::BarrierRequest::OPEN);
+    barriers.EnterBarrier(2, proto::BarrierRequest::CLOSE);
+    barriers.Close();
     Playwright moves(mode);
     moves.Say(0, [](auto& c) { c.mutable_unreachable()->set_server(1); });
     moves.Add(kHangUp + 3);
@@ -202,7 +202,7 @@ std::vector<std::string> SchedulerSeeds() {
     moves.SayHello(7);
     moves.Say(7, [](auto& c) { c.mutable_drain()->set_rank(0); });
     moves.Rest();
-    seeds.insert(seeds.end(), {meetings.script(), moves.script()});
+    seeds.insert(seeds.end(), {barriers.script(), moves.script()});
   }
   return seeds;
 }

@@ -28,8 +28,8 @@ proto::JobMap FirstMap(const char* store_type) {
   map.set_on_worker_death(static_cast<std::uint32_t>(WorkerPolicy::kShrink));
   map.set_primary(0, 0);
   map.set_backup(0, 1);
-  for (proto::Seat& seat : *map.mutable_servers())
-    seat.mutable_node()->add_memory()->set_bytes(1 << 20);
+  for (proto::NodeSlot& slot : *map.mutable_servers())
+    slot.mutable_node()->add_memory()->set_bytes(1 << 20);
   return map;
 }
 
@@ -75,28 +75,28 @@ class Servers {
     ShardStore& store = stores_[to];
     const SessionId session = actor + 1;
     proto::Control control;
-    absl::Status taken;
+    absl::Status applied;
     if (store.sessions().Find(session) == nullptr || !store.map()->Serves(to) ||
         actor == kServer0 + to) {
       return;
     }
     if (!ParseControl(message, control)) {
-      taken = store.Place(session, message.header, message.body.size).status();
+      applied = store.Place(session, message.header, message.body.size).status();
       absl::StatusOr<Batch> batch = ParseBatch(message);
-      taken.Update(batch.status());
+      applied.Update(batch.status());
       // Confirmations have a connection of their own, and only a refusal or credit.
-      if (taken.ok() && actor >= kServer0 && IsConfirmation(*batch)) {
-        taken = store.replicator().OnConfirmation(actor - kServer0, *batch);
-      } else if (taken.ok()) {
-        taken = store.OnBatch(session, *std::move(batch), now_);
+      if (applied.ok() && actor >= kServer0 && IsConfirmation(*batch)) {
+        applied = store.replicator().OnConfirmation(actor - kServer0, *batch);
+      } else if (applied.ok()) {
+        applied = store.OnBatch(session, *std::move(batch), now_);
       }
     } else if (control.has_map()) {
       overheard_ += Spell(Cue(actor, to), message);
-      taken = Adopt(to, control.map());
+      applied = Adopt(to, control.map());
     } else {
-      taken = store.OnControl(session, control, now_);
+      applied = store.OnControl(session, control, now_);
     }
-    took_all_ &= taken.ok();
+    took_all_ &= applied.ok();
   }
 
   static bool IsConfirmation(const Batch& batch) {

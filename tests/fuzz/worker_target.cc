@@ -60,7 +60,7 @@ class WorkerRig {
   void Add(const std::shared_ptr<const KeySpec>& key, Op op) {
     const NDArray values = NDArray::Zeros({6});
     const NDArray ids = NDArray::FromVector<std::int64_t>({1, 2, 1});
-    Call call = {.key = key, .op = op, .reading = std::make_shared<Reading>()};
+    Call call = {.key = key, .op = op, .summary = std::make_shared<ReplySummary>()};
     if (Pushes(op))
       std::tie(call.sources, call.settings) = std::pair(One(values), SettingsOf("add"));
     if (Pulls(op)) call.targets = One(values);

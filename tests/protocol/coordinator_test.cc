@@ -88,16 +88,16 @@ TEST_F(CoordinatorTest, SilentReaderGetsTheVerdictUnlessItHasHungUp) {
   EXPECT_EQ(Hello(4, Role::kReader, -1) + Hello(5, Role::kReader, -1), "");
   for (const Van::Connection node : {1, 2, 3}) Heartbeat(node, 4s);
   coordinator_.OnTick(At(5s));
-  EXPECT_TRUE(coordinator_.roster().Of(Role::kReader).empty());
+  EXPECT_TRUE(coordinator_.nodes().Of(Role::kReader).empty());
   coordinator_.OnLost({0, 5}, "closed", At(5s));
   coordinator_.OnLost({0, 1}, "closed", At(5s));
   coordinator_.TakeEffects();
   coordinator_.OnTick(At(6s));
   std::vector<Van::Connection> told;
-  for (const Letter& letter : coordinator_.TakeEffects().messages) {
-    proto::Control message = letter.own;
-    if (letter.shared) message.MergeFromString(*letter.shared);
-    if (message.has_failure()) told.push_back(letter.to.connection);
+  for (const Envelope& envelope : coordinator_.TakeEffects().messages) {
+    proto::Control message = envelope.own;
+    if (envelope.shared) message.MergeFromString(*envelope.shared);
+    if (message.has_failure()) told.push_back(envelope.to.connection);
   }
   EXPECT_THAT(told, testing::UnorderedElementsAre(2, 3, 4));
 }
@@ -144,31 +144,31 @@ TEST_F(CoordinatorTest, ReaderOfAnEarlierJobDoesNotKeepANewOneFromStarting) {
   EXPECT_EQ(Verdict(), "none");
 }
 
-TEST(Meetings, TheAnswerGoesToTheLaterRequestWhicheverComesLast) {
+TEST(Barriers, TheAnswerGoesToTheLaterRequestWhicheverComesLast) {
   const proto::JobMap map = MapOf(1, 1);
   SchedulerEffects effects;
-  Meetings meetings(map, effects);
+  Barriers barriers(map, effects);
   proto::Control request;
-  request.mutable_barrier()->set_group(static_cast<std::uint32_t>(Role::kWorker));
+  request.mutable_barrier_request()->set_group(static_cast<std::uint32_t>(Role::kWorker));
   for (const Van::Connection attempt : {2, 1}) {
     request.set_request_id(attempt);
-    ASSERT_TRUE(meetings.Arrive({Role::kWorker, 0}, {0, attempt}, request, At(0s)).ok());
+    ASSERT_TRUE(barriers.Arrive({Role::kWorker, 0}, {0, attempt}, request, At(0s)).ok());
   }
-  meetings.Release();
+  barriers.Release();
   ASSERT_EQ(effects.messages.size(), 1);
   EXPECT_EQ(effects.messages.front().to.connection, 2);
 }
 
-TEST(Meetings, ArrivingAgainIsNoProgress) {
+TEST(Barriers, ArrivingAgainIsNoProgress) {
   const proto::JobMap map = MapOf(2, 1);
   SchedulerEffects effects;
-  Meetings meetings(map, effects);
+  Barriers barriers(map, effects);
   proto::Control request;
-  request.mutable_barrier()->set_group(static_cast<std::uint32_t>(Role::kWorker));
-  ASSERT_TRUE(meetings.Arrive({Role::kWorker, 0}, {0, 1}, request, At(0s)).ok());
-  ASSERT_TRUE(meetings.Arrive({Role::kWorker, 0}, {0, 2}, request, At(500s)).ok());
-  EXPECT_FALSE(meetings.CheckStalls(600s, At(599s)));
-  EXPECT_TRUE(meetings.CheckStalls(600s, At(600s)));
+  request.mutable_barrier_request()->set_group(static_cast<std::uint32_t>(Role::kWorker));
+  ASSERT_TRUE(barriers.Arrive({Role::kWorker, 0}, {0, 1}, request, At(0s)).ok());
+  ASSERT_TRUE(barriers.Arrive({Role::kWorker, 0}, {0, 2}, request, At(500s)).ok());
+  EXPECT_FALSE(barriers.CheckStalls(600s, At(599s)));
+  EXPECT_TRUE(barriers.CheckStalls(600s, At(600s)));
 }
 
 TEST_F(CoordinatorTest, SayingHelloAgainDoesNotProlongTheStart) {
@@ -180,14 +180,14 @@ TEST_F(CoordinatorTest, SayingHelloAgainDoesNotProlongTheStart) {
   EXPECT_THAT(Verdict(), HasSubstr("the job did not start in 600 s"));
 }
 
-TEST(Roster, TheWelcomeGoesToTheLaterHelloWhicheverComesLast) {
+TEST(NodeTable, TheWelcomeGoesToTheLaterHelloWhicheverComesLast) {
   const Config config;
-  Roster roster(config);
+  NodeTable nodes(config);
   proto::Control request;
   request.mutable_hello();
   for (const Van::Connection attempt : {2, 1}) {
     request.set_request_id(attempt);
-    EXPECT_EQ(roster.Connect({0, attempt}, request, At(0s)).request->first.connection, 2);
+    EXPECT_EQ(nodes.Connect({0, attempt}, request, At(0s)).request->first.connection, 2);
   }
 }
 
@@ -230,7 +230,7 @@ TEST_F(EarlierJobTest, ItsWorkersFailureDoesNotEndTheNewJob) {
   coordinator_.OnTick(At(100ms));
   EXPECT_EQ(Verdict(), "none");
   EXPECT_EQ(coordinator_.map().job_id(), 42);
-  EXPECT_EQ(coordinator_.roster().entries().size(), 3);
+  EXPECT_EQ(coordinator_.nodes().entries().size(), 3);
 }
 
 TEST_F(EarlierJobTest, ItsWorkerDoesNotKeepALaterJobFromBeingRecovered) {
@@ -238,7 +238,7 @@ TEST_F(EarlierJobTest, ItsWorkerDoesNotKeepALaterJobFromBeingRecovered) {
   for (const int rank : {0, 1}) Return(20, Role::kWorker, rank);
   Return(20, Role::kServer, 0);
   EXPECT_EQ(coordinator_.map().job_id(), 20);
-  EXPECT_EQ(coordinator_.roster().entries().size(), 3);
+  EXPECT_EQ(coordinator_.nodes().entries().size(), 3);
 }
 
 TEST_F(EarlierJobTest, IsRecoveredIfTheServerThatItNeedsComesLate) {
@@ -271,9 +271,9 @@ class JoiningCopyTest : public CoordinatorTest {
     *message.mutable_heartbeat()->mutable_adopted() = ToProto(MapVersion(1, adopted));
     *message.mutable_heartbeat()->mutable_settled() = ToProto(MapVersion(1, settled));
     EXPECT_TRUE(coordinator_.OnMessage({0, server}, message, At(0s)).ok());
-    for (const Letter& letter : coordinator_.TakeEffects().messages) {
+    for (const Envelope& envelope : coordinator_.TakeEffects().messages) {
       proto::Control sent;
-      if (letter.shared && sent.ParseFromString(*letter.shared) && sent.has_map())
+      if (envelope.shared && sent.ParseFromString(*envelope.shared) && sent.has_map())
         return sent.map();
     }
     return std::nullopt;
@@ -311,34 +311,35 @@ TEST(Straggler, AsksAboutEachFewTimesYetNoticesOneThatFallsBack) {
   proto::JobMap map = MapOf(100, 1);
   Straggler straggler;
   int questions = 0;
-  const auto is_awaited = [&](const proto::Seat& seat) {
+  const auto is_awaited = [&](const proto::NodeSlot& slot) {
     ++questions;
-    return IsLive(seat);
+    return IsLive(slot);
   };
-  for (proto::Seat& seat : *map.mutable_workers()) {
+  for (proto::NodeSlot& slot : *map.mutable_workers()) {
     EXPECT_TRUE(straggler.IsAmong(map.workers(), is_awaited));
-    seat.set_state(proto::Seat::LEFT);
+    slot.set_state(proto::NodeSlot::LEFT);
   }
   EXPECT_FALSE(straggler.IsAmong(map.workers(), is_awaited));
   EXPECT_LE(questions, 300);
-  map.mutable_workers(7)->set_state(proto::Seat::PRESENT);
+  map.mutable_workers(7)->set_state(proto::NodeSlot::PRESENT);
   EXPECT_TRUE(straggler.IsAmong(map.workers(), is_awaited));
 }
 
-TEST(Complaints, TheNodeInMostPairsIsSuspectedWhoeverReportsFirst) {
+TEST(UnreachableReports, TheNodeInMostPairsIsSuspectedWhoeverReportsFirst) {
   const proto::JobMap map = MapOf(2, 3);
-  const auto suspects = [&](const std::vector<std::pair<Complaints::Party, ServerId>>& pairs) {
-    Complaints complaints;
-    for (const auto& [reporter, accused] : pairs) {
-      proto::Unreachable report;
-      report.set_server(accused);
-      report.set_message("no route");
-      complaints.Add(reporter, report, At(0s));
-    }
-    EXPECT_FALSE(complaints.Take(map, At(100ms)));
-    return complaints.Take(map, At(1s)).value_or(Complaints::Case{}).suspects;
-  };
-  const Complaints::Party server0{Role::kServer, 0}, server2{Role::kServer, 2},
+  const auto suspects =
+      [&](const std::vector<std::pair<UnreachableReports::Party, ServerId>>& pairs) {
+        UnreachableReports complaints;
+        for (const auto& [reporter, accused] : pairs) {
+          proto::Unreachable report;
+          report.set_server(accused);
+          report.set_message("no route");
+          complaints.Add(reporter, report, At(0s));
+        }
+        EXPECT_FALSE(complaints.Take(map, At(100ms)));
+        return complaints.Take(map, At(1s)).value_or(UnreachableReports::Case{}).suspects;
+      };
+  const UnreachableReports::Party server0{Role::kServer, 0}, server2{Role::kServer, 2},
       worker{Role::kWorker, 1};
   EXPECT_THAT(suspects({{server2, 0}, {server0, 2}}), ElementsAre(server2, server0));
   EXPECT_THAT(suspects({{server2, 0}, {server0, 2}, {worker, 0}}), ElementsAre(server0));

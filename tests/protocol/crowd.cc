@@ -39,7 +39,7 @@ proto::Control Parse(const std::string& header) {
   return message;
 }
 
-// Says to the scheduler what a Member would.
+// Says to the scheduler what a SchedulerClient would.
 struct Node {
   Role role = Role::kWorker;
   int rank = 0;
@@ -47,8 +47,8 @@ struct Node {
   Peer peer;
   bool alive = true;
   MapVersion map;
-  std::uint32_t meetings = 0;
-  proto::Heartbeat standing;
+  std::uint32_t barriers = 0;
+  proto::Heartbeat map_ack;
 };
 
 class Crowd {
@@ -75,7 +75,7 @@ class Crowd {
   void Send(const Node& node, const proto::Control& message);
   void SayHello(Node& node);
   void Beat(const Node& node);
-  void Meet(const Node& node, proto::Barrier::Kind kind);
+  void EnterBarrier(const Node& node, proto::BarrierRequest::Kind kind);
   void Kill(Node& node);
   void Close(Node& worker);
   void PlayDeaths(Role role, int count, const std::string& death, const std::string& replacement);
@@ -93,7 +93,7 @@ class Crowd {
   proto::JobMap newest_;
   // What a returning node adds to its hello.
   std::string memory_;
-  proto::Meeting last_meeting_;
+  proto::Barrier last_barrier_;
   std::vector<std::uint64_t> departed_;
   bool may_exit_ = false;
   Phase phase_;
@@ -102,9 +102,9 @@ class Crowd {
 
 std::vector<Phase> Crowd::Run() {
   const auto at_rest = [&] { return AtRest(); };
-  const auto all_met = [&](std::uint32_t meetings) {
+  const auto all_met = [&](std::uint32_t barriers) {
     return std::ranges::all_of(Living(Role::kWorker),
-                               [&](const Node* node) { return node->meetings == meetings; });
+                               [&](const Node* node) { return node->barriers == barriers; });
   };
   const auto say_hello = [&](Node& node) { SayHello(node); };
 
@@ -119,12 +119,15 @@ std::vector<Phase> Crowd::Run() {
         Living(), [&](Node& node) { Beat(node); }, after);
   Play("heartbeats, 1 s", at_rest);
 
-  Spread(Living(Role::kWorker), [&](Node& node) { Meet(node, proto::Barrier::WHOLE); });
+  Spread(Living(Role::kWorker),
+         [&](Node& node) { EnterBarrier(node, proto::BarrierRequest::WHOLE); });
   Play("Barrier", [&] { return all_met(1); });
-  Spread(Living(Role::kWorker), [&](Node& node) { Meet(node, proto::Barrier::OPEN); });
+  Spread(Living(Role::kWorker),
+         [&](Node& node) { EnterBarrier(node, proto::BarrierRequest::OPEN); });
   Spread(
-      Living(Role::kWorker), [&](Node& node) { Meet(node, proto::Barrier::CLOSE); }, 500ms);
-  Play("Allreduce", [&] { return all_met(3) && last_meeting_.completed_calls() == 2; });
+      Living(Role::kWorker), [&](Node& node) { EnterBarrier(node, proto::BarrierRequest::CLOSE); },
+      500ms);
+  Play("Allreduce", [&] { return all_met(3) && last_barrier_.completed_calls() == 2; });
 
   PlayDeaths(Role::kServer, 1, "a server dies", "its replacement");
   PlayDeaths(Role::kWorker, 1, "a worker dies", "its replacement");
@@ -133,7 +136,7 @@ std::vector<Phase> Crowd::Run() {
 
   proto::Control memory;
   *memory.mutable_hello()->mutable_memory()->mutable_map() = newest_;
-  *memory.mutable_hello()->mutable_memory()->add_meetings() = last_meeting_;
+  *memory.mutable_hello()->mutable_memory()->add_barriers() = last_barrier_;
   memory_ = memory.SerializeAsString();
   coordinator_.emplace(config_, /*job_id=*/43, kFirstTerm + 1, now_);
   Spread(Living(), say_hello);
@@ -144,7 +147,7 @@ std::vector<Phase> Crowd::Run() {
   for (Duration after{}; after <= kSpread; after += Ticker::kPeriod) {
     planned_.emplace(now_ + after, [&] {
       for (Node* server : Living(Role::kServer)) {
-        server->standing.mutable_departed()->Assign(departed_.begin(), departed_.end());
+        server->map_ack.mutable_departed()->Assign(departed_.begin(), departed_.end());
         Beat(*server);
       }
     });
@@ -199,8 +202,8 @@ void Crowd::Turn() {
     CHECK(taken.ok()) << taken;
   }
   if (tick) coordinator_->OnTick(now_);
-  for (const Letter& letter : coordinator_->TakeEffects().messages)
-    sent.emplace_back(letter.to, letter.Encoded().header);
+  for (const Envelope& envelope : coordinator_->TakeEffects().messages)
+    sent.emplace_back(envelope.to, envelope.Encoded().header);
   may_exit_ = coordinator_->MayExit(now_);
   phase_.cpu += CpuTime() - began;
   inbox_.clear();
@@ -223,9 +226,9 @@ void Crowd::Hear(Node& node, const proto::Control& message) {
     Adopt(node, message.map());
   } else if (message.has_welcome()) {
     Adopt(node, message.welcome().map());
-  } else if (message.has_meeting()) {
-    last_meeting_ = message.meeting();
-    node.meetings = last_meeting_.epoch() + 1;
+  } else if (message.has_barrier()) {
+    last_barrier_ = message.barrier();
+    node.barriers = last_barrier_.epoch() + 1;
   } else if (message.has_job_done() || message.reply_to() != 0) {
     Kill(node);
   }
@@ -238,9 +241,9 @@ void Crowd::Adopt(Node& node, const proto::JobMap& map) {
     ++phase_.maps;
   }
   if (node.role != Role::kServer) return;
-  *node.standing.mutable_adopted() = map.version();
+  *node.map_ack.mutable_adopted() = map.version();
   Beat(node);
-  *node.standing.mutable_settled() = map.version();
+  *node.map_ack.mutable_settled() = map.version();
   Beat(node);
 }
 
@@ -274,7 +277,7 @@ void Crowd::SayHello(Node& node) {
   hello.set_num_workers(config_.num_workers);
   hello.set_num_servers(config_.num_servers);
   hello.set_van(config_.van);
-  *hello.mutable_standing() = node.standing;
+  *hello.mutable_map_ack() = node.map_ack;
   proto::Node& self = *hello.mutable_node();
   self.set_host(absl::StrFormat("train-%s-%04d", NameOf(node.role), node.rank));
   self.set_pid(100'000 + node.rank);
@@ -291,31 +294,32 @@ void Crowd::SayHello(Node& node) {
 
 void Crowd::Beat(const Node& node) {
   proto::Control message;
-  *message.mutable_heartbeat() = node.standing;
+  *message.mutable_heartbeat() = node.map_ack;
   message.mutable_heartbeat()->set_progress(now_.time_since_epoch() / 1ms);
   // As large as after days of training.
-  proto::Vitals& vitals = *message.mutable_heartbeat()->mutable_vitals();
-  vitals.set_resident_bytes(kLargeCount);
-  vitals.set_noted_us(kLargeCount);
-  vitals.set_sent_bytes(kLargeCount);
-  vitals.set_received_bytes(kLargeCount);
+  proto::NodeStats& stats = *message.mutable_heartbeat()->mutable_stats();
+  stats.set_resident_bytes(kLargeCount);
+  stats.set_noted_us(kLargeCount);
+  stats.set_sent_bytes(kLargeCount);
+  stats.set_received_bytes(kLargeCount);
   if (node.role == Role::kServer) {
-    vitals.set_updates(kLargeCount);
-    vitals.mutable_lookout()->mutable_lacked()->Resize(config_.num_workers, 1000);
+    stats.set_updates(kLargeCount);
+    stats.mutable_stalls()->mutable_lacked()->Resize(config_.num_workers, 1000);
   } else {
-    vitals.set_last_step_us(kLargeCount);
+    stats.set_last_step_us(kLargeCount);
   }
   Send(node, message);
 }
 
-void Crowd::Meet(const Node& node, proto::Barrier::Kind kind) {
+void Crowd::EnterBarrier(const Node& node, proto::BarrierRequest::Kind kind) {
   proto::Control request;
-  request.set_request_id(2 + node.meetings);
-  proto::Barrier& barrier = *request.mutable_barrier();
-  barrier.set_group(static_cast<std::uint32_t>(Role::kWorker));
-  barrier.set_epoch(node.meetings);
-  barrier.set_kind(kind);
-  barrier.set_tag(kind == proto::Barrier::WHOLE ? "Barrier()" : "Allreduce(float32[1000])");
+  request.set_request_id(2 + node.barriers);
+  proto::BarrierRequest& barrier_request = *request.mutable_barrier_request();
+  barrier_request.set_group(static_cast<std::uint32_t>(Role::kWorker));
+  barrier_request.set_epoch(node.barriers);
+  barrier_request.set_kind(kind);
+  barrier_request.set_tag(kind == proto::BarrierRequest::WHOLE ? "Barrier()"
+                                                               : "Allreduce(float32[1000])");
   Send(node, request);
 }
 
@@ -337,10 +341,10 @@ bool Crowd::AtRest() {
   const auto is_current = [&](const Node* node) {
     return node->map == FromProto(newest_.version());
   };
-  const auto seated = std::ranges::count_if(newest_.workers(), IsLive) +
-                      std::ranges::count_if(newest_.servers(), IsLive);
+  const auto has_slot = std::ranges::count_if(newest_.workers(), IsLive) +
+                        std::ranges::count_if(newest_.servers(), IsLive);
   proto::JobMap moved = newest_;
-  return !coordinator_->outcome() && seated == std::ssize(living) &&
+  return !coordinator_->outcome() && has_slot == std::ssize(living) &&
          std::ranges::all_of(living, is_current) && !MoveShards(moved);
 }
 

@@ -18,10 +18,10 @@ inline Instant At(Duration since_start) { return Instant(since_start); }
 
 // Adds a server, and returns its id.
 inline ServerId AddServer(proto::JobMap& map, int rank, const std::string& host = "h") {
-  proto::Seat& seat = *map.add_servers();
-  seat.set_rank(rank);
-  seat.mutable_node()->set_host(host);
-  seat.mutable_node()->set_incarnation(std::uint64_t{1000} * map.servers_size());
+  proto::NodeSlot& slot = *map.add_servers();
+  slot.set_rank(rank);
+  slot.mutable_node()->set_host(host);
+  slot.mutable_node()->set_incarnation(std::uint64_t{1000} * map.servers_size());
   return map.servers_size() - 1;
 }
 

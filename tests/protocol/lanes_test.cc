@@ -9,10 +9,10 @@ namespace {
 
 proto::JobMap OnOneHost(int workers, int servers, int cores) {
   proto::JobMap map = MapOf(workers, servers);
-  for (auto* seats : {map.mutable_workers(), map.mutable_servers()}) {
-    for (proto::Seat& seat : *seats) {
-      seat.mutable_node()->set_host("h");
-      seat.mutable_node()->set_cores(cores);
+  for (auto* slots : {map.mutable_workers(), map.mutable_servers()}) {
+    for (proto::NodeSlot& slot : *slots) {
+      slot.mutable_node()->set_host("h");
+      slot.mutable_node()->set_cores(cores);
     }
   }
   return map;
@@ -46,9 +46,9 @@ TEST(ThreadCount, TheJobHasALaneForEachThreadOfItsWidestNodeWithinTheLimits) {
 
 TEST(Lanes, ConsecutiveBlocksLoadEveryLaneOfEveryServerAlike) {
   for (const int servers : {1, 2, 3, 4}) {
-    proto::JobMap seats = MapOf(1, servers);
-    seats.set_lanes(4);
-    const auto map = Parsed(seats);
+    proto::JobMap slots = MapOf(1, servers);
+    slots.set_lanes(4);
+    const auto map = Parsed(slots);
     std::map<std::pair<ServerId, int>, int> blocks;
     for (int block = 0; block < 5 * 4 * servers; ++block)
       ++blocks[{map->PrimaryOf(1001, block), map->LaneOf(1001, block)}];
@@ -57,39 +57,38 @@ TEST(Lanes, ConsecutiveBlocksLoadEveryLaneOfEveryServerAlike) {
   }
 }
 
-proto::Heartbeat StandingAt(std::uint64_t adopted, bool settled) {
-  proto::Heartbeat standing;
-  standing.mutable_adopted()->set_number(adopted);
-  if (settled) standing.mutable_settled()->set_number(adopted);
-  return standing;
+proto::Heartbeat MapAckAt(std::uint64_t adopted, bool settled) {
+  proto::Heartbeat map_ack;
+  map_ack.mutable_adopted()->set_number(adopted);
+  if (settled) map_ack.mutable_settled()->set_number(adopted);
+  return map_ack;
 }
 
 TEST(Lanes, AServerHasSettledOnlyWhenAllHaveUnderOneMap) {
   const auto merged = [](const std::vector<proto::Heartbeat>& lanes) {
-    const proto::Heartbeat node = MergeStandings(lanes);
+    const proto::Heartbeat node = MergeMapAcks(lanes);
     return std::pair<int, int>(node.adopted().number(), node.settled().number());
   };
-  EXPECT_EQ(merged({StandingAt(5, true), StandingAt(5, true)}), std::pair(5, 5));
-  EXPECT_EQ(merged({StandingAt(5, true), StandingAt(5, false), StandingAt(5, true)}),
-            std::pair(5, 0));
-  EXPECT_EQ(merged({StandingAt(5, false), StandingAt(5, true)}), std::pair(5, 0));
-  EXPECT_EQ(merged({StandingAt(6, true), StandingAt(5, true)}), std::pair(5, 0));
+  EXPECT_EQ(merged({MapAckAt(5, true), MapAckAt(5, true)}), std::pair(5, 5));
+  EXPECT_EQ(merged({MapAckAt(5, true), MapAckAt(5, false), MapAckAt(5, true)}), std::pair(5, 0));
+  EXPECT_EQ(merged({MapAckAt(5, false), MapAckAt(5, true)}), std::pair(5, 0));
+  EXPECT_EQ(merged({MapAckAt(6, true), MapAckAt(5, true)}), std::pair(5, 0));
 }
 
 TEST(Lanes, OneThatIsHeldUpShowsInItsServersVitals) {
-  std::vector<proto::Vitals> lanes(2);
+  std::vector<proto::NodeStats> lanes(2);
   for (const int lane : {0, 1}) {
     lanes[lane].set_noted_us(lane == 0 ? 900 : 100);
     lanes[lane].set_keys(3 + lane);
     lanes[lane].set_rounds(7 + lane);
   }
-  lanes[1].mutable_lookout()->mutable_wait()->set_what("key 'w'");
-  const proto::Vitals server = MergeVitals(lanes, Role::kServer);
+  lanes[1].mutable_stalls()->mutable_wait()->set_what("key 'w'");
+  const proto::NodeStats server = MergeStats(lanes, Role::kServer);
   EXPECT_EQ(server.noted_us(), 100);
   EXPECT_EQ(server.keys(), 7);
   EXPECT_EQ(server.rounds(), 8);
-  EXPECT_EQ(server.lookout().wait().what(), "key 'w'");
-  EXPECT_EQ(MergeVitals(lanes, Role::kWorker).noted_us(), 900);
+  EXPECT_EQ(server.stalls().wait().what(), "key 'w'");
+  EXPECT_EQ(MergeStats(lanes, Role::kWorker).noted_us(), 900);
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ int MoveToGoal(proto::JobMap& map) {
 }
 
 Promotion Kill(proto::JobMap& map, ServerId server, const std::set<ServerId>& settled = {}) {
-  map.mutable_servers(server)->set_state(proto::Seat::DEAD);
+  map.mutable_servers(server)->set_state(proto::NodeSlot::DEAD);
   return DropServers(map, {server}, settled);
 }
 
@@ -83,7 +83,7 @@ TEST(Layout, ANewServerTakesItsShareAndGivesItBack) {
     const ServerId added = AddServer(map, 3);
     EXPECT_NEAR(MoveToGoal(map), 1024 * replicas, 100);
     EXPECT_THAT(Shares(map, map.primary()), Each(AllOf(Ge(950), Le(1100))));
-    map.mutable_servers(added)->set_state(proto::Seat::DRAINING);
+    map.mutable_servers(added)->set_state(proto::NodeSlot::DRAINING);
     EXPECT_NEAR(MoveToGoal(map), 1024 * replicas, 100);
     EXPECT_FALSE(HoldsShards(map, added));
     map.mutable_servers()->RemoveLast();

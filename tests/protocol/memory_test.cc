@@ -11,8 +11,8 @@ namespace {
 
 constexpr std::int64_t kMiB = 1 << 20;
 
-void AddLimit(proto::Seat& seat, std::int64_t bytes, std::uint64_t group = 0) {
-  proto::MemoryLimit& limit = *seat.mutable_node()->add_memory();
+void AddLimit(proto::NodeSlot& slot, std::int64_t bytes, std::uint64_t group = 0) {
+  proto::MemoryLimit& limit = *slot.mutable_node()->add_memory();
   limit.set_name(group != 0 ? "the machine's memory" : "KVSTORE_SERVER_MEMORY");
   limit.set_bytes(bytes);
   limit.set_group(group);
@@ -20,11 +20,14 @@ void AddLimit(proto::Seat& seat, std::int64_t bytes, std::uint64_t group = 0) {
 
 TEST(MemoryBudget, AMachineIsSharedByItsServersTheDeadAmongThem) {
   proto::JobMap map = MapOf(1, 4);
-  for (ServerId id = 0; id < 4; ++id) AddLimit(*map.mutable_servers(id), 900 * kMiB, id < 3 ? 7 : 8);
-  const auto limit_of = [&](ServerId id) { return MemoryBudget::Of(map, map.servers(id).node()).limit; };
+  for (ServerId id = 0; id < 4; ++id)
+    AddLimit(*map.mutable_servers(id), 900 * kMiB, id < 3 ? 7 : 8);
+  const auto limit_of = [&](ServerId id) {
+    return MemoryBudget::Of(map, map.servers(id).node()).limit;
+  };
   EXPECT_EQ(limit_of(0), 300 * kMiB);
   EXPECT_EQ(limit_of(3), 900 * kMiB);
-  map.mutable_servers(1)->set_state(proto::Seat::DEAD);
+  map.mutable_servers(1)->set_state(proto::NodeSlot::DEAD);
   EXPECT_EQ(limit_of(0), 300 * kMiB);
   AddLimit(*map.mutable_servers(AddServer(map, 1)), 900 * kMiB, 8);
   EXPECT_EQ(limit_of(0), 450 * kMiB);
@@ -95,7 +98,7 @@ class Placement : public testing::Test {
   }
 
   void Lose(ServerId server) {
-    map_.mutable_servers(server)->set_state(proto::Seat::DEAD);
+    map_.mutable_servers(server)->set_state(proto::NodeSlot::DEAD);
     EXPECT_THAT(DropServers(map_, {server}, {}).lost, testing::IsEmpty());
   }
 
@@ -131,7 +134,7 @@ TEST_F(Placement, APromotedServerDropsBackupsToHoldItsWaitingPushes) {
 
 TEST_F(Placement, ADrainingServerKeepsWhatNoOtherHasRoomFor) {
   Start(3, 450);
-  map_.mutable_servers(2)->set_state(proto::Seat::DRAINING);
+  map_.mutable_servers(2)->set_state(proto::NodeSlot::DRAINING);
   EXPECT_TRUE(Settle().cramped);
   EXPECT_EQ(FewestCopies(map_), 2);
   EXPECT_EQ(HeldBy(2), 300 * kMiB);

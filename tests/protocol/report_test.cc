@@ -11,26 +11,26 @@ namespace {
 using testing::ElementsAre;
 using testing::IsEmpty;
 
-proto::Vitals VitalsAt(int second, std::uint64_t steps) {
-  proto::Vitals vitals;
-  vitals.set_noted_us(std::int64_t{1'000'000} * second);
-  vitals.set_last_step_us(vitals.noted_us());
-  vitals.set_steps(steps);
-  vitals.set_sent_bytes(100 * steps);
-  return vitals;
+proto::NodeStats StatsAt(int second, std::uint64_t steps) {
+  proto::NodeStats stats;
+  stats.set_noted_us(std::int64_t{1'000'000} * second);
+  stats.set_last_step_us(stats.noted_us());
+  stats.set_steps(steps);
+  stats.set_sent_bytes(100 * steps);
+  return stats;
 }
 
 TEST(Trend, RatesNeedTwoSamplesAndFallToZeroAtRest) {
   Trend trend;
-  trend.Add(VitalsAt(1, 4), At(std::chrono::seconds(1)));
+  trend.Add(StatsAt(1, 4), At(std::chrono::seconds(1)));
   EXPECT_FALSE(trend.RatesOver(1));
-  proto::Vitals vitals = VitalsAt(2, 8);
-  trend.Add(vitals, At(std::chrono::seconds(2)));
+  proto::NodeStats stats = StatsAt(2, 8);
+  trend.Add(stats, At(std::chrono::seconds(2)));
   EXPECT_EQ(trend.RatesOver(1).value_or(Trend::Rates{}).sent, 400);
   EXPECT_EQ(trend.StepSeconds(At(std::chrono::seconds(2))), 0.25);
 
-  vitals.set_age_us(1'000'000);
-  trend.Add(vitals, At(std::chrono::seconds(3)));
+  stats.set_age_us(1'000'000);
+  trend.Add(stats, At(std::chrono::seconds(3)));
   EXPECT_EQ(trend.RatesOver(1).value_or(Trend::Rates{.sent = -1}).sent, 0);
   EXPECT_EQ(trend.RatesOver(5).value_or(Trend::Rates{}).sent, 200);
   EXPECT_EQ(trend.StepSeconds(At(std::chrono::seconds(9))), 7);

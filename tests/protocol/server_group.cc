@@ -28,8 +28,8 @@ ServerGroup::ServerGroup(const std::string& store_type, int workers,
   map_.set_primary(0, 0);
   map_.set_backup(0, 1);
   // Each server's marks start from its incarnation.
-  for (proto::Seat& seat : *map_.mutable_servers())
-    seat.mutable_node()->set_incarnation(seat.node().incarnation() << 40);
+  for (proto::NodeSlot& slot : *map_.mutable_servers())
+    slot.mutable_node()->set_incarnation(slot.node().incarnation() << 40);
   for (ServerId id = 0; id < std::ssize(memory); ++id)
     map_.mutable_servers(id)->mutable_node()->add_memory()->set_bytes(memory[id]);
   for (ServerId id = 0; id < kServers; ++id) {
@@ -51,7 +51,7 @@ void ServerGroup::SetCopies(Copies copies) {
   AdoptMap();
 }
 
-void ServerGroup::SetWorker(int rank, proto::Seat::State state) {
+void ServerGroup::SetWorker(int rank, proto::NodeSlot::State state) {
   map_.mutable_workers(rank)->set_state(state);
   map_.mutable_workers(rank)->set_since(map_.version().number() + 1);
   AdoptMap();
@@ -155,10 +155,10 @@ void ServerGroup::CollectEffects() {
     for (auto& [session, message] : effects.to_sessions) {
       const Sessions::Session& peer = *store.sessions().Find(session);
       if (peer.role == Role::kServer) {
-        links_.at({peer.seat, id}).confirmations.push_back(std::move(message));
+        links_.at({peer.slot, id}).confirmations.push_back(std::move(message));
       } else if (const absl::StatusOr<Batch> batch = ParseBatch(message); batch.ok()) {
         for (std::size_t i = 0; i < batch->records.size(); ++i)
-          answers_.push_back({peer.seat, batch->records[i].As<ReplyRecord>(), batch->Payload(i)});
+          answers_.push_back({peer.slot, batch->records[i].As<ReplyRecord>(), batch->Payload(i)});
       }
     }
   }

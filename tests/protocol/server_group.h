@@ -49,7 +49,7 @@ class ServerGroup {
 
   // Every server adopts each change at once.
   void SetCopies(Copies copies);
-  void SetWorker(int rank, proto::Seat::State state);
+  void SetWorker(int rank, proto::NodeSlot::State state);
 
   ShardStore& primary() { return *stores_[map_.primary(0)]; }
   // Whether a scheduler could take its next step.

@@ -89,12 +89,12 @@ TEST_F(ShardStoreTest, GoodbyesAreReportedTogetherAtTheNextTick) {
   proto::Control goodbye;
   goodbye.mutable_goodbye();
   for (const SessionId worker : {1, 2}) EXPECT_TRUE(store_.OnControl(worker, goodbye, At(0s)).ok());
-  EXPECT_FALSE(store_.effects().standing_changed);
+  EXPECT_FALSE(store_.effects().map_ack_changed);
   store_.CheckStalls(At(100ms));
-  EXPECT_TRUE(std::exchange(store_.effects().standing_changed, false));
-  EXPECT_EQ(store_.standing().departed_size(), 2);
+  EXPECT_TRUE(std::exchange(store_.effects().map_ack_changed, false));
+  EXPECT_EQ(store_.map_ack().departed_size(), 2);
   store_.CheckStalls(At(200ms));
-  EXPECT_FALSE(store_.effects().standing_changed);
+  EXPECT_FALSE(store_.effects().map_ack_changed);
 }
 
 TEST_F(ShardStoreTest, SumGoesInRankOrderWhateverTheArrival) {
@@ -129,11 +129,11 @@ TEST_F(ShardStoreTest, CreditAndBorrowedMemoryReturnAtParkingAndNotAtTheRoundsEn
   const std::uint64_t cost = sizeof(Record) + 4;
   const Buffer borrowed = Floats({5});
   ASSERT_TRUE(Push(0, borrowed).ok());
-  EXPECT_EQ(store_.Park(At(0s)), At(Rounds::kShortestGrace));
+  EXPECT_EQ(store_.Park(At(0s)), At(Rounds::kShortestParkDelay));
   EXPECT_THAT(Drain().credit, ElementsAre(0, 0, 0));
   EXPECT_GT(borrowed.owner.use_count(), 1);
 
-  EXPECT_EQ(store_.Park(At(Rounds::kShortestGrace)), std::nullopt);
+  EXPECT_EQ(store_.Park(At(Rounds::kShortestParkDelay)), std::nullopt);
   EXPECT_THAT(Drain().credit, ElementsAre(cost, 0, 0));
   EXPECT_EQ(borrowed.owner.use_count(), 1);
 
@@ -158,10 +158,10 @@ TEST_F(ShardStoreTest, GraceGrowsWhileRoundsAreSlowToClose) {
     }
     return std::chrono::round<std::chrono::milliseconds>(grace);
   };
-  EXPECT_EQ(grace_after_rounds_every(1s), Rounds::kShortestGrace);
+  EXPECT_EQ(grace_after_rounds_every(1s), Rounds::kShortestParkDelay);
   EXPECT_EQ(grace_after_rounds_every(10ms), 80ms);
-  EXPECT_EQ(grace_after_rounds_every(100ms), Rounds::kLongestGrace);
-  EXPECT_EQ(grace_after_rounds_every(1ms), Rounds::kShortestGrace);
+  EXPECT_EQ(grace_after_rounds_every(100ms), Rounds::kLongestParkDelay);
+  EXPECT_EQ(grace_after_rounds_every(1ms), Rounds::kShortestParkDelay);
 }
 
 TEST(ShardStore, WorkersThatWaitForEachOtherAreParkedAtOnce) {

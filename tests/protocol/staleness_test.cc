@@ -73,7 +73,7 @@ TEST_F(StalenessTest, AWorkerThatJoinsIsWaitedForUntilItsPushesHaveEnded) {
 TEST_F(StalenessTest, AReplacementWaitsByItsOwnStepAndNotByItsPredecessors) {
   Push(0, 0, 1);
   Push(1, 0, 4);
-  group_.SetWorker(1, proto::Seat::PRESENT);
+  group_.SetWorker(1, proto::NodeSlot::PRESENT);
   Push(1, 0, 1);
   PullAfter(1, 1);
   EXPECT_THAT(Pulled(), ElementsAre(5));
@@ -86,9 +86,9 @@ TEST_F(StalenessTest, AReplacementWaitsByItsOwnStepAndNotByItsPredecessors) {
 }
 
 TEST_F(StalenessTest, TheStepsThatANewcomerHasMissedHoldUpNeitherItNorTheOthers) {
-  group_.SetWorker(1, proto::Seat::DEAD);
+  group_.SetWorker(1, proto::NodeSlot::DEAD);
   Push(0, 0, 3);
-  group_.SetWorker(1, proto::Seat::PRESENT);
+  group_.SetWorker(1, proto::NodeSlot::PRESENT);
   // A copy that has been sent the whole block knows it too.
   group_.SetCopies({0, 1, 2});
   group_.DeliverAll();
@@ -106,9 +106,9 @@ TEST_F(StalenessTest, TheStepsThatANewcomerHasMissedHoldUpNeitherItNorTheOthers)
 
 TEST_F(StalenessTest, PushesThatANewcomerRepeatsAfterAMeetingAreItsTurnsOnEveryCopy) {
   Push(1, 0, 2);
-  group_.SetWorker(1, proto::Seat::DEAD);
+  group_.SetWorker(1, proto::NodeSlot::DEAD);
   ++epoch_;
-  group_.SetWorker(1, proto::Seat::PRESENT);
+  group_.SetWorker(1, proto::NodeSlot::PRESENT);
   Push(0, 0, 1);
   PullAfter(0, 1);
   EXPECT_THAT(Pulled(), IsEmpty());

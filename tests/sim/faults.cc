@@ -253,18 +253,18 @@ bool Faults::MayLose(const Process& process) const {
   if (!plan_.mortal_workers || model_.set_up != model_.all_ranks()) return false;
   if (plan_.policy() == WorkerPolicy::kWait) return true;
   // Another must stay, and not one that is on its way out.
-  return std::ranges::any_of(observer_.map()->workers(), [&](const proto::Seat& seat) {
-    const Process* other = observer_.ProcessOf(seat);
-    return other != &process && seat.since() == 1 && IsLive(seat) && !other->crashed();
+  return std::ranges::any_of(observer_.map()->workers(), [&](const proto::NodeSlot& slot) {
+    const Process* other = observer_.ProcessOf(slot);
+    return other != &process && slot.since() == 1 && IsLive(slot) && !other->crashed();
   });
 }
 
 bool Faults::MayLoseServer() const {
   if (!observer_.HasTwoCopies()) return false;
   int staying = -launcher_.drains_pending();
-  for (const proto::Seat& seat : observer_.map()->servers()) {
-    if (IsLive(seat) && !observer_.ProcessOf(seat)->alive()) return false;
-    staying += seat.state() == proto::Seat::PRESENT;
+  for (const proto::NodeSlot& slot : observer_.map()->servers()) {
+    if (IsLive(slot) && !observer_.ProcessOf(slot)->alive()) return false;
+    staying += slot.state() == proto::NodeSlot::PRESENT;
   }
   return staying >= 2;
 }

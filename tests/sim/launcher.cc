@@ -6,7 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "base/status.h"
-#include "node/member.h"
+#include "node/scheduler_client.h"
 #include "scheduler/scheduler.h"
 #include "server/server.h"
 #include "sim/programs.h"
@@ -36,11 +36,11 @@ void Launcher::AddServer() { StartRole({Role::kServer, next_server_rank_++}); }
 void Launcher::Drain(int rank) {
   ++drains_pending_;
   const auto kvctl = [this, rank](Process& process, const Config& config, const Registry&) {
-    Member member(config, process);
-    KV_RETURN_IF_ERROR(member.Join({}).status());
+    SchedulerClient scheduler_client(config, process);
+    KV_RETURN_IF_ERROR(scheduler_client.Join({}).status());
     proto::Control request;
     request.mutable_drain()->set_rank(rank);
-    KV_RETURN_IF_ERROR(member.Ask(request).status());
+    KV_RETURN_IF_ERROR(scheduler_client.Ask(request).status());
     world_.Count("path: server drained");
     return absl::OkStatus();
   };

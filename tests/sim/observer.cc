@@ -23,10 +23,10 @@ std::string Describe(const proto::JobMap& map) {
     const Copies copies = CopiesOf(map, shard);
     absl::StrAppendFormat(&text, " %d/%d/%d", copies.primary, copies.backup, copies.joining);
   }
-  for (const auto* seats : {&map.workers(), &map.servers()}) {
-    text += seats == &map.workers() ? " workers " : " servers ";
-    for (const proto::Seat& seat : *seats)
-      text += proto::Seat::State_Name(seat.state()).substr(0, 2) + ",";
+  for (const auto* slots : {&map.workers(), &map.servers()}) {
+    text += slots == &map.workers() ? " workers " : " servers ";
+    for (const proto::NodeSlot& slot : *slots)
+      text += proto::NodeSlot::State_Name(slot.state()).substr(0, 2) + ",";
   }
   return text;
 }
@@ -51,12 +51,12 @@ std::string Describe(const proto::Control& message) {
   if (message.has_sit_out())
     return absl::StrFormat("sit out epoch %d, %d busy", message.sit_out().epoch(),
                            message.sit_out().busy_size());
+  if (message.has_barrier_request())
+    return absl::StrFormat("barrier %d %s", message.barrier_request().epoch(),
+                           proto::BarrierRequest::Kind_Name(message.barrier_request().kind()));
   if (message.has_barrier())
-    return absl::StrFormat("barrier %d %s", message.barrier().epoch(),
-                           proto::Barrier::Kind_Name(message.barrier().kind()));
-  if (message.has_meeting())
-    return absl::StrFormat("meeting %d %s", message.meeting().epoch(),
-                           proto::Meeting::Result_Name(message.meeting().result()));
+    return absl::StrFormat("meeting %d %s", message.barrier().epoch(),
+                           proto::Barrier::Result_Name(message.barrier().result()));
   if (message.has_checkpoint())
     return "checkpoint " + proto::CheckpointTask::Step_Name(message.checkpoint().step());
   const auto name = kNames.find(message.body_case());
@@ -74,8 +74,8 @@ std::string Describe(const Batch& batch) {
     // For a request, its sequence. For a reply, what was taken and the version.
     const auto entry = record.As<EntryRecord>();
     absl::StrAppendFormat(&text, " [%s %x.%d %d>%d t%d]", kOps[static_cast<int>(record.op)],
-                          record.key % 0x10000, record.block, entry.mark_before % 1000,
-                          entry.mark_after % 1000, record.ticket);
+                          record.key % 0x10000, record.block, entry.state_id_before % 1000,
+                          entry.state_id_after % 1000, record.ticket);
   }
   return text;
 }
@@ -100,7 +100,7 @@ void Observer::OnSend(Process& from, Process* to, const Message& message) {
     control.ParseFromArray(frame.content.data(), static_cast<int>(frame.content.size()));
     if (control.has_heartbeat()) {
       adopted_[&from] = FromProto(control.heartbeat().adopted());
-      CheckMemory(from, control.heartbeat().vitals().memory());
+      CheckMemory(from, control.heartbeat().stats().memory());
       return;
     }
     trace(control);
@@ -114,9 +114,9 @@ void Observer::CheckMemory(const Process& server, const proto::MemoryUse& use) {
   // A collective call's key has a block or two, which come out of the reserve.
   constexpr std::int64_t kScratchBytes = 3 * 1500;
   if (!map_ || server.id().role != Role::kServer) return;
-  for (const proto::Seat& seat : map_->servers()) {
-    if (ProcessOf(seat) != &server) continue;
-    const MemoryBudget budget = MemoryBudget::Of(*map_, seat.node());
+  for (const proto::NodeSlot& slot : map_->servers()) {
+    if (ProcessOf(slot) != &server) continue;
+    const MemoryBudget budget = MemoryBudget::Of(*map_, slot.node());
     if (std::cmp_greater(use.held(), budget.limit - budget.reserve / 2 + kScratchBytes))
       world_.Violate(
           absl::StrFormat("%s holds %d bytes of its %d", server.label(), use.held(), budget.limit));
@@ -146,16 +146,16 @@ void Observer::OnControl(Process& from, Process* to, const proto::Control& messa
     if (map_ && !in_job_.contains(&from)) world_.Count("path: scheduler recovered");
     in_job_.insert({&from, to});
     OnMap(message.welcome().map());
-    const auto remembers = [&](const proto::Seat& seat) {
-      return IsLive(seat) && met_.contains(ProcessOf(seat));
+    const auto remembers = [&](const proto::NodeSlot& slot) {
+      return IsLive(slot) && met_.contains(ProcessOf(slot));
     };
-    forgotten_ |= to->id().role == Role::kWorker && message.welcome().meetings().empty() &&
+    forgotten_ |= to->id().role == Role::kWorker && message.welcome().barriers().empty() &&
                   !met_.empty() &&
                   std::ranges::none_of(message.welcome().map().workers(), remembers);
   }
-  if (message.meeting().result() == proto::Meeting::INTERRUPTED)
+  if (message.barrier().result() == proto::Barrier::INTERRUPTED)
     world_.Count("path: call interrupted");
-  if (message.has_meeting()) met_.insert(to);
+  if (message.has_barrier()) met_.insert(to);
   gave_up_ |= absl::StrContains(message.failure().message(), "every worker have died together");
   job_is_done_ |= message.has_job_done();
 }
@@ -190,11 +190,12 @@ void Observer::OnMap(const proto::JobMap& map) {
   for (int shard = 0; map_ && shard < map.primary_size(); ++shard) {
     const ServerId earlier = map_->primary(shard);
     if (earlier == map.primary(shard) || earlier >= map.servers_size()) continue;
-    const bool died = map.servers(earlier).state() == proto::Seat::DEAD;
+    const bool died = map.servers(earlier).state() == proto::NodeSlot::DEAD;
     world_.Count(died ? "path: shard promoted" : "path: shard handed over");
   }
-  for (const proto::Seat& seat : map.workers()) {
-    if (seat.state() == proto::Seat::DEAD || seat.since() > 1) model_.buried |= 1U << seat.rank();
+  for (const proto::NodeSlot& slot : map.workers()) {
+    if (slot.state() == proto::NodeSlot::DEAD || slot.since() > 1)
+      model_.buried |= 1U << slot.rank();
   }
   if (std::ranges::count(map.backup(), kNoServer) > 0) {
     two_copies_since_.reset();
@@ -206,15 +207,15 @@ void Observer::OnMap(const proto::JobMap& map) {
   if (on_map_) std::exchange(on_map_, nullptr)();
 }
 
-Process* Observer::ProcessOf(const proto::Seat& seat) const {
-  const auto found = by_incarnation_.find(seat.node().incarnation());
+Process* Observer::ProcessOf(const proto::NodeSlot& slot) const {
+  const auto found = by_incarnation_.find(slot.node().incarnation());
   return found != by_incarnation_.end() ? found->second : nullptr;
 }
 
 bool Observer::HasTwoCopies() const {
-  const auto knows = [&](const proto::Seat& seat) {
-    const auto adopted = adopted_.find(ProcessOf(seat));
-    return IsLive(seat) && adopted != adopted_.end() && adopted->second >= *two_copies_since_;
+  const auto knows = [&](const proto::NodeSlot& slot) {
+    const auto adopted = adopted_.find(ProcessOf(slot));
+    return IsLive(slot) && adopted != adopted_.end() && adopted->second >= *two_copies_since_;
   };
   return two_copies_since_ && std::ranges::count_if(map_->servers(), knows) >= 2;
 }

@@ -35,7 +35,7 @@ class Observer {
   // The last that a scheduler has sent, if any.
   const std::optional<proto::JobMap>& map() const { return map_; }
   // Null if it has not said hello.
-  Process* ProcessOf(const proto::Seat& seat) const;
+  Process* ProcessOf(const proto::NodeSlot& slot) const;
   // It has been welcomed, or as a scheduler has welcomed someone.
   bool IsInJob(const Process& process) const { return in_job_.contains(&process); }
   // Whether tensors have passed between them, either way.

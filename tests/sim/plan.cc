@@ -113,7 +113,7 @@ void AddKey(Dice& dice, int round, Plan& plan) {
   plan.keys.push_back(std::move(key));
 }
 
-Step::Kind ChooseMeeting(Dice& dice, const Plan& plan, bool saves, bool uneven) {
+Step::Kind ChooseCollective(Dice& dice, const Plan& plan, bool saves, bool uneven) {
   const bool saved = plan.Has(Step::kSave) || plan.Has(Step::kPeriodicSave);
   // A worker that is waiting to load does not stand by for a periodic save.
   const bool may_load = saved && !uneven && plan.synchronous() && !plan.mortal_workers;
@@ -149,9 +149,9 @@ void WriteProgram(Dice& dice, Plan& plan) {
       plan.steps.push_back({Step::kTrain, round, idle, 0, learning_rate, compute, optimizer});
     }
     if ((!uneven || round == last_round) && dice.OneIn(4)) continue;
-    const Step::Kind meeting = ChooseMeeting(dice, plan, saves, uneven);
-    plan.steps.push_back({meeting, round, 0, dice.Between(0, workers - 1)});
-    if (meeting == Step::kLoad) ++round;
+    const Step::Kind barrier = ChooseCollective(dice, plan, saves, uneven);
+    plan.steps.push_back({barrier, round, 0, dice.Between(0, workers - 1)});
+    if (barrier == Step::kLoad) ++round;
     plan.steps.push_back({Step::kPullAll, round});
     // Only here is it certain which asynchronous pushes new settings apply to.
     if (!plan.mortal_workers && dice.OneIn(2)) learning_rate *= 0.75;
@@ -179,9 +179,9 @@ void ChooseMemory(Dice& dice, Plan& plan) {
   for (int rank = 0; rank < plan.config.num_servers; ++rank) map.add_servers()->set_rank(rank);
   DealShards(map, plan.config.tuning.num_shards, plan.config.num_servers);
   const auto fits = [&](std::uint64_t limit) {
-    for (proto::Seat& seat : *map.mutable_servers()) {
-      seat.mutable_node()->clear_memory();
-      seat.mutable_node()->add_memory()->set_bytes(limit);
+    for (proto::NodeSlot& slot : *map.mutable_servers()) {
+      slot.mutable_node()->clear_memory();
+      slot.mutable_node()->add_memory()->set_bytes(limit);
     }
     ServerMemory memory(ValueOrThrow(JobMap::FromProto(map)));
     for (const KeyPlan& key : plan.keys)

@@ -5,7 +5,7 @@
 #include "base/status.h"
 #include "commands.h"
 #include "glog/logging.h"
-#include "node/member.h"
+#include "node/scheduler_client.h"
 
 namespace kvctl {
 
@@ -19,7 +19,7 @@ absl::Status DrainServer(const Arguments& arguments) {
   google::InitGoogleLogging("kvctl");
   const absl::StatusOr<kvstore::Config> config = kvstore::ReadJobFile(arguments.operands[0], {});
   KV_RETURN_IF_ERROR(config.status());
-  kvstore::Member member(*config, kvstore::ThisMachine());
+  kvstore::SchedulerClient member(*config, kvstore::ThisMachine());
   KV_RETURN_IF_ERROR(member.Join({}).status());
   kvstore::proto::Control request;
   request.mutable_drain()->set_rank(rank);

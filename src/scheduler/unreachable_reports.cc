@@ -1,10 +1,10 @@
-#include "scheduler/complaints.h"
+#include "scheduler/unreachable_reports.h"
 
 #include <algorithm>
 
 namespace kvstore {
 
-void Complaints::Add(Party reporter, const proto::Unreachable& report, Instant now) {
+void UnreachableReports::Add(Party reporter, const proto::Unreachable& report, Instant now) {
   if (messages_.empty()) first_ = now;
   const Party accused{Role::kServer, report.server()};
   if (report.message().empty()) {
@@ -14,11 +14,12 @@ void Complaints::Add(Party reporter, const proto::Unreachable& report, Instant n
   }
 }
 
-std::optional<Complaints::Case> Complaints::Take(const proto::JobMap& map, Instant now) {
+std::optional<UnreachableReports::Case> UnreachableReports::Take(const proto::JobMap& map,
+                                                                 Instant now) {
   if (messages_.empty() || now - first_ < kTimeToGather) return std::nullopt;
   const auto lives = [&](Party party) {
-    const int seats = party.role == Role::kServer ? map.servers_size() : map.workers_size();
-    return party.seat >= 0 && party.seat < seats && IsLive(SeatOf(map, party.role, party.seat));
+    const int slots = party.role == Role::kServer ? map.servers_size() : map.workers_size();
+    return party.slot >= 0 && party.slot < slots && IsLive(SlotOf(map, party.role, party.slot));
   };
   std::map<Party, std::vector<std::string>> by_party;
   std::size_t most = 0;
@@ -35,7 +36,7 @@ std::optional<Complaints::Case> Complaints::Take(const proto::JobMap& map, Insta
     if (messages.size() == most) heard.suspects.push_back(party);
   }
   std::ranges::sort(heard.suspects, {},
-                    [](Party party) { return std::pair(party.role, -party.seat); });
+                    [](Party party) { return std::pair(party.role, -party.slot); });
   heard.message = by_party[heard.suspects.front()].front();
   return heard;
 }

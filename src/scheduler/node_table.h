@@ -16,7 +16,7 @@
 namespace kvstore {
 
 // The processes that the scheduler is in touch with, whether or not they have a seat in the map.
-class Roster {
+class NodeTable {
  public:
   struct Entry {
     // Only the role, rank, node and store type.
@@ -24,7 +24,7 @@ class Roster {
     // -1 until it has a seat, unless it asked for one.
     int rank = -1;
     // A worker's rank or a server's id.
-    std::optional<int> seat;
+    std::optional<int> slot;
     // It has been in the job under an earlier scheduler.
     bool returning = false;
     // More than one, if it has found this scheduler silent and dialled again.
@@ -39,7 +39,7 @@ class Roster {
     // When its last connection closed, and why.
     Instant hung_up;
     std::string hang_up_reason;
-    proto::Heartbeat standing;
+    proto::Heartbeat map_ack;
 
     Role role() const { return static_cast<Role>(hello.role()); }
     NodeId id() const { return {role(), rank}; }
@@ -47,7 +47,7 @@ class Roster {
     std::string Name() const;
   };
 
-  explicit Roster(const Config& config) : config_(config) {}
+  explicit NodeTable(const Config& config) : config_(config) {}
 
   // Makes an entry, unless the process has one.
   Entry& Connect(Peer peer, const proto::Control& request, Instant now);
@@ -65,15 +65,15 @@ class Roster {
   using Index = std::map<std::pair<int, std::uint64_t>, const Entry*>;
   const Index& Of(Role role) const { return by_role_.at(role).index; }
   // How many of them could have one of a new job's seats.
-  int CountFounders(Role role) const { return by_role_.at(role).founders; }
-  bool IsFounder(const Entry& entry) const;
+  int CountInitialNodes(Role role) const { return by_role_.at(role).initial_nodes; }
+  bool IsInitial(const Entry& entry) const;
   bool AllHaveHungUp() const { return by_peer_.empty(); }
   const std::set<Peer>& lapsed() const { return lapsed_; }
 
  private:
   struct OfRole {
     Index index;
-    int founders = 0;
+    int initial_nodes = 0;
   };
 
   const Config& config_;

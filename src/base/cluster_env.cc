@@ -1,4 +1,4 @@
-#include "base/allocation.h"
+#include "base/cluster_env.h"
 
 #include <array>
 #include <cstdlib>

@@ -1,4 +1,4 @@
-#include "scheduler/roster.h"
+#include "scheduler/node_table.h"
 
 #include <algorithm>
 
@@ -22,13 +22,13 @@ proto::Hello Essentials(const proto::Hello& hello) {
 
 }  // namespace
 
-std::string Roster::Entry::Name() const {
+std::string NodeTable::Entry::Name() const {
   if (rank >= 0) return Describe(id(), hello.node());
   return absl::StrFormat("a %s (host %s, pid %d)", NameOf(role()), hello.node().host(),
                          hello.node().pid());
 }
 
-Roster::Entry& Roster::Connect(Peer peer, const proto::Control& request, Instant now) {
+NodeTable::Entry& NodeTable::Connect(Peer peer, const proto::Control& request, Instant now) {
   const proto::Hello& hello = request.hello();
   Entry* entry = Find(hello.node().incarnation());
   if (entry == nullptr) {
@@ -39,12 +39,12 @@ Roster::Entry& Roster::Connect(Peer peer, const proto::Control& request, Instant
                         .returning = hello.memory().has_map(),
                         .arrived = now,
                         .heartbeat_timeout = std::max<Duration>(config_.heartbeat_timeout, asked),
-                        .standing = hello.standing()});
+                        .map_ack = hello.map_ack()});
     entry = &entries_.back();
     by_incarnation_[entry->incarnation()] = std::prev(entries_.end());
     OfRole& alike = by_role_[entry->role()];
     alike.index[{hello.rank(), entry->incarnation()}] = entry;
-    alike.founders += IsFounder(*entry);
+    alike.initial_nodes += IsInitial(*entry);
   }
   entry->peers.insert(peer);
   // What a broken connection still held can come after the hello on its successor.
@@ -55,7 +55,7 @@ Roster::Entry& Roster::Connect(Peer peer, const proto::Control& request, Instant
   return *entry;
 }
 
-void Roster::Disconnect(Peer peer, const std::string& reason, Instant now) {
+void NodeTable::Disconnect(Peer peer, const std::string& reason, Instant now) {
   lapsed_.erase(peer);
   const auto found = by_peer_.extract(peer);
   if (!found) return;
@@ -65,30 +65,30 @@ void Roster::Disconnect(Peer peer, const std::string& reason, Instant now) {
   entry.hang_up_reason = reason;
 }
 
-void Roster::Remove(const Entry& entry) {
+void NodeTable::Remove(const Entry& entry) {
   for (const Peer peer : entry.peers) by_peer_.erase(peer);
   OfRole& alike = by_role_.at(entry.role());
   alike.index.erase({entry.hello.rank(), entry.incarnation()});
-  alike.founders -= IsFounder(entry);
+  alike.initial_nodes -= IsInitial(entry);
   entries_.erase(by_incarnation_.extract(entry.incarnation()).mapped());
 }
 
-void Roster::Lapse(const Entry& entry) {
+void NodeTable::Lapse(const Entry& entry) {
   lapsed_.insert(entry.peers.begin(), entry.peers.end());
   Remove(entry);
 }
 
-bool Roster::IsFounder(const Entry& entry) const {
+bool NodeTable::IsInitial(const Entry& entry) const {
   const int declared = entry.role() == Role::kWorker ? config_.num_workers : config_.num_servers;
   return entry.role() != Role::kReader && entry.hello.rank() < declared;
 }
 
-Roster::Entry* Roster::Find(Peer peer) {
+NodeTable::Entry* NodeTable::Find(Peer peer) {
   const auto found = by_peer_.find(peer);
   return found == by_peer_.end() ? nullptr : found->second;
 }
 
-Roster::Entry* Roster::Find(std::uint64_t incarnation) {
+NodeTable::Entry* NodeTable::Find(std::uint64_t incarnation) {
   const auto found = by_incarnation_.find(incarnation);
   return found == by_incarnation_.end() ? nullptr : &*found->second;
 }

@@ -1,4 +1,4 @@
-#include "worker/ledger.h"
+#include "worker/inflight_transfers.h"
 
 #include <algorithm>
 #include <ranges>
@@ -15,7 +15,8 @@ constexpr std::size_t kLongestBacklog = 1024;
 
 }  // namespace
 
-absl::Status Ledger::Account::WaitForRoom(std::size_t bytes, std::unique_lock<std::mutex>& lock) {
+absl::Status InflightTransfers::Account::WaitForRoom(std::size_t bytes,
+                                                     std::unique_lock<std::mutex>& lock) {
   const std::size_t limit = std::clamp(kBacklogBytes / std::max<std::size_t>(bytes, 1),
                                        kShortestBacklog, kLongestBacklog);
   for (;;) {
@@ -29,24 +30,24 @@ absl::Status Ledger::Account::WaitForRoom(std::size_t bytes, std::unique_lock<st
   }
 }
 
-void Ledger::Add(std::shared_ptr<Completion> done) {
+void InflightTransfers::Add(std::shared_ptr<Completion> done) {
   if (open_.size() >= sweep_at_) Sweep();
   open_.push_back(std::move(done));
   if (!MayBlock()) ++started_by_callbacks_;
 }
 
 // Sweeping at each doubling costs a constant for each transfer.
-void Ledger::Sweep() {
+void InflightTransfers::Sweep() {
   std::erase_if(open_, [](const auto& completion) { return completion->settled(); });
   sweep_at_ = 2 * open_.size() + kShortestBacklog;
 }
 
-Ledger::Completions Ledger::Unsettled() {
+InflightTransfers::Completions InflightTransfers::Unsettled() {
   Sweep();
   return open_;
 }
 
-absl::Status Ledger::WaitAll(std::mutex& mutex) {
+absl::Status InflightTransfers::WaitAll(std::mutex& mutex) {
   std::unique_lock lock(mutex);
   std::uint64_t seen = 0;
   do {
@@ -59,7 +60,7 @@ absl::Status Ledger::WaitAll(std::mutex& mutex) {
   return absl::OkStatus();
 }
 
-absl::Status Ledger::WaitFor(const Completions& completions) {
+absl::Status InflightTransfers::WaitFor(const Completions& completions) {
   absl::Status status;
   // Later ones first: then the caller sleeps about once, not once for each.
   for (const auto& completion : std::views::reverse(completions)) {

@@ -22,7 +22,7 @@ struct Stall {
 
 // Finds out whom a node waits for by sampling, which costs the data path nothing. At each tick, the
 // owner offers its waits and then concludes.
-class Lookout {
+class StallSampler {
  public:
   // Workers that keep step with each other are this far apart all the time.
   static constexpr Duration kShortestWait = std::chrono::milliseconds(2);
@@ -41,19 +41,19 @@ class Lookout {
     seen_.clear_wait();
     const std::optional<Stall> stall = std::exchange(longest_, std::nullopt);
     if (!stall || stall->missing.empty()) return;
-    proto::Lookout::Wait& wait = *seen_.mutable_wait();
+    proto::StallSamples::Wait& wait = *seen_.mutable_wait();
     wait.set_what(stall->what);
     wait.set_waited_us(Microseconds(waited_));
     wait.mutable_missing_workers()->Add(stall->missing.begin(), stall->missing.end());
     for (const int rank : stall->missing) seen_.set_lacked(rank, seen_.lacked(rank) + 1);
   }
 
-  const proto::Lookout& seen() const { return seen_; }
+  const proto::StallSamples& seen() const { return seen_; }
 
  private:
   std::optional<Stall> longest_;
   Duration waited_{};
-  proto::Lookout seen_;
+  proto::StallSamples seen_;
 };
 
 }  // namespace kvstore

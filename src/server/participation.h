@@ -11,16 +11,16 @@ namespace kvstore {
 
 // Which workers a round need not wait for, because they have joined, closed or died. A worker
 // repeats its notice on each new connection, so no other server needs a copy of this.
-class Attendance {
+class Participation {
  public:
   void SetMap(const JobMap& map) {
     workers_.resize(map.proto().workers_size());
     shrinks_ = map.on_worker_death() == WorkerPolicy::kShrink;
     for (int rank = 0; rank < std::ssize(workers_); ++rank) {
-      const proto::Seat& seat = map.worker(rank);
+      const proto::NodeSlot& slot = map.worker(rank);
       Worker& worker = workers_[rank];
-      if (worker.since != seat.since()) worker = {.since = seat.since()};
-      worker.state = seat.state();
+      if (worker.since != slot.since()) worker = {.since = slot.since()};
+      worker.state = slot.state();
     }
   }
 
@@ -46,16 +46,16 @@ class Attendance {
   }
 
   // Rounds go on without it, and a newcomer would go on from where they have got to.
-  bool Vacant(int rank) const { return shrinks_ && workers_[rank].state == proto::Seat::DEAD; }
+  bool Vacant(int rank) const { return shrinks_ && workers_[rank].state == proto::NodeSlot::DEAD; }
   bool SaidGoodbye(int rank) const { return workers_[rank].said_goodbye; }
   bool Gone(int rank) const {
-    return workers_[rank].state == proto::Seat::LEFT || SaidGoodbye(rank) || Vacant(rank);
+    return workers_[rank].state == proto::NodeSlot::LEFT || SaidGoodbye(rank) || Vacant(rank);
   }
 
  private:
   struct Worker {
     std::uint64_t since = 0;
-    proto::Seat::State state = proto::Seat::PRESENT;
+    proto::NodeSlot::State state = proto::NodeSlot::PRESENT;
     std::optional<std::uint32_t> epoch;
     bool for_good = false;
     bool said_goodbye = false;

@@ -13,12 +13,12 @@ namespace kvstore {
 
 // Bounds the connections whose peers have yet to prove themselves. The oldest makes room for the
 // newest, so strangers who stay cannot keep out a node, which needs only a moment.
-class Lobby {
+class PendingConnections {
  public:
   // These cost a descriptor alone, and every node of a job may rightly have one.
-  static Lobby ForSilentPeers() { return Lobby(DescriptorLimit() / 2); }
-  static Lobby ForGreetingPeers() {
-    return Lobby(std::min<std::size_t>(DescriptorLimit() / 8, 4096));
+  static PendingConnections ForSilentPeers() { return PendingConnections(DescriptorLimit() / 2); }
+  static PendingConnections ForGreetingPeers() {
+    return PendingConnections(std::min<std::size_t>(DescriptorLimit() / 8, 4096));
   }
 
   // Returns the connection that must now be closed, if any.
@@ -40,7 +40,8 @@ class Lobby {
       "large job, raise the limit on open files (ulimit -n).";
 
  private:
-  explicit Lobby(std::size_t capacity) : capacity_(std::max<std::size_t>(capacity, 1)) {}
+  explicit PendingConnections(std::size_t capacity)
+      : capacity_(std::max<std::size_t>(capacity, 1)) {}
 
   std::size_t capacity_;
   std::list<std::uint64_t> queue_;

@@ -1,16 +1,16 @@
-#include "worker/questions.h"
+#include "worker/control_requests.h"
 
 #include <algorithm>
 #include <utility>
 
 namespace kvstore {
 
-void Questions::Ask(proto::Control request, Whom whom, std::shared_ptr<Giver> giver,
-                    const JobMap& map) {
+void ControlRequests::Ask(proto::Control request, Whom whom, std::shared_ptr<Giver> giver,
+                          const JobMap& map) {
   Address(open_.emplace_back(Question{std::move(request), whom, std::move(giver)}), map);
 }
 
-void Questions::Address(Question& question, const JobMap& map) {
+void ControlRequests::Address(Question& question, const JobMap& map) {
   question.asked_under = map.version();
   for (const ServerId server : LiveServers(map.proto())) {
     question.replies[server] = std::nullopt;
@@ -20,7 +20,7 @@ void Questions::Address(Question& question, const JobMap& map) {
 }
 
 // A question stays open until the reply has come, or the connection and its callback are gone.
-void Questions::Put(Question& question, ServerId server) {
+void ControlRequests::Put(Question& question, ServerId server) {
   const std::optional<Peer> peer = links_.PeerOf(server);
   if (!peer) return;
   loop_.Request(*peer, question.request,
@@ -31,7 +31,7 @@ void Questions::Put(Question& question, ServerId server) {
                 });
 }
 
-void Questions::SetMap(const JobMap& map) {
+void ControlRequests::SetMap(const JobMap& map) {
   for (Question& question : open_) {
     std::erase_if(question.replies, [&](const auto& each) { return !map.Serves(each.first); });
     if (question.replies.empty()) Address(question, map);
@@ -39,21 +39,21 @@ void Questions::SetMap(const JobMap& map) {
   AnswerComplete();
 }
 
-void Questions::OnLinkUp(ServerId server) {
+void ControlRequests::OnLinkUp(ServerId server) {
   for (Question& question : open_) {
     const auto asked = question.replies.find(server);
     if (asked != question.replies.end() && !asked->second) Put(question, server);
   }
 }
 
-bool Questions::Awaits(ServerId server) const {
+bool ControlRequests::Awaits(ServerId server) const {
   return std::ranges::any_of(open_, [&](const Question& question) {
     const auto asked = question.replies.find(server);
     return asked != question.replies.end() && !asked->second;
   });
 }
 
-void Questions::AnswerComplete() {
+void ControlRequests::AnswerComplete() {
   open_.remove_if([](Question& question) {
     if (std::ranges::any_of(question.replies, [](const auto& each) { return !each.second; }))
       return false;

@@ -1,4 +1,4 @@
-#include "node/member.h"
+#include "node/scheduler_client.h"
 
 #include <unistd.h>
 
@@ -20,7 +20,7 @@ using std::chrono::milliseconds;
 constexpr Duration kFirstRetry = milliseconds(10);
 // A scheduler may have heard a hello that it never answered, and waits 150 ms for the next.
 constexpr Duration kSlowestRetry = milliseconds(100);
-constexpr Duration kVerdictWait = milliseconds(2000);
+constexpr Duration kJobOutcomeWait = milliseconds(2000);
 // After that, the servers will tell the next scheduler that this worker has left.
 constexpr Duration kGoodbyeWait = milliseconds(1000);
 constexpr int kHeartbeatsPerTimeout = 8;
@@ -29,19 +29,19 @@ constexpr Duration kSlowestHeartbeat = milliseconds(500);
 
 }  // namespace
 
-Member::Member(Config config, Host& host)
+SchedulerClient::SchedulerClient(Config config, Host& host)
     : config_(std::move(config)), host_(host), incarnation_(host.Random()), loop_(host.clock()) {
   loop_.AddVan(host.MakeControlVan(config_.secret));
 }
 
-Member::~Member() {
+SchedulerClient::~SchedulerClient() {
   if (!thread_) return;
   // A report ends the loop by itself, once it has been heard.
   if (!reported_) Quit(absl::CancelledError("closed"));
   thread_->Join();
 }
 
-absl::StatusOr<Member::Admission> Member::Join(proto::Hello hello) {
+absl::StatusOr<SchedulerClient::Admission> SchedulerClient::Join(proto::Hello hello) {
   hello_ = std::move(hello);
   hello_.set_role(static_cast<std::uint32_t>(config_.role));
   hello_.set_rank(config_.rank.value_or(-1));
@@ -65,7 +65,7 @@ absl::StatusOr<Member::Admission> Member::Join(proto::Hello hello) {
 
   thread_ = host_.Run(loop_, *this, [this](const absl::Status& thrown) {
     outcome_.Update(thrown);
-    questions_.clear();
+    requests_.clear();
     ended_->Finish(outcome_);
     if (joined_.done()) return;
     joined_.Finish(outcome_.ok() ? absl::FailedPreconditionError("the job is over.") : outcome_);
@@ -74,12 +74,12 @@ absl::StatusOr<Member::Admission> Member::Join(proto::Hello hello) {
   return admission_;
 }
 
-void Member::WatchMaps(MapCallback callback) {
+void SchedulerClient::WatchMaps(MapCallback callback) {
   loop_.mailbox()->Post(
       [this, callback = std::move(callback)] { map_watchers_.emplace_back(callback)(map_); });
 }
 
-void Member::Offer(std::shared_ptr<const JobMap> map) {
+void SchedulerClient::Offer(std::shared_ptr<const JobMap> map) {
   loop_.mailbox()->Post([this, map = std::move(map)] {
     // A scheduler that is recovering may not have it.
     if (map_->Precedes(map->proto()) && away_ && scheduler_)
@@ -88,27 +88,28 @@ void Member::Offer(std::shared_ptr<const JobMap> map) {
   });
 }
 
-void Member::Adopt(const std::shared_ptr<const JobMap>& map) {
+void SchedulerClient::Adopt(const std::shared_ptr<const JobMap>& map) {
   if (map_ && !map_->Precedes(map->proto())) return;
   map_ = map;
   for (const MapCallback& watcher : map_watchers_) watcher(map_);
   if (config_.role == Role::kReader) return;
-  const std::optional<int> seat = FindSeat(map->proto(), config_.role, incarnation_);
-  const auto state = seat ? SeatOf(map->proto(), config_.role, *seat).state() : proto::Seat::DEAD;
-  if (state == proto::Seat::LEFT) End(absl::OkStatus());
-  if (state != proto::Seat::DEAD || over_) return;
+  const std::optional<int> slot = FindSlot(map->proto(), config_.role, incarnation_);
+  const auto state =
+      slot ? SlotOf(map->proto(), config_.role, *slot).state() : proto::NodeSlot::DEAD;
+  if (state == proto::NodeSlot::LEFT) End(absl::OkStatus());
+  if (state != proto::NodeSlot::DEAD || over_) return;
   End(absl::UnavailableError(absl::StrFormat(
       "%s was fenced: it was frozen or cut off, and the job has gone on without it. Start it anew; "
       "to ride out longer pauses, raise KVSTORE_HEARTBEAT_TIMEOUT.",
       Describe(NodeId{config_.role, hello_.rank()}))));
 }
 
-absl::StatusOr<proto::Control> Member::Ask(proto::Control request) {
+absl::StatusOr<proto::Control> SchedulerClient::Ask(proto::Control request) {
   Handoff<proto::Control> pending;
   loop_.mailbox()->Post([this, request = std::move(request), giver = pending.MakeGiver()] {
-    questions_.push_back(
-        std::make_shared<Question>(Question{request, giver, Patience(loop_.Now())}));
-    if (!away_) Put(questions_.back());
+    requests_.push_back(
+        std::make_shared<Question>(Question{request, giver, ProgressTimer(loop_.Now())}));
+    if (!away_) Put(requests_.back());
   });
   absl::StatusOr<proto::Control> reply = pending.Take();
   if (!absl::IsCancelled(reply.status())) return reply;
@@ -116,28 +117,28 @@ absl::StatusOr<proto::Control> Member::Ask(proto::Control request) {
   return absl::FailedPreconditionError("the job is over.");
 }
 
-void Member::Put(const std::shared_ptr<Question>& question) {
+void SchedulerClient::Put(const std::shared_ptr<Question>& question) {
   loop_.Request(*scheduler_, question->request,
                 [this, question, peer = *scheduler_](absl::StatusOr<proto::Control> reply) {
-                  const bool met = reply.ok() && reply->has_meeting();
+                  const bool met = reply.ok() && reply->has_barrier();
                   // The question is put again after the next welcome.
                   if (met && peer == silent_) return;
                   // Otherwise it has been answered on another connection.
-                  if (questions_.remove(question) == 0) return;
-                  if (met) Remember(reply->meeting());
+                  if (requests_.remove(question) == 0) return;
+                  if (met) Remember(reply->barrier());
                   std::exchange(question->reply, nullptr)->Set(std::move(reply));
                 });
 }
 
-void Member::Remember(const proto::Meeting& meeting) {
-  auto& meetings = *hello_.mutable_memory()->mutable_meetings();
-  const auto same = std::find_if(meetings.begin(), meetings.end(), [&](const proto::Meeting& each) {
-    return each.group() == meeting.group();
+void SchedulerClient::Remember(const proto::Barrier& barrier) {
+  auto& barriers = *hello_.mutable_memory()->mutable_barriers();
+  const auto same = std::find_if(barriers.begin(), barriers.end(), [&](const proto::Barrier& each) {
+    return each.group() == barrier.group();
   });
-  *(same != meetings.end() ? &*same : meetings.Add()) = meeting;
+  *(same != barriers.end() ? &*same : barriers.Add()) = barrier;
 }
 
-std::optional<Failure> Member::Leave(MapVersion told) {
+std::optional<Failure> SchedulerClient::Leave(MapVersion told) {
   proto::Control request;
   *request.mutable_goodbye()->mutable_told() = ToProto(told);
   request.mutable_goodbye()->set_steps(steps());
@@ -148,67 +149,67 @@ std::optional<Failure> Member::Leave(MapVersion told) {
   return FromProto(reply->failure());
 }
 
-void Member::Quit(absl::Status outcome) {
+void SchedulerClient::Quit(absl::Status outcome) {
   loop_.mailbox()->Post([this, outcome = std::move(outcome)] { End(outcome); });
 }
 
-void Member::SetStanding(int lane, proto::Heartbeat standing) {
-  loop_.mailbox()->Post([this, lane, standing = std::move(standing)] {
-    standings_.resize(map_->num_lanes());
-    standings_[lane] = standing;
-    proto::Heartbeat merged = MergeStandings(standings_);
-    if (merged.SerializeAsString() == hello_.standing().SerializeAsString()) return;
-    *hello_.mutable_standing() = std::move(merged);
+void SchedulerClient::SetMapAck(int lane, proto::Heartbeat map_ack) {
+  loop_.mailbox()->Post([this, lane, map_ack = std::move(map_ack)] {
+    map_acks_.resize(map_->num_lanes());
+    map_acks_[lane] = map_ack;
+    proto::Heartbeat merged = MergeMapAcks(map_acks_);
+    if (merged.SerializeAsString() == hello_.map_ack().SerializeAsString()) return;
+    *hello_.mutable_map_ack() = std::move(merged);
     SendHeartbeat(loop_.Now());
   });
 }
 
-void Member::SetVitals(int lane, proto::Vitals vitals) {
-  const std::lock_guard lock(vitals_mutex_);
-  if (std::ssize(vitals_) <= lane) vitals_.resize(lane + 1);
-  vitals_[lane] = std::move(vitals);
+void SchedulerClient::SetStats(int lane, proto::NodeStats stats) {
+  const std::lock_guard lock(stats_mutex_);
+  if (std::ssize(stats_) <= lane) stats_.resize(lane + 1);
+  stats_[lane] = std::move(stats);
 }
 
-proto::Vitals Member::CurrentVitals() {
-  std::unique_lock lock(vitals_mutex_);
-  proto::Vitals vitals = MergeVitals(vitals_, config_.role);
+proto::NodeStats SchedulerClient::CurrentStats() {
+  std::unique_lock lock(stats_mutex_);
+  proto::NodeStats stats = MergeStats(stats_, config_.role);
   lock.unlock();
-  vitals.set_resident_bytes(host_.ResidentBytes());
-  if (vitals.noted_us() != 0)
-    vitals.set_age_us(Microseconds(host_.Now().time_since_epoch()) - vitals.noted_us());
-  return vitals;
+  stats.set_resident_bytes(host_.ResidentBytes());
+  if (stats.noted_us() != 0)
+    stats.set_age_us(Microseconds(host_.Now().time_since_epoch()) - stats.noted_us());
+  return stats;
 }
 
-void Member::Report(Failure failure) {
+void SchedulerClient::Report(Failure failure) {
   proto::Control report;
   *report.mutable_failure() = ToProto(failure);
-  AwaitVerdict(std::move(failure), std::move(report));
+  AwaitJobOutcome(std::move(failure), std::move(report));
 }
 
-absl::Status Member::FailToStart(const absl::Status& why, NodeId self) {
+absl::Status SchedulerClient::FailToStart(const absl::Status& why, NodeId self) {
   Report({why, self});
   absl::Status verdict = ended_->Wait();
   return verdict.ok() ? why : verdict;
 }
 
-void Member::Withdraw(Failure failure) {
+void SchedulerClient::Withdraw(Failure failure) {
   proto::Control report;
   *report.mutable_withdrawal() = ToProto(failure);
-  AwaitVerdict(std::move(failure), std::move(report));
+  AwaitJobOutcome(std::move(failure), std::move(report));
 }
 
-void Member::AwaitVerdict(Failure failure, proto::Control report) {
+void SchedulerClient::AwaitJobOutcome(Failure failure, proto::Control report) {
   reported_ = true;
   loop_.mailbox()->Post([this, failure = std::move(failure), report = std::move(report)] {
     // A reader's troubles are not the job's.
     if (config_.role == Role::kReader) return End(failure.status);
     if (report_) return;
-    report_.emplace(failure, loop_.Now() + kVerdictWait);
+    report_.emplace(failure, loop_.Now() + kJobOutcomeWait);
     Tell(report);
   });
 }
 
-void Member::ReportUnreachable(ServerId server, std::string message) {
+void SchedulerClient::ReportUnreachable(ServerId server, std::string message) {
   loop_.mailbox()->Post([this, server, message = std::move(message)] {
     proto::Control report;
     report.mutable_unreachable()->set_server(server);
@@ -217,12 +218,12 @@ void Member::ReportUnreachable(ServerId server, std::string message) {
   });
 }
 
-void Member::Tell(const proto::Control& message) {
+void SchedulerClient::Tell(const proto::Control& message) {
   if (scheduler_) loop_.Send(*scheduler_, message);
   if (silent_) loop_.Send(*silent_, message);
 }
 
-void Member::Connect(Instant now) {
+void SchedulerClient::Connect(Instant now) {
   scheduler_ = loop_.Connect(0, config_.scheduler.ToString());
   answered_ = false;
   last_heard_ = now;
@@ -238,7 +239,7 @@ void Member::Connect(Instant now) {
   });
 }
 
-void Member::OnWelcome(const proto::Welcome& welcome) {
+void SchedulerClient::OnWelcome(const proto::Welcome& welcome) {
   const auto map = JobMap::FromProto(welcome.map());
   if (!map.ok()) return End(WithContext(map.status(), SchedulerName()));
   if (map_ && map_->proto().job_id() != welcome.map().job_id()) {
@@ -253,22 +254,22 @@ void Member::OnWelcome(const proto::Welcome& welcome) {
   Adopt(*map);
   if (over_) return;
   if (!joined_.done()) {
-    admission_ = {*map, FindSeat(welcome.map(), config_.role, incarnation_).value_or(-1)};
+    admission_ = {*map, FindSlot(welcome.map(), config_.role, incarnation_).value_or(-1)};
     admission_.pass = welcome.pass();
     *hello_.mutable_memory()->mutable_pass() = welcome.pass();
-    if (admission_.seat >= 0)
-      hello_.set_rank(SeatOf(welcome.map(), config_.role, admission_.seat).rank());
-    for (const proto::Meeting& meeting : welcome.meetings()) {
-      Remember(meeting);
-      if (meeting.group() == static_cast<std::uint32_t>(Role::kWorker))
-        admission_.meeting = meeting;
+    if (admission_.slot >= 0)
+      hello_.set_rank(SlotOf(welcome.map(), config_.role, admission_.slot).rank());
+    for (const proto::Barrier& barrier : welcome.barriers()) {
+      Remember(barrier);
+      if (barrier.group() == static_cast<std::uint32_t>(Role::kWorker))
+        admission_.barrier = barrier;
     }
     joined_.Finish(absl::OkStatus());
   }
-  for (const auto& question : questions_) Put(question);
+  for (const auto& question : requests_) Put(question);
 }
 
-absl::Status Member::OnControl(Peer from, const proto::Control& message, Instant now) {
+absl::Status SchedulerClient::OnControl(Peer from, const proto::Control& message, Instant now) {
   if (from == scheduler_) {
     answered_ = true;
     last_heard_ = now;
@@ -298,7 +299,7 @@ absl::Status Member::OnControl(Peer from, const proto::Control& message, Instant
   return absl::OkStatus();
 }
 
-void Member::OnLost(Peer peer, const absl::Status& reason, Instant now) {
+void SchedulerClient::OnLost(Peer peer, const absl::Status& reason, Instant now) {
   if (peer == silent_) return silent_.reset();
   if (absl::IsFailedPrecondition(reason))
     return End(WithContext(reason, "cannot join " + SchedulerName()));
@@ -309,12 +310,12 @@ void Member::OnLost(Peer peer, const absl::Status& reason, Instant now) {
   GoAway(std::string(reason.message()), now);
 }
 
-void Member::EndRefused(const absl::Status& why) {
+void SchedulerClient::EndRefused(const absl::Status& why) {
   End(WithContext(why,
                   absl::StrFormat("%s refused this %s", SchedulerName(), NameOf(config_.role))));
 }
 
-void Member::GoAway(std::string reason, Instant now) {
+void SchedulerClient::GoAway(std::string reason, Instant now) {
   scheduler_.reset();
   absence_reason_ = std::move(reason);
   if (answered_.exchange(false)) {
@@ -327,7 +328,7 @@ void Member::GoAway(std::string reason, Instant now) {
   }
 }
 
-Instant Member::OnTurn(Instant now) {
+Instant SchedulerClient::OnTurn(Instant now) {
   if (over_) return now;
   if (ticker_.Due(now)) {
     if (scheduler_ && (answered_ || map_)) CheckSilence(now);
@@ -342,7 +343,7 @@ Instant Member::OnTurn(Instant now) {
                   std::min(next_heartbeat_, last_heard_ + config_.heartbeat_timeout));
 }
 
-void Member::CheckSilence(Instant now) {
+void SchedulerClient::CheckSilence(Instant now) {
   if (now - last_heard_ <= config_.heartbeat_timeout) return;
   // The scheduler may know this node by a connection on which it has yet to answer.
   if (answered_ || !silent_) std::swap(silent_, scheduler_);
@@ -350,34 +351,37 @@ void Member::CheckSilence(Instant now) {
   GoAway("it is frozen or cut off", now);
 }
 
-void Member::CheckAbsence(Instant now) {
+void SchedulerClient::CheckAbsence(Instant now) {
   const auto gone = [&] {
     return absl::StrFormat("%s has not answered for %s (%s).", SchedulerName(),
                            FormatSeconds(absence_.waited(now)), absence_reason_);
   };
-  const Patience::Verdict verdict =
-      absence_.Check(now, map_ ? Duration::max() : config_.timeout, Patience::kQuietAtStartUp);
+  const ProgressTimer::Action verdict =
+      absence_.Check(now, map_ ? Duration::max() : config_.timeout, ProgressTimer::kQuietAtStartUp);
   if (!map_) {
     const char* remedy = " Start it, or check DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT.";
-    LOG_IF(INFO, verdict == Patience::Verdict::kWarn) << "waiting to start: " << gone() << remedy;
-    if (verdict == Patience::Verdict::kGiveUp) End(absl::DeadlineExceededError(gone() + remedy));
+    LOG_IF(INFO, verdict == ProgressTimer::Action::kWarn)
+        << "waiting to start: " << gone() << remedy;
+    if (verdict == ProgressTimer::Action::kGiveUp)
+      End(absl::DeadlineExceededError(gone() + remedy));
     return;
   }
-  LOG_IF(WARNING, verdict == Patience::Verdict::kWarn)
+  LOG_IF(WARNING, verdict == ProgressTimer::Action::kWarn)
       << gone() << " Restart it: until then, collective calls and failover wait for it.";
   // The servers leave that deadline to the scheduler.
   if (map_->on_worker_death() == WorkerPolicy::kWait && absence_.waited(now) >= config_.timeout &&
-      std::ranges::count(map_->proto().workers(), proto::Seat::DEAD, &proto::Seat::state) > 0) {
+      std::ranges::count(map_->proto().workers(), proto::NodeSlot::DEAD, &proto::NodeSlot::state) >
+          0) {
     End(absl::UnavailableError(
         gone() +
         " A dead worker's replacement needs it. Restart it sooner, or raise KVSTORE_TIMEOUT."));
   }
-  for (const auto& question : questions_) {
-    const Duration waited = std::min(question->patience.waited(now), absence_.waited(now));
+  for (const auto& question : requests_) {
+    const Duration waited = std::min(question->timer.waited(now), absence_.waited(now));
     if (question->request.has_goodbye() && absence_.waited(now) >= kGoodbyeWait) {
       End(absl::OkStatus());
     } else if (waited >= config_.timeout) {
-      const std::string& tag = question->request.barrier().tag();
+      const std::string& tag = question->request.barrier_request().tag();
       End(absl::UnavailableError(
           absl::StrFormat("%s %s needs it. Restart it sooner, or raise KVSTORE_TIMEOUT.", gone(),
                           tag.empty() ? "A request" : tag)));
@@ -385,26 +389,26 @@ void Member::CheckAbsence(Instant now) {
   }
 }
 
-void Member::SendHeartbeat(Instant now) {
+void SchedulerClient::SendHeartbeat(Instant now) {
   // Often enough, too, for a barrier to hear of progress before it times out.
   next_heartbeat_ =
       now + std::min(std::min(config_.heartbeat_timeout, config_.timeout) / kHeartbeatsPerTimeout,
                      kSlowestHeartbeat);
   proto::Control heartbeat;
-  *heartbeat.mutable_heartbeat() = hello_.standing();
+  *heartbeat.mutable_heartbeat() = hello_.map_ack();
   heartbeat.mutable_heartbeat()->set_progress(progress_.load(std::memory_order_relaxed));
   heartbeat.mutable_heartbeat()->set_steps(steps());
-  *heartbeat.mutable_heartbeat()->mutable_vitals() = CurrentVitals();
+  *heartbeat.mutable_heartbeat()->mutable_stats() = CurrentStats();
   if (answered_ || map_) Tell(heartbeat);
 }
 
-void Member::End(absl::Status status) {
+void SchedulerClient::End(absl::Status status) {
   if (std::exchange(over_, true)) return;
   outcome_ = std::move(status);
   loop_.Stop();
 }
 
-std::string Member::SchedulerName() const {
+std::string SchedulerClient::SchedulerName() const {
   return "the scheduler at " + config_.scheduler.ToString();
 }
 

@@ -14,13 +14,13 @@ namespace kvstore {
 
 // Reports of nodes that cannot reach a server. One does not tell whose fault it is, so they are
 // gathered for a moment: a node whose network is broken is in most of them.
-class Complaints {
+class UnreachableReports {
  public:
   static constexpr Duration kTimeToGather = std::chrono::milliseconds(400);
 
   struct Party {
     Role role;
-    int seat;
+    int slot;
 
     auto operator<=>(const Party&) const = default;
   };

@@ -14,7 +14,7 @@
 namespace kvstore {
 
 // A store's unfinished transfers, as its callers see them. Its owner's mutex guards it.
-class Ledger {
+class InflightTransfers {
  public:
   using Completions = std::vector<std::shared_ptr<Completion>>;
 

@@ -13,7 +13,7 @@
 #include "absl/status/statusor.h"
 #include "base/completion.h"
 #include "base/config.h"
-#include "base/patience.h"
+#include "base/progress_timer.h"
 #include "node/handoff.h"
 #include "node/host.h"
 #include "node/ticker.h"
@@ -24,25 +24,25 @@ namespace kvstore {
 // A node's tie to the scheduler: joining, maps, heartbeats, barriers and the job's end. It has its
 // own thread and connection, so that a long step or transfer never looks like a death. When the
 // scheduler goes away it keeps dialling, and gives the next one what it remembers. Thread-safe.
-class Member final : private EventLoop::Handler {
+class SchedulerClient final : private EventLoop::Handler {
  public:
   using MapCallback = std::function<void(const std::shared_ptr<const JobMap>&)>;
 
   struct Admission {
     std::shared_ptr<const JobMap> map;
     // A worker's rank, a server's id, or -1 for a reader.
-    int seat = -1;
+    int slot = -1;
     // The workers' last, if they have met.
-    std::optional<proto::Meeting> meeting;
+    std::optional<proto::Barrier> barrier;
     proto::Pass pass;
 
-    std::uint32_t epoch() const { return meeting ? meeting->epoch() + 1 : 0; }
+    std::uint32_t epoch() const { return barrier ? barrier->epoch() + 1 : 0; }
   };
 
   // `host` outlives this.
-  Member(Config config, Host& host);
+  SchedulerClient(Config config, Host& host);
   // Without Leave or the job's end, this looks to the others like a death.
-  ~Member() override;
+  ~SchedulerClient() override;
 
   // Blocks until the job has started. `hello` needs only what is particular to the role.
   absl::StatusOr<Admission> Join(proto::Hello hello);
@@ -60,14 +60,14 @@ class Member final : private EventLoop::Handler {
 
   // Tells a barrier that waits for this node that it is still working.
   void NoteProgress() { progress_.fetch_add(1, std::memory_order_relaxed); }
-  // A worker's steps, as proto::Barrier counts them.
+  // A worker's steps, as proto::BarrierRequest counts them.
   void SetSteps(std::uint64_t steps) { steps_.store(steps, std::memory_order_relaxed); }
   std::uint64_t steps() const { return steps_.load(std::memory_order_relaxed); }
   // What a server's heartbeats say from now on, once every lane has spoken.
-  void SetStanding(int lane, proto::Heartbeat standing);
+  void SetMapAck(int lane, proto::Heartbeat map_ack);
 
   // For the next heartbeats, which add the memory and the age. Does not wake the thread.
-  void SetVitals(int lane, proto::Vitals vitals);
+  void SetStats(int lane, proto::NodeStats stats);
 
   // Asks the scheduler to end the job. Its verdict, which is the first failure that it heard of,
   // arrives through ended(): so all nodes give one cause, and not each other's exits.
@@ -100,7 +100,7 @@ class Member final : private EventLoop::Handler {
   struct Question {
     proto::Control request;
     std::shared_ptr<Handoff<proto::Control>::Giver> reply;
-    Patience patience;
+    ProgressTimer timer;
   };
 
   absl::Status OnControl(Peer from, const proto::Control& message, Instant now) override;
@@ -110,15 +110,15 @@ class Member final : private EventLoop::Handler {
   void Connect(Instant now);
   void OnWelcome(const proto::Welcome& welcome);
   void Adopt(const std::shared_ptr<const JobMap>& map);
-  void Remember(const proto::Meeting& meeting);
+  void Remember(const proto::Barrier& barrier);
   void Put(const std::shared_ptr<Question>& question);
   void EndRefused(const absl::Status& why);
   void GoAway(std::string reason, Instant now);
   void CheckAbsence(Instant now);
   void CheckSilence(Instant now);
   void SendHeartbeat(Instant now);
-  proto::Vitals CurrentVitals();
-  void AwaitVerdict(Failure failure, proto::Control report);
+  proto::NodeStats CurrentStats();
+  void AwaitJobOutcome(Failure failure, proto::Control report);
   void Tell(const proto::Control& message);
   void End(absl::Status status);
 
@@ -136,9 +136,9 @@ class Member final : private EventLoop::Handler {
   Completion joined_;
   proto::Node node_;
   Admission admission_;
-  std::mutex vitals_mutex_;
+  std::mutex stats_mutex_;
   // By lane.
-  std::vector<proto::Vitals> vitals_;
+  std::vector<proto::NodeStats> stats_;
 
   // The thread's own.
   EventLoop loop_;
@@ -147,13 +147,13 @@ class Member final : private EventLoop::Handler {
   std::shared_ptr<const JobMap> map_;
   std::vector<MapCallback> map_watchers_;
   // By lane.
-  std::vector<proto::Heartbeat> standings_;
-  std::list<std::shared_ptr<Question>> questions_;
+  std::vector<proto::Heartbeat> map_acks_;
+  std::list<std::shared_ptr<Question>> requests_;
   std::optional<Peer> scheduler_;
   // Kept until another connection works, because to hang up would look like a death. Its maps and
   // meetings are ignored: the hello that has gone out since lacks them, and may reach a successor.
   std::optional<Peer> silent_;
-  Patience absence_;
+  ProgressTimer absence_;
   std::string absence_reason_ = "no answer";
   // Attempts in a row that have failed for the secret.
   int refusals_ = 0;

@@ -4,8 +4,8 @@
 #include <map>
 #include <optional>
 
-#include "base/patience.h"
-#include "node/lookout.h"
+#include "base/progress_timer.h"
+#include "node/stall_sampler.h"
 #include "protocol/job_map.h"
 #include "scheduler/effects.h"
 #include "scheduler/step_counts.h"
@@ -15,10 +15,10 @@ namespace kvstore {
 
 // The barriers behind Join and the collective calls, one at a time for each group of roles. The
 // last meeting is kept, for a node that lost its answer and asks again.
-class Meetings {
+class Barriers {
  public:
   // The references outlive this.
-  Meetings(const proto::JobMap& map, SchedulerEffects& effects) : map_(map), effects_(effects) {}
+  Barriers(const proto::JobMap& map, SchedulerEffects& effects) : map_(map), effects_(effects) {}
 
   absl::Status Arrive(NodeId node, Peer from, const proto::Control& request, Instant now);
   // The node has died.
@@ -31,10 +31,10 @@ class Meetings {
   void NoteProgress(NodeId node, Instant now);
   std::optional<Failure> CheckStalls(Duration timeout, Instant now);
   // Offers the waits to `lookout`.
-  void Survey(Lookout& lookout, Instant now) const;
+  void Survey(StallSampler& stalls, Instant now) const;
 
   // What a node remembers from an earlier scheduler.
-  void Recall(const proto::Meeting& meeting);
+  void Recall(const proto::Barrier& barrier);
   void ForgetRecalled() { groups_.clear(); }
   void AddLastTo(proto::Welcome& welcome) const;
   // Workers are between the two meetings of a call. A new one would disturb their work.
@@ -44,26 +44,26 @@ class Meetings {
   struct Arrival {
     Peer peer;
     std::uint64_t request;
-    proto::Barrier barrier;
+    proto::BarrierRequest barrier_request;
   };
   struct Group {
-    std::optional<proto::Meeting> last;
+    std::optional<proto::Barrier> last;
     std::map<NodeId, Arrival> arrivals;
-    Patience patience;
+    ProgressTimer timer;
     Straggler worker;
     Straggler server;
 
-    bool closing() const { return last && last->result() == proto::Meeting::WORK; }
+    bool closing() const { return last && last->result() == proto::Barrier::WORK; }
     std::uint32_t epoch() const { return last ? last->epoch() + 1 : 0; }
   };
 
-  bool IsMissing(const Group& group, Role role, const proto::Seat& seat) const;
+  bool IsMissing(const Group& group, Role role, const proto::NodeSlot& slot) const;
   bool AnyIsMissing(std::uint32_t roles, Group& group) const;
   std::vector<NodeId> Missing(std::uint32_t roles, const Group& group) const;
-  proto::Meeting Conclude(std::uint32_t roles, const Group& group) const;
-  void ConcludeWork(const Group& group, proto::Meeting& meeting) const;
-  std::optional<Failure> CountSteps(const Group& group, proto::Meeting& meeting) const;
-  void Answer(const Arrival& arrival, const Letter::Shared& meeting);
+  proto::Barrier Conclude(std::uint32_t roles, const Group& group) const;
+  void ConcludeWork(const Group& group, proto::Barrier& barrier) const;
+  std::optional<Failure> CountSteps(const Group& group, proto::Barrier& barrier) const;
+  void Answer(const Arrival& arrival, const Envelope::Shared& barrier);
 
   const proto::JobMap& map_;
   SchedulerEffects& effects_;

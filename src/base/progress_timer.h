@@ -8,28 +8,27 @@ namespace kvstore {
 
 // The policy of every long wait: say now and then what it waits for, and give up after the timeout
 // without progress. Reads no clock.
-class Patience {
+class ProgressTimer {
  public:
-  enum class Verdict { kKeepWaiting, kWarn, kGiveUp };
+  enum class Action { kKeepWaiting, kWarn, kGiveUp };
 
   // A step may rightly take long, whereas someone who has just started a job is watching it.
   static constexpr Duration kQuietInTraining = std::chrono::seconds(30);
   static constexpr Duration kQuietAtStartUp = std::chrono::seconds(2);
 
-  Patience() = default;
-  explicit Patience(Instant now) : since_(now) {}
+  ProgressTimer() = default;
+  explicit ProgressTimer(Instant now) : since_(now) {}
 
-  void NoteProgress(Instant now) { *this = Patience(now); }
+  void NoteProgress(Instant now) { *this = ProgressTimer(now); }
   Duration waited(Instant now) const { return now - since_; }
 
   // Warns after `quiet`, and then whenever the wait has doubled or grown by a minute.
-  Verdict Check(Instant now, Duration timeout, Duration quiet) {
+  Action Check(Instant now, Duration timeout, Duration quiet) {
     const Duration so_far = waited(now);
-    if (so_far >= timeout) return Verdict::kGiveUp;
-    if (so_far < std::max(next_warning_, std::min(quiet, timeout / 2)))
-      return Verdict::kKeepWaiting;
+    if (so_far >= timeout) return Action::kGiveUp;
+    if (so_far < std::max(next_warning_, std::min(quiet, timeout / 2))) return Action::kKeepWaiting;
     next_warning_ = so_far + std::min<Duration>(so_far, std::chrono::minutes(1));
-    return Verdict::kWarn;
+    return Action::kWarn;
   }
 
  private:

@@ -13,7 +13,7 @@ namespace kvstore {
 
 // Control requests to servers. Each is asked again on a new connection, and of another server if
 // all that were asked have gone: so it must be harmless to repeat. Used on the loop's thread.
-class Questions {
+class ControlRequests {
  public:
   enum class Whom { kAllServers, kOneServer };
   struct Replies {
@@ -25,7 +25,7 @@ class Questions {
   using Giver = Handoff<Replies>::Giver;
 
   // The references outlive this.
-  Questions(EventLoop& loop, ServerLinks& links) : loop_(loop), links_(links) {}
+  ControlRequests(EventLoop& loop, ServerLinks& links) : loop_(loop), links_(links) {}
 
   void Ask(proto::Control request, Whom whom, std::shared_ptr<Giver> giver, const JobMap& map);
   void SetMap(const JobMap& map);

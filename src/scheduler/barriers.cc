@@ -1,0 +1,244 @@
+#include "scheduler/barriers.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+
+namespace kvstore {
+namespace {
+
+constexpr auto kWorkers = static_cast<std::uint32_t>(Role::kWorker);
+
+bool InGroup(std::uint32_t roles, Role role) {
+  return (roles & static_cast<std::uint32_t>(role)) != 0;
+}
+
+Envelope::Shared Share(const proto::Barrier& barrier) {
+  proto::Control message;
+  *message.mutable_barrier() = barrier;
+  return Envelope::Share(message);
+}
+
+}  // namespace
+
+absl::Status Barriers::Arrive(NodeId node, Peer from, const proto::Control& request, Instant now) {
+  const proto::BarrierRequest& barrier_request = request.barrier_request();
+  if (!InGroup(barrier_request.group(), node.role))
+    return absl::InvalidArgumentError("it is for another group");
+  Group& group = groups_[barrier_request.group()];
+  const Arrival arrival{from, request.request_id(), barrier_request};
+  if (barrier_request.epoch() == group.epoch()) {
+    // What a broken connection still held can come after the same request on its successor.
+    const auto [latest, is_new] = group.arrivals.try_emplace(node, arrival);
+    if (arrival.request > latest->second.request) latest->second = arrival;
+    if (is_new) group.timer.NoteProgress(now);
+    if (node.role == Role::kWorker) step_counts_.NoteSteps(node.rank, barrier_request.steps());
+  } else if (barrier_request.epoch() + 1 == group.epoch()) {
+    Answer(arrival, Share(*group.last));
+  } else if (barrier_request.epoch() > group.epoch()) {
+    return absl::InternalError(Describe(node) +
+                               " has been at a meeting that the scheduler has not");
+  }
+  return absl::OkStatus();
+}
+
+void Barriers::Withdraw(NodeId node) {
+  for (auto& [roles, group] : groups_) group.arrivals.erase(node);
+}
+
+bool Barriers::IsMissing(const Group& group, Role role, const proto::NodeSlot& slot) const {
+  const bool awaits_dead = role == Role::kWorker && !group.closing() &&
+                           static_cast<WorkerPolicy>(map_.on_worker_death()) == WorkerPolicy::kWait;
+  const bool expected = IsLive(slot) || (awaits_dead && slot.state() == proto::NodeSlot::DEAD);
+  return expected && !group.arrivals.contains({role, slot.rank()});
+}
+
+bool Barriers::AnyIsMissing(std::uint32_t roles, Group& group) const {
+  const auto any = [&](Role role, Straggler& straggler, const auto& slots) {
+    return InGroup(roles, role) && straggler.IsAmong(slots, [&](const proto::NodeSlot& slot) {
+      return IsMissing(group, role, slot);
+    });
+  };
+  return any(Role::kWorker, group.worker, map_.workers()) ||
+         any(Role::kServer, group.server, map_.servers());
+}
+
+std::vector<NodeId> Barriers::Missing(std::uint32_t roles, const Group& group) const {
+  std::vector<NodeId> missing;
+  for (const Role role : {Role::kServer, Role::kWorker}) {
+    if (!InGroup(roles, role)) continue;
+    for (const proto::NodeSlot& slot : role == Role::kWorker ? map_.workers() : map_.servers()) {
+      if (IsMissing(group, role, slot)) missing.push_back({role, slot.rank()});
+    }
+  }
+  std::ranges::sort(missing);
+  return missing;
+}
+
+std::optional<Failure> Barriers::Release() {
+  for (auto& [roles, group] : groups_) {
+    if (roles == kWorkers && group.last) {
+      if (auto alone = step_counts_.CheckNobodyTrainsOnAlone(*group.last)) return alone;
+    }
+    // A call must be closed even if all who opened it have died.
+    if ((group.arrivals.empty() && !group.closing()) || AnyIsMissing(roles, group)) continue;
+    proto::Barrier concluded = Conclude(roles, group);
+    if (roles == kWorkers) {
+      if (auto lone_call = CountSteps(group, concluded)) return lone_call;
+    }
+    group.last = std::move(concluded);
+    const Envelope::Shared barrier = Share(*group.last);
+    for (const auto& [node, arrival] : group.arrivals) Answer(arrival, barrier);
+    group.arrivals.clear();
+  }
+  return std::nullopt;
+}
+
+std::optional<Failure> Barriers::CountSteps(const Group& group, proto::Barrier& barrier) const {
+  StepCounts::Calls calls;
+  for (const auto& [node, arrival] : group.arrivals) calls[node.rank] = &arrival.barrier_request;
+  return step_counts_.Conclude(group.last.value_or(proto::Barrier()), calls, barrier);
+}
+
+proto::Barrier Barriers::Conclude(std::uint32_t roles, const Group& group) const {
+  proto::Barrier barrier;
+  barrier.set_group(roles);
+  barrier.set_epoch(group.epoch());
+  barrier.set_map_number(map_.version().number());
+  if (group.last) {
+    barrier.set_completed_calls(group.last->completed_calls());
+    barrier.set_last_periodic_step(group.last->last_periodic_step());
+  }
+  for (const proto::NodeSlot& slot : map_.workers()) {
+    if (!IsLive(slot)) barrier.add_absent_workers(slot.rank());
+  }
+  if (group.closing()) {
+    ConcludeWork(group, barrier);
+    return barrier;
+  }
+
+  std::map<proto::BarrierRequest::Kind, NodeId> first_caller;
+  std::set<std::string> tags;
+  for (const auto& [node, arrival] : group.arrivals) {
+    first_caller.try_emplace(arrival.barrier_request.kind(), node);
+    barrier.set_periodic_step(std::max(barrier.periodic_step(), arrival.barrier_request.step()));
+    if (!tags.insert(arrival.barrier_request.tag()).second) continue;
+    proto::Barrier::Call& call = *barrier.add_calls();
+    call.set_tag(arrival.barrier_request.tag());
+    *call.mutable_first_caller() = ToProto(node);
+  }
+  // Such a save could replace the checkpoint that the others are about to load.
+  if (first_caller.contains(proto::BarrierRequest::PERIODIC) && !tags.contains(kLoadTag)) {
+    barrier.set_result(proto::Barrier::WORK);
+    barrier.set_leader(first_caller.at(proto::BarrierRequest::PERIODIC).rank);
+  } else if (first_caller.contains(proto::BarrierRequest::JOIN)) {
+    barrier.set_result(proto::Barrier::JOINED);
+  } else if (tags.size() > 1) {
+    barrier.set_result(proto::Barrier::CALLS_DIFFER);
+  } else if (first_caller.contains(proto::BarrierRequest::OPEN)) {
+    barrier.set_result(proto::Barrier::WORK);
+    barrier.set_leader(first_caller.at(proto::BarrierRequest::OPEN).rank);
+  } else {
+    barrier.set_result(proto::Barrier::DONE);
+    barrier.set_completed_calls(barrier.completed_calls() + 1);
+  }
+  return barrier;
+}
+
+void Barriers::ConcludeWork(const Group& group, proto::Barrier& barrier) const {
+  const proto::Barrier& opening = *group.last;
+  const auto died_since = [&](const proto::NodeSlot& slot) {
+    return slot.since() > opening.map_number();
+  };
+  if (std::ranges::any_of(map_.workers(), died_since)) {
+    barrier.set_result(proto::Barrier::INTERRUPTED);
+    return;
+  }
+  barrier.set_result(proto::Barrier::DONE);
+  for (const auto& [node, arrival] : group.arrivals) {
+    if (node.rank == opening.leader())
+      *barrier.mutable_outcome() = arrival.barrier_request.outcome();
+  }
+  if (barrier.outcome().has_loaded()) barrier.set_last_periodic_step(0);
+  if (opening.periodic_step() > 0) {
+    barrier.set_last_periodic_step(opening.periodic_step());
+  } else {
+    barrier.set_completed_calls(barrier.completed_calls() + 1);
+  }
+}
+
+void Barriers::Answer(const Arrival& arrival, const Envelope::Shared& barrier) {
+  effects_.messages.push_back({arrival.peer, ReplyTo(arrival.request), barrier});
+}
+
+void Barriers::NoteProgress(NodeId node, Instant now) {
+  for (auto& [roles, group] : groups_) {
+    if (InGroup(roles, node.role) && !group.arrivals.contains(node)) group.timer.NoteProgress(now);
+  }
+}
+
+void Barriers::Survey(StallSampler& stalls, Instant now) const {
+  for (const auto& each : groups_) {
+    const Group& group = each.second;
+    if (group.arrivals.empty()) continue;
+    stalls.Offer(group.timer.waited(now), [&] {
+      Stall stall{.what = group.arrivals.begin()->second.barrier_request.tag()};
+      for (const NodeId node : Missing(each.first, group)) {
+        if (node.role == Role::kWorker) stall.missing.push_back(node.rank);
+      }
+      return stall;
+    });
+  }
+}
+
+std::optional<Failure> Barriers::CheckStalls(Duration timeout, Instant now) {
+  for (auto& [roles, group] : groups_) {
+    if (group.arrivals.empty()) continue;
+    const ProgressTimer::Action verdict =
+        group.timer.Check(now, timeout, ProgressTimer::kQuietInTraining);
+    if (verdict == ProgressTimer::Action::kKeepWaiting) continue;
+    const std::vector<NodeId> missing = Missing(roles, group);
+    std::map<Role, std::vector<int>> absent;
+    for (const NodeId node : missing) {
+      // The wait for a dead worker's replacement has a deadline of its own.
+      if (node.role != Role::kWorker || IsLive(map_.workers(node.rank)))
+        absent[node.role].push_back(node.rank);
+    }
+    if (absent.empty()) continue;
+    std::vector<std::string> names;
+    names.reserve(absent.size());
+    for (const auto& [role, ranks] : absent) names.push_back(DescribeRanks(role, ranks));
+    const auto& [caller, arrival] = *group.arrivals.begin();
+    const std::string message = absl::StrFormat(
+        "%s of %s has waited %s for %s, alive but moving no data. Make every worker reach this "
+        "call, or raise KVSTORE_TIMEOUT.",
+        arrival.barrier_request.tag(), Describe(caller), FormatSeconds(group.timer.waited(now)),
+        absl::StrJoin(names, " and "));
+    if (verdict == ProgressTimer::Action::kGiveUp) {
+      const auto& [role, ranks] = *absent.begin();
+      return Failure{absl::DeadlineExceededError(message), NodeId{role, ranks.front()}};
+    }
+    effects_.warnings.push_back(message);
+  }
+  return std::nullopt;
+}
+
+void Barriers::Recall(const proto::Barrier& barrier) {
+  Group& group = groups_[barrier.group()];
+  if (barrier.epoch() >= group.epoch()) group.last = barrier;
+}
+
+void Barriers::AddLastTo(proto::Welcome& welcome) const {
+  for (const auto& [roles, group] : groups_) {
+    if (group.last) *welcome.add_barriers() = *group.last;
+  }
+}
+
+bool Barriers::CallIsOpen() const {
+  return std::ranges::any_of(groups_, [](const auto& each) { return each.second.closing(); });
+}
+
+}  // namespace kvstore

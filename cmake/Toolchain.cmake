@@ -13,6 +13,12 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 
+# Parsing headers is most of a build, so a target's sources are compiled together.
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 32)
+
 find_program(CCACHE ccache)
 if(CCACHE)
   # With paths relative to the source tree, a copy of it, such as pip's clone, hits the same cache.
@@ -30,6 +36,8 @@ set(flags -Wall -Wextra -Wno-missing-field-initializers)
 # A fused multiply-add rounds once where other CPUs round twice: results must be the same bits on
 # every server. Without errno, square roots vectorise.
 list(APPEND flags -ffp-contract=off -fno-math-errno)
+# Log lines name their source files, and would otherwise differ in each copy of the tree.
+list(APPEND flags -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 if(KVSTORE_WERROR)
   list(APPEND flags -Werror)
 endif()

@@ -79,7 +79,7 @@ configure_for_use() {
 # configure_for_development PRESET
 configure_for_development() {
   local options=(-DKVSTORE_BUILD_TESTS=ON -DKVSTORE_WERROR=ON)
-  [[ $1 != release && $1 != lint ]] ||
+  [[ $1 != release ]] ||
     options+=(-DKVSTORE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python")
   cmake -S "$root" --preset "$1" "${options[@]}" > /dev/null
 }

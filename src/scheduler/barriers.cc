@@ -22,6 +22,26 @@ Envelope::Shared Share(const proto::Barrier& barrier) {
   return Envelope::Share(message);
 }
 
+// A Load that a worker's death has interrupted must be made again, and succeed.
+std::optional<Failure> CountLoadAttempts(const proto::Barrier& last, proto::Barrier& barrier) {
+  using Result = proto::Barrier;
+  const int attempts = last.load_attempts();
+  const bool opens_load = barrier.result() == Result::WORK && barrier.periodic_step() == 0 &&
+                          barrier.calls(0).tag() == kLoadTag;
+  if (opens_load || barrier.result() == Result::INTERRUPTED || barrier.result() == Result::JOINED) {
+    barrier.set_load_attempts(attempts + (opens_load ? 1 : 0));
+    return std::nullopt;
+  }
+  const bool closes_load = last.result() == Result::WORK;
+  if (attempts == 0 || (closes_load && (attempts == 1 || !barrier.outcome().has_error())))
+    return std::nullopt;
+  return Failure{absl::FailedPreconditionError(
+      "a worker died during a Load, which may have changed only part of the store, and " +
+      (closes_load ? "the next attempt failed: " + barrier.outcome().error().message()
+                   : "the workers did not all call it again. Have a replacement repeat the call "
+                     "that Resume says is unfinished."))};
+}
+
 }  // namespace
 
 absl::Status Barriers::Arrive(NodeId node, Peer from, const proto::Control& request, Instant now) {
@@ -88,6 +108,8 @@ std::optional<Failure> Barriers::Release() {
     proto::Barrier concluded = Conclude(roles, group);
     if (roles == kWorkers) {
       if (auto lone_call = CountSteps(group, concluded)) return lone_call;
+      if (auto torn = CountLoadAttempts(group.last.value_or(proto::Barrier()), concluded))
+        return torn;
     }
     group.last = std::move(concluded);
     const Envelope::Shared barrier = Share(*group.last);
@@ -235,6 +257,12 @@ void Barriers::AddLastTo(proto::Welcome& welcome) const {
   for (const auto& [roles, group] : groups_) {
     if (group.last) *welcome.add_barriers() = *group.last;
   }
+}
+
+bool Barriers::LoadIsUnfinished() const {
+  const auto workers = groups_.find(kWorkers);
+  return workers != groups_.end() && workers->second.last &&
+         workers->second.last->load_attempts() > 0;
 }
 
 bool Barriers::CallIsOpen() const {

@@ -39,6 +39,7 @@ class Barriers {
   void AddLastTo(proto::Welcome& welcome) const;
   // Workers are between the two meetings of a call. A new one would disturb their work.
   bool CallIsOpen() const;
+  bool LoadIsUnfinished() const;
 
  private:
   struct Arrival {

@@ -282,6 +282,7 @@ void Coordinator::Settle(bool changed, Instant now) {
 
 void Coordinator::ReleaseBarriers(Instant now) {
   if (auto failure = barriers_.Release()) End(*std::move(failure), now);
+  sizes_are_stale_ |= barriers_.LoadIsUnfinished();
 }
 
 bool Coordinator::HasWorkers() {
@@ -394,7 +395,7 @@ void Coordinator::OnTick(Instant now) {
   if (running()) {
     ResolveUnreachable(now);
     Settle(/*changed=*/stale_, now);
-    RetryCrampedMove(now);
+    RetryMove(now);
     CheckVacancies(now);
     if (auto stall = barriers_.CheckStalls(config_.timeout, now)) End(*std::move(stall), now);
   } else if (!recovery_) {

@@ -103,8 +103,8 @@ class Coordinator {
   // Adds the servers' latest reports.
   Loads WithReports(Loads loads) const;
   void MoveOn(Instant now);
-  // Room can appear with no change of servers.
-  void RetryCrampedMove(Instant now);
+  // For a move that lacked room or was held up by a Load, since either can end with no new map.
+  void RetryMove(Instant now);
   void OnDrain(Peer from, const proto::Control& request, Instant now);
   void AnswerDrains();
 
@@ -141,6 +141,8 @@ class Coordinator {
   bool may_be_closing_ = false;
   // The servers have changed since the shards last reached their places.
   bool moving_ = false;
+  // A Load has run since the servers last acknowledged a map, and with it their shards' sizes.
+  bool sizes_are_stale_ = false;
   Move last_move_;
   Instant next_move_retry_;
   // As they were when servers last died, since nobody reports their shards for a moment after.

@@ -16,7 +16,7 @@ constexpr Duration kBetweenMoveRetries = std::chrono::seconds(1);
 
 std::string DescribeShards(std::vector<int> shards, int total) {
   const std::size_t count = shards.size();
-  shards.resize(std::min(count, kMostShardsInALine));
+  if (count > kMostShardsInALine) shards.erase(shards.begin() + kMostShardsInALine, shards.end());
   return absl::StrFormat("%d of the %d shards (%s%s)", count, total, absl::StrJoin(shards, ", "),
                          count > shards.size() ? ", ..." : "");
 }
@@ -248,6 +248,13 @@ void Coordinator::MoveOn(Instant now) {
            (node == nullptr || FromProto(node->map_ack.settled()) != FromProto(map_.version()));
   };
   if (!moving_ || unsettled_server_.IsAmong(map_.servers(), unsettled)) return;
+  // Shards look smaller during a Load than they will be, so their copies might not fit afterwards.
+  sizes_are_stale_ |= barriers_.LoadIsUnfinished();
+  if (sizes_are_stale_) {
+    sizes_are_stale_ = barriers_.LoadIsUnfinished();
+    if (!sizes_are_stale_) Publish(now);
+    return;
+  }
 
   last_move_ = MoveShards(map_, WithReports({}));
   moving_ = last_move_.changed;
@@ -274,10 +281,14 @@ void Coordinator::MoveOn(Instant now) {
   Settle(/*changed=*/false, now);
 }
 
-void Coordinator::RetryCrampedMove(Instant now) {
-  if (moving_ || !last_move_.cramped || now < next_move_retry_ || outcome_) return;
-  moving_ = true;
-  MoveOn(now);
+void Coordinator::RetryMove(Instant now) {
+  if (outcome_) return;
+  if (!moving_ && last_move_.cramped && now >= next_move_retry_) {
+    moving_ = true;
+    MoveOn(now);
+  } else if (moving_ && sizes_are_stale_) {
+    MoveOn(now);
+  }
 }
 
 void Coordinator::OnDrain(Peer from, const proto::Control& request, Instant now) {

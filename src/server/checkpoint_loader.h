@@ -22,7 +22,7 @@ struct Holdings {
 
   std::shared_ptr<const JobMap> map;
   std::vector<Key> keys;
-  // The whole server's.
+  // The whole server's. The room includes what is set aside for copies that are on their way.
   std::int64_t held = 0;
   std::int64_t room = 0;
 };

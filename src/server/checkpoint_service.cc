@@ -181,14 +181,17 @@ void CheckpointService::OnWorked(ShardStore& lane_0) {
       lane_0.sessions().Find(task.from) == nullptr) {
     return Answer(lane_0);
   }
-  const auto change = [step, checkpoint = task.loader->checkpoint()](
+  const auto change = [step, checkpoint = task.loader->checkpoint(), is_last = task.loader->done()](
                           LaneShare& share, ShardStore& store, Instant now, const auto& done) {
     const auto confirm = [&share, done](bool confirmed) {
       share.confirmed &= confirmed;
       done();
     };
-    step == proto::CheckpointTask::LOAD ? store.Load(std::exchange(share.blocks, {}), now, confirm)
-                                        : store.Unload(checkpoint.keys(), confirm);
+    if (step == proto::CheckpointTask::UNLOAD) return store.Unload(checkpoint.keys(), confirm);
+    // An earlier attempt may have dropped keys that this generation lacks.
+    store.Load(std::exchange(share.blocks, {}), now, [&store, is_last, confirm](bool confirmed) {
+      confirm(confirmed && !(is_last && store.LeadsUnloadedBlocks()));
+    });
   };
   OnEveryLane(change, &CheckpointService::OnLoaded);
 }

@@ -44,6 +44,7 @@ std::int64_t LaneMemory::ChargeAnew(Target target) {
 void LaneMemory::Plan(StoredKey& key, int states) {
   if (states <= key.planned_states) return;
   key.planned_states = states;
+  allowances_are_stale_ = true;
   for (auto& [index, block] : key.blocks) ChargeAnew({&key, &block});
 }
 
@@ -92,11 +93,12 @@ absl::StatusOr<Partition::Ceiling> LaneMemory::CeilingFor(Target target, const R
     }
   }
   // Of the room that the others have not been allowed, the small tables' part is the same share.
+  // A quarter is never meant for them, though it takes a moment to withdraw when the room shrinks.
   const std::int64_t room = account().room();
   const double own_share =
       room > 0 ? static_cast<double>(account().own_room()) / static_cast<double>(room) : 0;
   const auto own_room = static_cast<std::int64_t>(
-      std::max(own_share, 0.0) *
+      std::max(own_share, 0.25) *
       static_cast<double>(IsOfSmallTable(target) ? room : room - budget_.for_small_tables()));
   // The other lanes are admitting rows at the same time.
   const std::int64_t growth = std::min(allowance, own_room / map.num_lanes());

@@ -52,6 +52,7 @@ class MemoryAccount {
   // The part that no other server has been allowed.
   std::int64_t own_room() const { return room() - allowed_; }
   std::int64_t held() const { return held_; }
+  std::int64_t incoming() const { return incoming_; }
   std::int64_t partitions() const { return partitions_; }
   // What the process used beyond its charges and its reserve's part, when last measured.
   std::int64_t waste() const { return waste_; }

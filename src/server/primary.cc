@@ -94,7 +94,7 @@ Answer Primary::AnswerTo(const Request& request, Target target) {
   answer.payload = ReadFor(request, target, context_.pool);
   if (request.rank >= 0) answer.record.applied = block.applied[request.rank];
   answer.record.version = block.version;
-  if (block.partition) answer.record.refused_rows = block.partition->counters().refusals;
+  answer.record.refused_rows = block.Refusals();
   return answer;
 }
 

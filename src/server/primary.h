@@ -26,6 +26,8 @@ class Primary {
   // Waits if the block has no value yet, none as new as a reader's probe
   // asks for, or one that is too stale for a pull.
   void Read(Target target, Request request, Instant now);
+  // Answers without waiting for anything but the followers' confirmation.
+  void Confirm(Target target, const Request& request);
   // For a push or skip that the block has taken already.
   void OnDuplicate(Target target, Request request, Instant now);
   void Fill(Target target, const Request& request, Instant now);
@@ -65,7 +67,6 @@ class Primary {
                 bool is_copied, Instant now);
   void NoteWhoTookPart(Target target, std::span<const Contribution> round, RoundFacts& facts);
   const std::shared_ptr<const Note>& NoteOf(RoundFacts facts);
-  void Confirm(Target target, const Request& request);
   void OnChanged(Target target);
   void ReviewReads(Target target);
   bool MustWait(Target target, const Request& request) const;

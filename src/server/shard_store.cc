@@ -118,6 +118,17 @@ absl::StatusOr<StoredKey*> ShardStore::Check(int rank, const Batch& batch, std::
 void ShardStore::Serve(Target target, Contribution request, Instant now) {
   const Block& block = *target.block;
   const RequestRecord& record = request.record;
+  if (block.unloaded() && request.rank >= 0) {
+    // Only a worker's replacement gets here. Its Init must neither fill the block nor wait for it,
+    // since the Load that is made again waits for that worker.
+    if (record.op == Op::kInit || record.op == Op::kProbe) return primary_.Confirm(target, request);
+    return context_.Fail(
+        {absl::FailedPreconditionError(absl::StrFormat(
+             "worker %d used %s after a worker's death had interrupted a Load. Have a replacement "
+             "repeat that call first.",
+             request.rank, target.spec().Label())),
+         NodeId{Role::kWorker, request.rank}});
+  }
   if (record.op == Op::kInit && !block.filled()) return primary_.Fill(target, request, now);
   if (!EntersRound(record.op)) return primary_.Read(target, request, now);
 
@@ -312,8 +323,9 @@ bool ShardStore::AllWorkersGone() const {
 Holdings ShardStore::Holdings() const {
   proto::MemoryUse use;
   context_.charges.account().Report(use);
-  kvstore::Holdings holdings = {
-      .map = context_.map, .held = BytesFromWire(use.held()), .room = use.room()};
+  kvstore::Holdings holdings = {.map = context_.map,
+                                .held = BytesFromWire(use.held()),
+                                .room = use.room() + context_.charges.account().incoming()};
   for (const auto& key : directory_.named()) {
     Holdings::Key& held = holdings.keys.emplace_back(Holdings::Key{key->spec, key->planned_states});
     for (const auto& [index, block] : key->blocks) {
@@ -345,6 +357,15 @@ std::vector<SavedBlock> ShardStore::Snapshot() const {
     }
   }
   return blocks;
+}
+
+bool ShardStore::LeadsUnloadedBlocks() const {
+  for (const auto& key : directory_.named()) {
+    for (const auto& [index, block] : key->blocks) {
+      if (block.unloaded() && context_.Leads(key->spec->id(), index)) return true;
+    }
+  }
+  return false;
 }
 
 std::function<void(bool)> ShardStore::Countdown(std::size_t count, std::function<void(bool)> done) {

@@ -68,6 +68,7 @@ class ShardStore {
   void Load(std::vector<SavedBlock> blocks, Instant now, std::function<void(bool)> done);
   // Drops the contents of these keys' blocks, on every copy. Reads of them wait for the load.
   void Unload(std::span<const SavedKey> keys, std::function<void(bool)> done);
+  bool LeadsUnloadedBlocks() const;
   bool loading() const { return loads_ > 0; }
 
  private:

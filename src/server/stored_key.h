@@ -52,6 +52,8 @@ struct Undo {
 
 struct Block : BlockMeta {
   bool filled() const { return parameter || partition; }
+  // A Load has dropped its contents, and has yet to bring the new ones.
+  bool unloaded() const { return state_id != 0 && !filled(); }
   std::uint64_t Refusals() const {
     return partition ? partition->counters().refusals : refusals_when_cleared;
   }

@@ -63,8 +63,8 @@ absl::StatusOr<bool> CheckpointLeader::TrySave(const std::string& folder, const 
   return true;
 }
 
-absl::StatusOr<proto::CheckpointResult> CheckpointLeader::Load(const LoadOptions& options,
-                                                               bool& begun) {
+absl::StatusOr<proto::CheckpointResult> CheckpointLeader::Load(const LoadOptions& options) {
+  bool begun = false;
   absl::StatusOr<std::optional<proto::CheckpointResult>> loaded = std::nullopt;
   for (int attempt = 0; loaded.ok() && !*loaded; ++attempt) {
     loaded = attempt < kMostAttempts ? TryLoad(options, begun) : TooManyAttempts("Load");

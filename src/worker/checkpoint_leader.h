@@ -17,9 +17,9 @@ class CheckpointLeader {
       : engine_(engine), num_shards_(num_shards), path_(std::move(path)) {}
 
   absl::Status Save(const std::string& blob, const SaveOptions& options);
-  // The servers check every file before any changes a block. Once they may have `begun` to, in this
-  // attempt or an earlier one, a failure is the job's.
-  absl::StatusOr<proto::CheckpointResult> Load(const LoadOptions& options, bool& begun);
+  // The servers check every file before any changes a block. Once they may have begun to, a
+  // failure is the job's.
+  absl::StatusOr<proto::CheckpointResult> Load(const LoadOptions& options);
   // As Backend::ListTrained. It needs no path, and the other workers need not wait.
   absl::StatusOr<std::vector<KeyHistory>> ListTrained();
 

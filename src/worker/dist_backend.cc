@@ -129,6 +129,7 @@ absl::Status DistBackend::Connect(const Registry& registry, const std::string& t
 
 absl::StatusOr<std::shared_ptr<Completion>> DistBackend::Start(std::span<Call> calls) {
   const Op op = calls.empty() ? Op::kProbe : calls.front().op;
+  if (NamesRows(op)) KV_RETURN_IF_ERROR(memory_->CheckRows(calls));
   if (EntersRound(op) && catching_up_) catching_up_ = false;
   // Until then, a pull could wait for a step that the others cannot finish without this worker.
   const bool knows_its_step = !catching_up_ || resumed_;
@@ -347,14 +348,9 @@ absl::StatusOr<bool> DistBackend::Save(const std::string& path, const std::strin
 
 absl::StatusOr<Loaded> DistBackend::Load(const std::string& path, const LoadOptions& options) {
   Loaded result;
-  bool begun = false;
   const auto work = [&](const proto::Barrier& opening, proto::Outcome& outcome) {
-    if (opening.leader() != rank()) {
-      // For all that this worker knows, if it should have to take over.
-      begun = true;
-      return absl::OkStatus();
-    }
-    auto loaded = CheckpointLeader(engine(), first_map().num_shards(), path).Load(options, begun);
+    if (opening.leader() != rank()) return absl::OkStatus();
+    auto loaded = CheckpointLeader(engine(), first_map().num_shards(), path).Load(options);
     if (loaded.ok()) *outcome.mutable_loaded() = std::move(*loaded);
     return loaded.status();
   };

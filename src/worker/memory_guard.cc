@@ -3,20 +3,30 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "base/memory_limits.h"
 #include "base/status.h"
 #include "glog/logging.h"
 
 namespace kvstore {
 namespace {
 
-// So much of a collective call's arrays fits in any server's reserve, and is not worth a question.
-constexpr std::size_t kSmallScratchBytes = std::size_t{1} << 20;
+// So much of a call's arrays fits in any server's reserve, and is not worth a question.
+constexpr std::size_t kSmallBytes = std::size_t{1} << 20;
 
 }  // namespace
 
 MemoryGuard::MemoryGuard(SchedulerClient& scheduler_client, Engine& engine,
                          const std::shared_ptr<const JobMap>& first_map)
-    : engine_(engine), first_servers_(LiveServers(first_map->proto())), keys_(first_map) {
+    : engine_(engine),
+      num_workers_(first_map->proto().workers_size()),
+      first_servers_(LiveServers(first_map->proto())),
+      keys_(first_map) {
+  for (const ServerId server : first_servers_) {
+    const MemoryBudget budget =
+        MemoryBudget::Of(first_map->proto(), first_map->server(server).node());
+    always_free_ = std::clamp<std::int64_t>(budget.reserve / 2, kSmallBytes, always_free_);
+  }
   newest_->map = first_map;
   scheduler_client.WatchMaps([newest = newest_](const std::shared_ptr<const JobMap>& map) {
     const std::lock_guard lock(newest->mutex);
@@ -70,22 +80,52 @@ absl::Status MemoryGuard::PlanState(const proto::Settings& settings,
 
 absl::Status MemoryGuard::CheckScratch(const KeySpec& key, std::uint32_t epoch) {
   const std::shared_ptr<const JobMap> now = map();
-  if (key.nbytes() * now->proto().workers_size() <= kSmallScratchBytes ||
+  if (key.nbytes() * now->proto().workers_size() <= kSmallBytes ||
       (scratch_ && key.nbytes() <= scratch_->nbytes())) {
     return absl::OkStatus();
   }
-  proto::Control no_keys;
-  no_keys.mutable_find_keys();
-  const absl::StatusOr<ControlRequests::Replies> asked =
-      engine_.Ask(no_keys, ControlRequests::Whom::kAllServers);
-  KV_RETURN_IF_ERROR(asked.status());
   proto::Barrier next;
   next.set_epoch(epoch);
   ServerMemory needed(now);
   ServerMemory freed(now);
   needed.Add(key.AsScratch(next));
   if (scratch_) freed.Add(*scratch_);
-  return needed.CheckRoom(key.name(), needed.RoomsIn(asked->replies), &freed);
+  const absl::StatusOr<ServerMemory::Rooms> rooms = AskForRoom(needed);
+  KV_RETURN_IF_ERROR(rooms.status());
+  return needed.CheckRoom(key.name(), *rooms, &freed);
+}
+
+absl::Status MemoryGuard::CheckRows(std::span<const Call> calls) {
+  std::int64_t bytes = 0;
+  for (const Call& call : calls)
+    bytes += call.key->table() != nullptr ? BytesFromWire(call.bytes()) : 0;
+  // Every worker's rows can be there at once. A push adds their sum, what would undo it, and the
+  // log entries that the server sends and gets.
+  const std::int64_t copies = num_workers_ + (Pushes(calls.front().op) ? 4 : 0);
+  const std::int64_t needed = bytes / std::ssize(first_servers_) * copies;
+  const std::int64_t lately_free = lately_free_;
+  if (needed > std::max(always_free_, lately_free + lately_free / 4) && MayBlock()) {
+    const ServerMemory servers(map());
+    absl::StatusOr<ServerMemory::Rooms> rooms = AskForRoom(servers);
+    KV_RETURN_IF_ERROR(rooms.status());
+    for (auto& [server, answer] : *rooms)
+      answer.needed = bytes / std::ssize(*rooms) * copies - always_free_ / 2;
+    const absl::Status fits =
+        servers.CheckRoom("a transfer of " + FormatMebibytes(bytes) + " of rows", *rooms);
+    if (!fits.ok())
+      return {fits.code(), absl::StrCat(fits.message(), " Or name fewer rows in a call.")};
+  }
+  lately_free_ = std::max(needed, lately_free - lately_free / 64);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<ServerMemory::Rooms> MemoryGuard::AskForRoom(const ServerMemory& servers) {
+  proto::Control no_keys;
+  no_keys.mutable_find_keys();
+  const absl::StatusOr<ControlRequests::Replies> asked =
+      engine_.Ask(no_keys, ControlRequests::Whom::kAllServers);
+  KV_RETURN_IF_ERROR(asked.status());
+  return servers.RoomsIn(asked->replies);
 }
 
 }  // namespace kvstore

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -12,8 +14,8 @@
 namespace kvstore {
 
 // A worker's checks that the servers have room for what a call would make them hold: new keys, an
-// optimizer's state, or a collective call's array. Any thread may call PlanState; the other calls
-// take turns.
+// optimizer's state, or a collective call's array. Any thread may call PlanState and CheckRows;
+// the other calls take turns.
 class MemoryGuard {
  public:
   // The references outlive this.
@@ -34,6 +36,10 @@ class MemoryGuard {
   // As Backend::PlanState.
   absl::Status PlanState(const proto::Settings& settings, const std::vector<KeyId>& keys);
 
+  // Servers hold a transfer's rows several times over while they work on them. For a transfer too
+  // large for their reserve, this blocks to ask for their room.
+  absl::Status CheckRows(std::span<const Call> calls);
+
   // A collective call's key takes the place of the last one's.
   absl::Status CheckScratch(const KeySpec& key, std::uint32_t epoch);
   void NoteScratch(std::shared_ptr<const KeySpec> key) { scratch_ = std::move(key); }
@@ -46,11 +52,18 @@ class MemoryGuard {
   };
 
   std::shared_ptr<const JobMap> map() const;
+  absl::StatusOr<ServerMemory::Rooms> AskForRoom(const ServerMemory& servers);
 
   Engine& engine_;
+  const int num_workers_;
   const std::shared_ptr<NewestMap> newest_ = std::make_shared<NewestMap>();
   const std::vector<ServerId> first_servers_;
   ServerMemory keys_;
+  // What a transfer of rows may make a server hold unasked: for any transfer, and since a larger
+  // one has passed. Servers measure the buffers of recent transfers, and keep tables from taking
+  // them.
+  std::int64_t always_free_ = kNoMemoryLimit;
+  std::atomic<std::int64_t> lately_free_ = 0;
   std::shared_ptr<const KeySpec> scratch_;
 };
 

@@ -58,6 +58,10 @@ class Worker:
             rows = np.repeat(ids.astype(np.float32), WIDTH).reshape(-1, WIDTH)
             self.table.push(ids, rows, async_op=True).wait()
 
+    def push_at_once(self, mebibytes):
+        ids = -np.arange(1, int(mebibytes) * MIB // (4 * WIDTH))
+        self.table.push(ids, np.ones((len(ids), WIDTH), np.float32), async_op=True).wait()
+
     def rows(self):
         """How many there are, and a checksum of which."""
         count = total = 0

@@ -157,6 +157,25 @@ def test_the_smaller_of_two_servers_limits_a_table(filling):
     job.end()
 
 
+@both_ways
+def test_a_push_too_large_for_the_servers_is_refused(filling, shm):
+    job = filling(limit=250, workers=2, KVSTORE_SHM=shm)
+    job.do("make_table", "push_at_once 48", "fill 80")
+    assert "name fewer rows in a call" in job.refusal_of("push_at_once 200")
+    job.do("push_at_once 48")
+    job.end(limit=250)
+
+
+def test_a_load_in_a_job_that_is_short_of_a_server_makes_no_more_copies(filling, tmp_path):
+    job = filling(limit=250, servers=3, KVSTORE_SHM=0)
+    job.do("init 264", "step", f"save {tmp_path}")
+    job.kill("server 1")
+    job.scheduler.await_log(ONE_COPY)
+    job.do(*[f"load {tmp_path}"] * 10, "check")
+    assert job.await_finding("no room")["fewest_copies"] == 1
+    job.end(limit=250)
+
+
 def test_a_table_that_evicts_keeps_its_size(filling):
     job = filling(limit=150, workers=2)
     job.do("make_table evict", "fill 200")

@@ -4,6 +4,7 @@
 
 #include "protocol/memory_budget.h"
 #include "protocol/server_group.h"
+#include "scheduler/barriers.h"
 #include "scheduler/layout.h"
 
 namespace kvstore {
@@ -223,7 +224,99 @@ TEST_P(FullTable, StaysWithinTheRoomOfACopyThatHasNotBeenSentItYet) {
   EXPECT_LT(Cost(), kSmall * 3 / 4);
 }
 
+TEST_P(FullTable, AdmitsIdsJustAfterMostOfTheRoomHasGoneToOptimizerState) {
+  Start({kLarge, kLarge, kLarge});
+  // Server 0 gives server 1 an allowance, and keeps its link when it leads again.
+  group_->SetCopies({1, 0});
+  group_->DeliverAll();
+  group_->SetCopies({0, 1});
+  group_->DeliverAll();
+  const NDArray weights = NDArray::Zeros({kLarge / 6 / 4});
+  const KeySpec key = KeySpec::For("w", weights, /*unsplit=*/false, 1 << 14).value();
+  group_->Init(key, ArrayAccess::Bytes(weights));
+  proto::Control request;
+  request.mutable_plan_state()->add_keys(key.id());
+  request.mutable_plan_state()->set_settings(SettingsOf("adam")->encoded);
+  request.mutable_plan_state()->set_reserve(true);
+  group_->Tell(0, request);
+  PushNewIds(100);
+  EXPECT_EQ(group_->primary().stats().memory().held_by_tables() / (100 * 31), 1);
+}
+
 INSTANTIATE_TEST_SUITE_P(Either, FullTable, testing::Values(WhenFull::kRefuse, WhenFull::kEvict));
+
+TEST(UnloadedBlock, IsNotFilledByAReplacementsInit) {
+  ServerGroup group("dist_sync", 2);
+  const NDArray first = NDArray::Full({1}, 7);
+  const KeySpec key = KeySpec::For("w", first, /*unsplit=*/false, 1 << 14).value();
+  group.Init(key, ArrayAccess::Bytes(first));
+  const std::vector<SavedKey> saved = {{.spec = key}};
+  group.primary().Unload(saved, [](bool confirmed) { EXPECT_TRUE(confirmed); });
+  group.DeliverAll();
+  group.TakeAnswers();
+  group.SetCopies({1});
+  group.Send(0, {.key = key.id(), .op = Op::kInit}, ArrayAccess::Bytes(first));
+  group.Send(1, {.key = key.id(), .op = Op::kProbe});
+  EXPECT_THAT(group.TakeAnswers(), testing::SizeIs(2));
+  EXPECT_TRUE(group.primary().LeadsUnloadedBlocks());
+}
+
+// One worker of two has died between the two barriers of a Load, in a job that shrinks.
+class InterruptedLoad : public testing::Test {
+ protected:
+  void SetUp() override {
+    map_.set_on_worker_death(static_cast<std::uint32_t>(WorkerPolicy::kShrink));
+    Arrive(1, proto::BarrierRequest::OPEN, kLoadTag);
+    ASSERT_EQ(Call(proto::BarrierRequest::OPEN, kLoadTag), "");
+    map_.mutable_version()->set_number(map_.version().number() + 1);
+    map_.mutable_workers(1)->set_state(proto::NodeSlot::DEAD);
+    map_.mutable_workers(1)->set_since(map_.version().number());
+    ASSERT_EQ(Call(proto::BarrierRequest::CLOSE, kLoadTag), "");
+    ASSERT_TRUE(barriers_.LoadIsUnfinished());
+  }
+
+  // By worker 0. Returns the job's failure, if any.
+  std::string Call(proto::BarrierRequest::Kind kind, const std::string& tag,
+                   const std::string& error = "") {
+    Arrive(0, kind, tag, error);
+    ++epoch_;
+    return std::string(barriers_.Release().value_or(Failure{}).status.message());
+  }
+
+  void Arrive(int rank, proto::BarrierRequest::Kind kind, const std::string& tag,
+              const std::string& error = "") {
+    proto::Control message;
+    proto::BarrierRequest& request = *message.mutable_barrier_request();
+    request.set_group(static_cast<std::uint32_t>(Role::kWorker));
+    request.set_epoch(epoch_);
+    request.set_kind(kind);
+    request.set_tag(tag);
+    if (!error.empty()) request.mutable_outcome()->mutable_error()->set_message(error);
+    ASSERT_TRUE(barriers_.Arrive({Role::kWorker, rank}, {}, message, {}).ok());
+  }
+
+  proto::JobMap map_ = MapOf(2, 2);
+  SchedulerEffects effects_;
+  Barriers barriers_{map_, effects_};
+  std::uint32_t epoch_ = 0;
+};
+
+TEST_F(InterruptedLoad, IsFinishedByAnotherAttempt) {
+  EXPECT_EQ(Call(proto::BarrierRequest::OPEN, kLoadTag), "");
+  EXPECT_EQ(Call(proto::BarrierRequest::CLOSE, kLoadTag), "");
+  EXPECT_FALSE(barriers_.LoadIsUnfinished());
+}
+
+TEST_F(InterruptedLoad, FailsTheJobIfThatAttemptFails) {
+  EXPECT_EQ(Call(proto::BarrierRequest::OPEN, kLoadTag), "");
+  EXPECT_THAT(Call(proto::BarrierRequest::CLOSE, kLoadTag, "no such file"),
+              testing::HasSubstr("the next attempt failed: no such file"));
+}
+
+TEST_F(InterruptedLoad, CannotBeFollowedByASave) {
+  EXPECT_THAT(Call(proto::BarrierRequest::OPEN, "Save()"),
+              testing::HasSubstr("did not all call it again"));
+}
 
 }  // namespace
 }  // namespace kvstore

@@ -66,7 +66,7 @@ TEST(MemoryAccount, LosesRoomToWasteAndToTheOthersOnItsMachine) {
 }
 
 // Servers of equal size, whose shards hold one MiB each.
-class Placement : public testing::Test {
+class PlacementByRoom : public testing::Test {
  protected:
   void Start(int servers, int capacity) {
     map_ = MapOf(1, servers, kShards);
@@ -109,7 +109,7 @@ class Placement : public testing::Test {
   std::int64_t waiting_ = 0;
 };
 
-TEST_F(Placement, CopiesAreMadeAsFarAsThereIsRoomAndTheRestOnAReplacement) {
+TEST_F(PlacementByRoom, CopiesAreMadeAsFarAsThereIsRoomAndTheRestOnAReplacement) {
   Start(3, 450);
   Lose(1);
   const Move cramped = Settle();
@@ -121,7 +121,7 @@ TEST_F(Placement, CopiesAreMadeAsFarAsThereIsRoomAndTheRestOnAReplacement) {
   EXPECT_EQ(HeldBy(replacement), 400 * kMiB);
 }
 
-TEST_F(Placement, APromotedServerDropsBackupsToHoldItsWaitingPushes) {
+TEST_F(PlacementByRoom, APromotedServerDropsBackupsToHoldItsWaitingPushes) {
   waiting_ = kMiB;
   Start(3, 650);
   Lose(1);
@@ -133,7 +133,7 @@ TEST_F(Placement, APromotedServerDropsBackupsToHoldItsWaitingPushes) {
   EXPECT_FALSE(Settle().cramped);
 }
 
-TEST_F(Placement, ADrainingServerKeepsWhatNoOtherHasRoomFor) {
+TEST_F(PlacementByRoom, ADrainingServerKeepsWhatNoOtherHasRoomFor) {
   Start(3, 450);
   map_.mutable_servers(2)->set_state(proto::NodeSlot::DRAINING);
   EXPECT_TRUE(Settle().cramped);
@@ -225,14 +225,14 @@ TEST_P(FullTable, StaysWithinTheRoomOfACopyThatHasNotBeenSentItYet) {
 }
 
 TEST_P(FullTable, AdmitsIdsJustAfterMostOfTheRoomHasGoneToOptimizerState) {
-  Start({kLarge, kLarge, kLarge});
+  Start({2'600'000, 2'600'000, 2'600'000});
   // Server 0 gives server 1 an allowance, and keeps its link when it leads again.
   group_->SetCopies({1, 0});
   group_->DeliverAll();
   group_->SetCopies({0, 1});
   group_->DeliverAll();
-  const NDArray weights = NDArray::Zeros({kLarge / 6 / 4});
-  const KeySpec key = KeySpec::For("w", weights, /*unsplit=*/false, 1 << 14).value();
+  const NDArray weights = NDArray::Zeros({(512 << 10) / 4});
+  const KeySpec key = KeySpec::For("w", weights, /*unsplit=*/true, 1 << 14).value();
   group_->Init(key, ArrayAccess::Bytes(weights));
   proto::Control request;
   request.mutable_plan_state()->add_keys(key.id());

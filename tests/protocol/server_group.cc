@@ -117,6 +117,7 @@ void ServerGroup::DeliverConfirmations(ServerId from, ServerId to) {
 }
 
 void ServerGroup::DeliverAll() {
+  CollectEffects();
   const auto busy = [](const auto& each) {
     return !each.second.entries.empty() || !each.second.confirmations.empty();
   };

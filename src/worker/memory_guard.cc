@@ -19,7 +19,7 @@ constexpr std::size_t kSmallBytes = std::size_t{1} << 20;
 MemoryGuard::MemoryGuard(SchedulerClient& scheduler_client, Engine& engine,
                          const std::shared_ptr<const JobMap>& first_map)
     : engine_(engine),
-      num_workers_(first_map->proto().workers_size()),
+      first_map_(first_map),
       first_servers_(LiveServers(first_map->proto())),
       keys_(first_map) {
   for (const ServerId server : first_servers_) {
@@ -97,19 +97,30 @@ absl::Status MemoryGuard::CheckScratch(const KeySpec& key, std::uint32_t epoch) 
 
 absl::Status MemoryGuard::CheckRows(std::span<const Call> calls) {
   std::int64_t bytes = 0;
-  for (const Call& call : calls)
-    bytes += call.key->table() != nullptr ? BytesFromWire(call.bytes()) : 0;
-  // Every worker's rows can be there at once. A push adds their sum, what would undo it, and the
-  // log entries that the server sends and gets.
-  const std::int64_t copies = num_workers_ + (Pushes(calls.front().op) ? 4 : 0);
-  const std::int64_t needed = bytes / std::ssize(first_servers_) * copies;
+  std::int64_t largest_partition = 0;
+  for (const Call& call : calls) {
+    if (call.key->table() == nullptr) continue;
+    bytes += BytesFromWire(call.bytes());
+    largest_partition =
+        std::max(largest_partition, BytesFromWire(call.bytes()) / call.key->num_blocks());
+  }
+  // Beyond its credit, each worker has one partition's rows on their way in each lane. A push adds
+  // their sum, what would undo it, and the log entries that a server sends and gets. In a round,
+  // all the rows of the other workers may wait for the last.
+  const JobMap& job = *first_map_;
+  const bool pushes = Pushes(calls.front().op);
+  const std::int64_t workers = job.proto().workers_size();
+  const std::int64_t share = bytes / std::ssize(first_servers_);
+  const std::int64_t needed =
+      std::min(share, job.num_lanes() * largest_partition) * workers * (pushes ? 5 : 1) +
+      (pushes && job.synchronous() ? (workers - 1) * share : 0);
   const std::int64_t lately_free = lately_free_;
   if (needed > std::max(always_free_, lately_free + lately_free / 4) && MayBlock()) {
     const ServerMemory servers(map());
     absl::StatusOr<ServerMemory::Rooms> rooms = AskForRoom(servers);
     KV_RETURN_IF_ERROR(rooms.status());
     for (auto& [server, answer] : *rooms)
-      answer.needed = bytes / std::ssize(*rooms) * copies - always_free_ / 2;
+      answer.needed = needed * std::ssize(first_servers_) / std::ssize(*rooms) - always_free_ / 2;
     const absl::Status fits =
         servers.CheckRoom("a transfer of " + FormatMebibytes(bytes) + " of rows", *rooms);
     if (!fits.ok())

@@ -55,7 +55,7 @@ class MemoryGuard {
   absl::StatusOr<ServerMemory::Rooms> AskForRoom(const ServerMemory& servers);
 
   Engine& engine_;
-  const int num_workers_;
+  const std::shared_ptr<const JobMap> first_map_;
   const std::shared_ptr<NewestMap> newest_ = std::make_shared<NewestMap>();
   const std::vector<ServerId> first_servers_;
   ServerMemory keys_;

@@ -71,7 +71,7 @@ class Worker:
             assert ((values == 0) | (values == ids * self.kv.num_workers)).all()
             count += np.count_nonzero(values)
             total += int(ids[values != 0].sum())
-        assert count == self.table.count()
+        assert count == self.table.count_rows()
         return f"{count} {total}"
 
     def small_table(self):

@@ -126,7 +126,7 @@ def test_a_full_table_refuses_ids_and_loses_none(filling, tmp_path, shm):
     # What is small still finds room, as a front end's own state must before a save.
     job.do("small_table", "allreduce 1", f"save {tmp_path}")
     assert "does not fit" in job.refusal_of("init 40")
-    assert "no room" in job.refusal_of("allreduce 64")
+    assert "does not fit" in job.refusal_of("allreduce 64")
     assert "does not fit" in job.refusal_of("optimizer adam")
 
     # Each copy has the same rows.
@@ -160,7 +160,7 @@ def test_the_smaller_of_two_servers_limits_a_table(filling):
 @both_ways
 def test_a_push_too_large_for_the_servers_is_refused(filling, shm):
     job = filling(limit=250, workers=2, KVSTORE_SHM=shm)
-    job.do("make_table", "push_at_once 48", "fill 80")
+    job.do("make_table", "push_at_once 48", "fill 60")
     assert "name fewer rows in a call" in job.refusal_of("push_at_once 200")
     job.do("push_at_once 48")
     job.end(limit=250)

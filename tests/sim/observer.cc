@@ -111,13 +111,11 @@ void Observer::OnSend(Process& from, Process* to, const Message& message) {
 }
 
 void Observer::CheckMemory(const Process& server, const proto::MemoryUse& use) {
-  // A collective call's key has a block or two, which come out of the reserve.
-  constexpr std::int64_t kScratchBytes = 3 * 1500;
   if (!map_ || server.id().role != Role::kServer) return;
   for (const proto::NodeSlot& slot : map_->servers()) {
     if (ProcessOf(slot) != &server) continue;
     const MemoryBudget budget = MemoryBudget::Of(*map_, slot.node());
-    if (std::cmp_greater(use.held(), budget.limit - budget.reserve / 2 + kScratchBytes))
+    if (std::cmp_greater(use.held(), budget.limit - budget.reserve / 2))
       world_.Violate(
           absl::StrFormat("%s holds %d bytes of its %d", server.label(), use.held(), budget.limit));
   }

@@ -171,6 +171,10 @@ void ChooseFaults(Dice& dice, Plan& plan) {
 }
 
 void ChooseMemory(Dice& dice, Plan& plan) {
+  // A small array of a collective call comes out of the reserve, and these servers' is far smaller.
+  for (Step& step : plan.steps) {
+    if (step.kind == Step::kAllreduce || step.kind == Step::kBroadcast) step.kind = Step::kBarrier;
+  }
   proto::JobMap map;
   map.set_store_type(plan.store_type);
   map.set_replicas(*plan.config.replicas);

@@ -7,7 +7,8 @@
 
 namespace kvstore {
 
-// Where a worker may make this server read and write checkpoints.
+// Decides which paths a worker may make this server read and write. CheckpointService asks it on
+// its storage thread, before it touches any file.
 class CheckpointPlace {
  public:
   explicit CheckpointPlace(const Config& config)

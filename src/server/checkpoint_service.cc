@@ -175,8 +175,9 @@ void CheckpointService::OnWorked(ShardStore& lane_0) {
   std::exchange(thread_, nullptr)->Join();
   const Task& task = *tasks_.front();
   const proto::CheckpointTask::Step step = task.request.checkpoint().step();
-  // Once its asker has gone, training may be under way again, and a load would turn it back. Any
-  // other end of the call passes through here first, and so follows the load in every lane.
+  // If the worker that asked has gone, training may be under way again, and a load would undo it.
+  // Otherwise the call cannot end before this task is answered, which is after every lane has
+  // loaded.
   if (!ChangesBlocks(step) || !task.loader || !task.status.ok() ||
       lane_0.sessions().Find(task.from) == nullptr) {
     return Answer(lane_0);

@@ -17,8 +17,8 @@
 namespace kvstore {
 
 // Does a server's part of Save and Load, one task at a time. A task gathers what it needs from all
-// lanes, works on the files on a thread of its own, and gives each lane the blocks that it has
-// read. So the lanes go on confirming, copying and answering readers. Used on lane 0's thread.
+// lanes, works on the files on a storage thread, and gives each lane the blocks that it has read,
+// so the lanes never wait for storage. ServerLane calls it on lane 0's thread.
 class CheckpointService {
  public:
   using LaneTask = std::function<void(ShardStore&, Instant now)>;
@@ -29,30 +29,31 @@ class CheckpointService {
   explicit CheckpointService(NodeContext& node) : node_(node), place_(node.config) {}
   ~CheckpointService();
 
-  // For each lane in turn, before any runs.
+  // Call this for each lane in order, before any lane runs.
   void AddLane(LanePoster post) { lanes_.push_back(std::move(post)); }
 
   void Accept(SessionId from, const proto::Control& request);
-  // Keeps the askers waiting for as long as the storage or a lane does anything.
+  // Tells the workers that have asked for tasks to keep waiting, if storage or a lane has made
+  // progress.
   void ReportProgress(Sessions& sessions);
-  // For any thread.
+  // Any thread may call this.
   void NoteProgress() { progressed_ = true; }
 
  private:
-  // What one lane leads, by its own map.
+  // One lane's part of a task: the shards that it leads by its own map, and their blocks.
   struct LaneShare {
     std::vector<int> shards;
     Holdings holdings;
     std::vector<SavedBlock> blocks;
-    // Each key with its optimizer.
+    // The trained keys, each with the name of its optimizer.
     std::vector<std::pair<KeyId, std::string>> trained;
     bool confirmed = true;
   };
-  // Shared with whoever has it in hand: each lane its own share, or the thread all of it.
+  // At any time, either each lane uses its own share of a task, or one thread uses all of it.
   struct Task {
     SessionId from;
     proto::Control request;
-    // Only for what stays the same in a job.
+    // It can be out of date, so it serves only for what never changes, such as a block's lane.
     std::shared_ptr<const JobMap> map;
     std::vector<LaneShare> lanes;
     std::atomic<int> lanes_at_work = 0;
@@ -81,7 +82,7 @@ class CheckpointService {
   const CheckpointPlace place_;
   std::vector<LanePoster> lanes_;
   std::atomic<bool> progressed_ = false;
-  // The first is being worked on.
+  // The first task is in progress, and the others wait for it.
   std::deque<std::shared_ptr<Task>> tasks_;
   std::unique_ptr<Host::Thread> thread_;
 };

@@ -9,8 +9,9 @@
 
 namespace kvstore {
 
-// In dist_ssp, each rank's turns at a block: its pushes and skips. They start again whenever the
-// workers meet, or a worker with less data would hold the others back for ever after.
+// The vector clock of one block in dist_ssp. It counts each rank's turns, which are its pushes and
+// skips, and restarts at every barrier so that a worker with less data does not hold the others
+// back for ever. Primary and Follower advance it on the lane's thread.
 //
 // A step of a worker's program must be the same turn at every block. Otherwise two workers can each
 // be ahead at some block, and wait for each other.
@@ -32,7 +33,8 @@ class Clocks {
     return clocks;
   }
 
-  // The `vacant` ranks keep up, so that nobody waits for a newcomer to make up for the lost time.
+  // The clocks of the `vacant` ranks, whose workers are dead, advance too. Otherwise everyone would
+  // wait for a replacement to catch up.
   void Tick(std::uint32_t epoch, int rank, std::span<const int> vacant) {
     const std::uint64_t now = ++At(epoch, rank).turns;
     for (const int other : vacant) {
@@ -41,7 +43,7 @@ class Clocks {
     }
   }
 
-  // Whether the rank's last `turns` reach back to before the epoch.
+  // Whether some of the rank's last `turns` were counted in an earlier epoch.
   bool NeedsRecount(std::uint32_t epoch, int rank, std::uint64_t turns) const {
     return epoch >= epoch_ && TurnsOf(epoch, rank) < turns;
   }
@@ -50,7 +52,7 @@ class Clocks {
   }
 
   std::uint64_t TurnsOf(std::uint32_t epoch, int rank) const { return Of(epoch, rank).turns; }
-  // How far it has got, for those who wait for it.
+  // The rank's clock as other workers' pulls see it.
   std::uint64_t ProgressOf(std::uint32_t epoch, int rank) const {
     const Clock clock = Of(epoch, rank);
     return clock.turns + clock.forgiven;
@@ -59,7 +61,8 @@ class Clocks {
  private:
   struct Clock {
     std::uint64_t turns = 0;
-    // This can differ from block to block, so it must never make a pull wait.
+    // Turns that passed while the rank was vacant. Blocks can disagree on them, so they only ever
+    // end a wait.
     std::uint64_t forgiven = 0;
   };
 

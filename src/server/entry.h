@@ -7,8 +7,9 @@
 
 namespace kvstore {
 
-// What takes a copy of a block from one mark to another. A kState carries nothing: it is read from
-// the block when it is sent.
+// A replication log entry, which takes a copy of a block from state id `before` to `after`. Primary
+// makes it and Replicator sends it, on the lane's thread. A kState entry stands for the whole
+// block, and has no payload until it is sent.
 struct Entry {
   Op op = Op::kState;
   std::uint64_t before = 0;

@@ -54,11 +54,12 @@ absl::StatusOr<bool> Follower::Apply(Sessions::Session& primary, const Batch& ba
     pieces.partition = primary.partitions.extract({record.key, record.block});
   if (record.ends_copying != 0) primary.partitions.clear();
   if (record.op < Op::kConfirm) return Malformed();
-  // No block has mark 0, and a key is unknown only if it is a scratch key that has been replaced.
+  // An entry with state id 0 is about no block, and only asks for a confirmation. A key can be
+  // unknown only if it is a scratch key that has been replaced.
   StoredKey* key = directory_.Find(record.key);
   if (record.state_id_after == 0 || (key == nullptr && IsScratch(record.key))) return true;
   if (key == nullptr || record.block >= key->spec->num_blocks()) return Malformed();
-  // The sender gets this server's map before the confirmation, and so knows not to rely on it.
+  // A deposed sender gets this server's newer map before the confirmation, and so ignores it.
   const Copies copies = context_.map->CopiesOf(record.key, record.block);
   if (copies.primary != primary.slot || !copies.HasFollower(context_.self)) return true;
 

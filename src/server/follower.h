@@ -9,7 +9,8 @@
 
 namespace kvstore {
 
-// A backup's or joining copy's side of replication: applies a primary's entries, and confirms them.
+// The backup's or joining copy's side of replication: it applies a primary's log entries in order,
+// and confirms them. ShardStore calls it on the lane's thread.
 class Follower {
  public:
   Follower(ShardContext& context, KeyDirectory& directory, BlockUpdater& updater,
@@ -25,14 +26,15 @@ class Follower {
     StampedSettings settings;
   };
 
-  // What has come ahead of a kState.
+  // The optimizer state or the rows that a primary has sent ahead of a kState entry.
   struct Pieces {
     std::vector<Buffer> arrays;
     StagedPartitions::node_type partition;
   };
 
   absl::Status TakePiece(Sessions::Session& primary, const Batch& batch, std::size_t index);
-  // Returns false if this copy is not where the entry starts from.
+  // Returns false if this copy's state id is not the one that the entry starts from. The primary
+  // then sends the whole block.
   absl::StatusOr<bool> Apply(Sessions::Session& primary, const Batch& batch, std::size_t index);
   absl::Status ApplyRound(Target target, const Batch& batch, std::size_t index);
   absl::Status ApplyState(Target target, const Batch& batch, std::size_t index, Pieces pieces);
@@ -46,7 +48,7 @@ class Follower {
   KeyDirectory& directory_;
   BlockUpdater& updater_;
   LaneMemory& memory_;
-  // The batch's notes, as far as they have been needed.
+  // The present batch's notes, each parsed when it is first needed.
   std::vector<std::optional<ParsedRound>> rounds_;
 };
 

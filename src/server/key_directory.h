@@ -12,9 +12,12 @@
 
 namespace kvstore {
 
-// The keys of one lane of a server. Rank 0 makes a key by introducing it, and the other workers
-// wait for it in the lane of its first block. A lane hears of every key that has a block in that
-// lane of any server, from workers and from other servers.
+// Owns the keys and blocks of one lane of a server. The parts of ShardStore look blocks up here, on
+// the lane's thread.
+//
+// Rank 0 creates a key by introducing it, and the other workers wait for it in the lane of its
+// first block. Workers and other servers tell a lane of every key that has a block in that lane of
+// any server.
 class KeyDirectory {
  public:
   explicit KeyDirectory(ShardContext& context) : context_(context) {}
@@ -26,7 +29,7 @@ class KeyDirectory {
 
   // Answers those who wait for a key that now exists, or that rank 0 can no longer make.
   void AnswerWaiters();
-  // A node may have been replaced, so what is sent again counts as new.
+  // A node may have been replaced, so a request that is sent again counts as progress.
   void OnMap();
   void CheckStalls(Instant now);
   bool Waits(SessionId session) const;
@@ -35,7 +38,7 @@ class KeyDirectory {
     const auto found = by_id_.find(id);
     return found == by_id_.end() ? nullptr : found->second;
   }
-  // Its block is null if there is none.
+  // The result's block is null if this lane does not hold it.
   Target Find(KeyId id, std::uint32_t index) {
     StoredKey* key = Find(id);
     return {key, key != nullptr ? key->Find(index) : nullptr};
@@ -43,9 +46,9 @@ class KeyDirectory {
   void Prefetch(std::span<const Record> records);
   Target FindOrAdd(StoredKey& key, std::uint32_t index);
 
-  // In the order that they came, and without the scratch key.
+  // The keys in the order of their arrival, without the collective calls' scratch key.
   const std::vector<std::unique_ptr<StoredKey>>& named() const { return named_; }
-  // So that each key counts in one lane.
+  // Counts the keys whose first block is in this lane, so that no key counts in two lanes.
   std::size_t CountKeysThatBeginHere() const { return begun_here_; }
   const StoredKey* scratch() const { return scratch_.get(); }
 
@@ -63,7 +66,7 @@ class KeyDirectory {
     std::uint32_t epoch;
     ProgressTimer timer;
     std::vector<KeySpec> keys;
-    // The first that it must still wait for.
+    // The index of the first key that does not exist yet.
     std::size_t next = 0;
 
     const KeySpec& awaited() const { return keys[next]; }
@@ -72,7 +75,8 @@ class KeyDirectory {
   void ReplaceScratch(KeySpec spec);
   // Returns false if the waiter must wait on.
   bool TryAnswer(Waiter& waiter);
-  // Such a waiter is kept for its clock, which goes on when the worker asks again.
+  // A waiter whose connection is lost is kept, so that its timer goes on when the worker asks
+  // again.
   bool IsCutOff(const Waiter& waiter) const {
     return context_.sessions.Find(waiter.session) == nullptr;
   }

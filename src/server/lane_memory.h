@@ -13,7 +13,8 @@ namespace kvstore {
 //
 // A primary alone decides which ids a table admits, and its followers must hold them too. So each
 // follower sets part of its room aside for each primary, much as a TCP receiver gives a window, and
-// the primary admits rows only within that. Used on the lane's thread.
+// the primary admits rows only within that. ShardStore, Primary and Follower call this on the
+// lane's thread.
 class LaneMemory {
  public:
   // The references outlive this.

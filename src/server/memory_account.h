@@ -15,7 +15,8 @@ namespace kvstore {
 
 // What one server holds, against its limit. The lanes charge their blocks to it as those change,
 // and ask it for room before they let anything grow. What no charge covers, such as buffers and the
-// allocator's waste, is measured from time to time, and takes from the room too. Thread-safe.
+// allocator's waste, is measured from time to time, and takes from the room too. Every lane's
+// thread calls it.
 class MemoryAccount {
  public:
   // Sums over blocks and links.

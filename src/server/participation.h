@@ -9,8 +9,9 @@
 
 namespace kvstore {
 
-// Which workers a round need not wait for, because they have joined, closed or died. A worker
-// repeats its notice on each new connection, so no other server needs a copy of this.
+// Tracks the workers that a round need not wait for, because they have called Join, closed or died.
+// ShardStore feeds it, and Rounds and Primary ask it, on the lane's thread. A worker repeats its
+// notice on each new connection, so this is not replicated.
 class Participation {
  public:
   void SetMap(const JobMap& map) {
@@ -45,7 +46,7 @@ class Participation {
     return worker.for_good && worker.epoch < epoch;
   }
 
-  // Rounds go on without it, and a newcomer would go on from where they have got to.
+  // Whether the rank's worker is dead in a job that shrinks. Rounds then count as its skips.
   bool Vacant(int rank) const { return shrinks_ && workers_[rank].state == proto::NodeSlot::DEAD; }
   bool SaidGoodbye(int rank) const { return workers_[rank].said_goodbye; }
   bool Gone(int rank) const {

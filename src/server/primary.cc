@@ -31,7 +31,7 @@ Primary::Primary(ShardContext& context, KeyDirectory& directory, Replicator& rep
       replicator_(replicator),
       updater_(updater),
       memory_(memory),
-      // Far from other servers' marks, and from wrapping to 0.
+      // A random start keeps state ids apart from other servers', and far from wrapping to 0.
       last_state_id_(context.map->server(context.self).node().incarnation() >> 1) {}
 
 void Primary::Read(Target target, Request request, Instant now) {
@@ -62,8 +62,8 @@ void Primary::OnDuplicate(Target target, Request request, Instant now) {
   Block& block = *target.block;
   const std::uint32_t epoch = request.record.epoch;
   const std::uint64_t turns = block.applied[request.rank] - request.record.sequence;
-  // A newcomer repeats what its predecessor pushed before the last meeting. Other blocks lack that
-  // push, and count it in this epoch.
+  // A worker's replacement can repeat a push that its predecessor made before the last barrier.
+  // Blocks that lack that push count it in this epoch, so this block must do so too.
   if (context_.BoundsStaleness(target.spec()) &&
       block.clocks.NeedsRecount(epoch, request.rank, turns)) {
     if (block.partition) block.undo.push_back({block});
@@ -142,7 +142,7 @@ void Primary::Unload(Target target, std::function<void(bool)> done) {
 void Primary::Load(Target target, SavedBlock saved, std::function<void(bool)> done) {
   Block& block = *target.block;
   if (block.state_id != 0) ++block.version;
-  // Workers compare it with what they last heard.
+  // Workers detect a refusal by a rise in this count, so it carries over.
   if (saved.partition) saved.partition->counters().refusals = block.Refusals();
   block.Clear();
   if (saved.partition) {

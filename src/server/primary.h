@@ -16,22 +16,23 @@
 
 namespace kvstore {
 
-// What a primary does to its blocks: reads, first values, updates and loads. Each goes through the
-// Replicator, which sends the answers.
+// Serves the reads, first values, updates and loads of the blocks that this server leads. Every
+// change goes to the Replicator, which answers the client once the followers have confirmed it.
+// ShardStore and Rounds call this on the lane's thread.
 class Primary {
  public:
   Primary(ShardContext& context, KeyDirectory& directory, Replicator& replicator,
           BlockUpdater& updater, LaneMemory& memory);
 
-  // Waits if the block has no value yet, none as new as a reader's probe
-  // asks for, or one that is too stale for a pull.
+  // The request is queued if the block has no value yet, is older than a reader asks for, or is too
+  // stale for a pull in dist_ssp.
   void Read(Target target, Request request, Instant now);
   // Answers without waiting for anything but the followers' confirmation.
   void Confirm(Target target, const Request& request);
-  // For a push or skip that the block has taken already.
+  // Answers a push or skip that the block has already applied.
   void OnDuplicate(Target target, Request request, Instant now);
   void Fill(Target target, const Request& request, Instant now);
-  // A whole round in rank order, or one asynchronous push or skip.
+  // Applies a whole round, which is in rank order, or one asynchronous push or skip.
   void Apply(Target target, std::span<const Contribution> round, Instant now);
   void Unload(Target target, std::function<void(bool)> done);
   void Load(Target target, SavedBlock saved, std::function<void(bool)> done);
@@ -40,12 +41,13 @@ class Primary {
   void ReviewReads(StoredKey& key);
   // Refuses the waiting reads of blocks that this server no longer leads.
   void OnMap();
-  // Ends readers' waits for a newer value, which they then repeat. Marks the sessions that wait on.
+  // Answers the readers that wait for a newer value, which then ask again. Adds the sessions of the
+  // workers that still wait to `waiting`.
   void CheckWaits(Instant now, std::set<SessionId>& waiting);
 
  private:
   using Ranks = absl::InlinedVector<int, 8>;
-  // What makes a proto::Round.
+  // The contents of a proto::Round, in a form that is cheap to compare.
   struct RoundFacts {
     StampedSettings settings;
     int contributors = 0;
@@ -62,7 +64,7 @@ class Primary {
                             const Contribution& other);
   absl::Status Update(Target target, const Rule& rule, BlockUpdater::Pushes pushes, Entry* entry,
                       Partition::Changes* changes);
-  // After the round has changed the block's contents.
+  // Records a round that has changed the block's contents, and commits its log entry.
   void Conclude(Target target, std::span<const Contribution> round, RoundFacts& facts, Entry& entry,
                 bool is_copied, Instant now);
   void NoteWhoTookPart(Target target, std::span<const Contribution> round, RoundFacts& facts);
@@ -70,7 +72,7 @@ class Primary {
   void OnChanged(Target target);
   void ReviewReads(Target target);
   bool MustWait(Target target, const Request& request) const;
-  // Whether a pull that needs so many turns of each worker waits for this one.
+  // Whether a pull that needs `needed` turns of every worker must wait for `rank`.
   bool Straggles(Target target, std::uint32_t epoch, int rank, std::uint64_t needed) const;
   void CheckStall(Target target, const Request& request, Instant now);
   Answer AnswerTo(const Request& request, Target target);

@@ -7,7 +7,8 @@
 namespace kvstore {
 namespace {
 
-// A small block's record and note count too. A partition's pieces count by themselves.
+// What a kState entry takes of the window. The constant stands for its record and note, and a
+// partition's pieces are counted as they are sent.
 std::uint64_t BytesOfState(const Block& block) {
   std::uint64_t bytes = 256;
   if (!block.parameter) return bytes;
@@ -132,7 +133,7 @@ void Replicator::Append(ServerId server, Link& link, Unconfirmed unconfirmed, Ta
   if (!link.writer) return;
   IntroduceKeys(server, link);
   EntryRecord record{.ticket = link.last_ticket, .ends_copying = generation != 0};
-  // A confirmation of no block is never refused.
+  // An entry about no block only asks for a confirmation.
   if (target.block == nullptr) return link.writer->Add(record, {});
   record.key = target.spec().id();
   record.block = target.block->index;
@@ -140,7 +141,7 @@ void Replicator::Append(ServerId server, Link& link, Unconfirmed unconfirmed, Ta
   record.state_id_before = entry.before;
   record.state_id_after = entry.op == Op::kState ? target.block->state_id : entry.after;
   if (entry.op == Op::kState) return WriteState(link, record, *target.block);
-  // Otherwise the older mark is an earlier primary's.
+  // A larger difference means that an earlier primary gave out the older state id.
   if (const std::uint64_t since = target.block->state_id - entry.after;
       since <= std::numeric_limits<std::uint32_t>::max()) {
     record.marks_since = since;
@@ -153,7 +154,8 @@ Target Replicator::TargetOf(const Unconfirmed& unconfirmed) {
   return held != nullptr ? directory_.Find(held->block.key, held->block.index) : Target{};
 }
 
-// The copies differ by an update that an earlier primary never got confirmed.
+// A follower refuses an entry if its copy has, or lacks, an update that an earlier primary never
+// got confirmed. It is then sent the whole block.
 void Replicator::OnRefused(ServerId server, Link& link, Unconfirmed refused) {
   const Target target = TargetOf(refused);
   Entry entry;
@@ -245,7 +247,7 @@ void Replicator::CopyMore(ServerId server, Link& link) {
     held->awaited = 1;
     Append(server, link, {.held = held, .copy_bytes = bytes}, target, {.op = Op::kState});
   }
-  if (link.to_copy.empty() && std::exchange(link.marked_in, generation_) != generation_) {
+  if (link.to_copy.empty() && std::exchange(link.sync_sent_in, generation_) != generation_) {
     Append(server, link, {.generation = generation_}, {}, {});
   }
 }

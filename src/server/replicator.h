@@ -14,18 +14,19 @@
 
 namespace kvstore {
 
-// A primary's side of replication. It sends each change of a block to the shard's followers, holds
-// the clients' answers until they have confirmed it, and fills joining copies in the background.
+// The primary's side of replication. It sends each change of a block to the shard's followers as a
+// log entry, holds the clients' answers until the followers have confirmed it, and fills joining
+// copies in the background. Primary and ServerLane call it on the lane's thread.
 //
-// That also fences a deposed primary, with no clock: its successor is one of those followers, and
-// sends its newer map before any confirmation.
+// Waiting for confirmations also fences a deposed primary, with no clock: its successor is one of
+// those followers, and sends its newer map before any confirmation.
 //
-// An entry that may have been lost is replaced by the whole block. A partition is too large for
-// that, so its entries are kept and sent again. They then say how far the block's mark has moved
-// on, which lets a follower tell those that it has had.
+// After a broken connection, a dense block is sent whole in place of its unconfirmed entries. A
+// table's partition is too large for that, so its entries are sent again. Each says how many
+// changes have followed it, by which a follower recognises an entry that it has already applied.
 class Replicator {
  public:
-  // Each has the block as it was right after its request.
+  // Each answer holds the block's value as it was just after its request.
   using Answers = absl::InlinedVector<Answer, 2>;
 
   Replicator(ShardContext& context, KeyDirectory& directory);
@@ -37,8 +38,8 @@ class Replicator {
     return block.unconfirmed == 0 && block.sent_in == generation_;
   }
 
-  // The entry leads to the block as it is. Sends the answers once it is confirmed, or refuses them
-  // if this server is deposed first. `done` is told which.
+  // Replicates `entry`, which the block has just applied. Sends the answers once it is confirmed,
+  // or refuses them if this server is deposed first. `done` is told which.
   void Commit(Target target, Entry entry, Answers answers,
               std::function<void(bool confirmed)> done = nullptr);
 
@@ -48,7 +49,7 @@ class Replicator {
   void NoteGrowth(Target target, std::int64_t bytes);
   void OnAllowance(ServerId from, const proto::Allowance& allowance);
 
-  // After the context's map has changed, and before any block is dropped.
+  // Call this after the context's map has changed, and before any block is dropped.
   void OnMap(const JobMap& earlier);
   void OnLinkUp(ServerId server, std::uint64_t window);
   void OnLinkDown(ServerId server);
@@ -58,8 +59,8 @@ class Replicator {
   bool Awaits(ServerId server) const;
   // Adds the sessions whose answers it holds.
   void AddWaiting(std::set<SessionId>& sessions) const;
-  // Under this map, the joining copies are filled and every other server has confirmed all that was
-  // sent before it.
+  // Whether this lane is in sync under the map: its joining copies are full, and every other server
+  // has confirmed all entries from before the map.
   bool settled() const;
 
  private:
@@ -69,6 +70,7 @@ class Replicator {
 
     bool operator==(const BlockId&) const = default;
   };
+  // A committed change, with the answers that wait for its followers' confirmations.
   struct Held {
     BlockId block;
     // What is sent again if the link breaks.
@@ -78,13 +80,15 @@ class Replicator {
     int awaited = 0;
     bool finished = false;
   };
+  // An entry that one follower has yet to confirm.
   struct Unconfirmed {
-    // Null for the mark that ends a map's copying, and for an entry that no longer matters.
+    // Null for a sync point, which follows a map's last copied block, and for an entry that a newer
+    // map has made irrelevant.
     std::shared_ptr<Held> held;
     std::uint32_t ticket = 0;
-    // Taken from the window for filling.
+    // How much of the link's window for filling a joining copy it takes.
     std::uint64_t copy_bytes = 0;
-    // Of such a mark.
+    // For a sync point, the generation of its map. Otherwise 0.
     std::uint32_t generation = 0;
     // The whole block has been sent after it.
     bool superseded = false;
@@ -100,19 +104,20 @@ class Replicator {
     std::uint32_t last_ticket = 0;
 
     std::deque<BlockId> to_copy;
-    // Of the first of those.
+    // The progress of the first block in `to_copy`, if that is a partition.
     std::optional<TableCopy> table_copy;
     std::uint64_t window = 0;
     std::uint64_t copying = 0;
-    // As in proto::Growth, and what the follower was last told of them.
+    // The two fields of proto::Growth, and the values that the follower was last told.
     std::int64_t allowance = 0;
     std::int64_t uncopied = 0;
     std::optional<std::pair<std::int64_t, std::int64_t>> told;
     // Small tables may take the allowance so far below 0.
     std::int64_t overdraft = 0;
-    // Noted for the next entry.
+    // The growth that the next entry will bring.
     std::int64_t growth = 0;
-    std::uint32_t marked_in = 0;
+    // The generations of the last sync point that was sent, and of the last that was confirmed.
+    std::uint32_t sync_sent_in = 0;
     std::uint32_t settled_in = 0;
   };
 
@@ -136,7 +141,7 @@ class Replicator {
   ShardContext& context_;
   KeyDirectory& directory_;
   std::map<ServerId, Link> links_;
-  // Counts the maps.
+  // Rises with each map that this lane adopts.
   std::uint32_t generation_ = 1;
 };
 

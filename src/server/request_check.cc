@@ -20,7 +20,7 @@ const char* FaultOfPush(const KeySpec& key, Op op, const Rule* rule) {
   if (traits.whole_tensor && (key.num_blocks() > 1 || NamesRows(op))) {
     return "its updater needs the whole tensor";
   }
-  // A Parameter finds this out for itself.
+  // For a dense block, Parameter makes this check when it applies the push.
   if (key.table() != nullptr && IsInteger(key.dtype()) && !traits.accepts_integers) {
     return "its updater needs floating point";
   }

@@ -16,12 +16,13 @@ struct Contribution : Request {
   // Null for a skip.
   std::shared_ptr<const BoundSettings> settings;
   std::uint64_t stamp = 0;
-  // Not 0 within its grace.
-  std::uint64_t grace = 0;
+  // While it waits unparked, this identifies it in the queue of Rounds. Otherwise it is 0.
+  std::uint64_t unparked_id = 0;
 };
 
-// A block's open synchronous round. It counts distinct workers, not messages. Only the primary has
-// it: if that dies, the workers send their pushes again.
+// A block's open synchronous round, which counts distinct workers and not messages. Rounds fills it
+// on the lane's thread. It is not replicated: if the primary dies, the workers send their pushes
+// again.
 class Round {
  public:
   using Contributions = absl::InlinedVector<Contribution, 2>;

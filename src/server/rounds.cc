@@ -9,7 +9,7 @@ namespace kvstore {
 namespace {
 
 constexpr int kRoundsAveraged = 16;
-// Twice the blocks of a network's window.
+// The park delay, in rounds: twice as many as the blocks that a network link has in flight.
 constexpr int kRoundsBeforeParking = 8;
 
 }  // namespace
@@ -35,9 +35,9 @@ void Rounds::Contribute(Target target, Contribution contribution, Instant now) {
   target.NoteWait(rank, now);
   Contribution& waiting = *block->open->Find(rank);
   if (pace.ahead || !MayBeBorrowed(waiting.payload.size)) return context_.Park(waiting);
-  waiting.grace = ++last_grace_;
+  waiting.unparked_id = ++last_unparked_id_;
   if (pace.unparked++ == 0) ++workers_unparked_;
-  unparked_.push_back({now, key->spec->id(), block->index, rank, last_grace_});
+  unparked_.push_back({now, key->spec->id(), block->index, rank, last_unparked_id_});
 }
 
 void Rounds::CloseIfComplete(Target target, Instant now) {
@@ -46,7 +46,7 @@ void Rounds::CloseIfComplete(Target target, Instant now) {
     return context_.participation.Absent(rank, target.spec(), open->epoch());
   };
   if (!open || !open->Complete(absent)) return;
-  // A longer gap is the workers' computing.
+  // A longer gap means that the workers were computing, and says nothing about the link.
   if (const Duration gap = now - std::exchange(last_close_, now); gap < kLongestParkDelay) {
     between_closes_ += (gap - between_closes_) / kRoundsAveraged;
   }
@@ -58,7 +58,7 @@ Round::Contributions Rounds::Close(Target target) {
   target.block->open.reset();
   --target.key->open_rounds;
   for (Contribution& contribution : round) {
-    EndGrace(contribution);
+    ForgetUnparked(contribution);
     --paces_[contribution.rank].waiting;
     paces_[contribution.rank].ahead = false;
   }
@@ -93,20 +93,21 @@ std::optional<Instant> Rounds::Park(Instant now) {
     Block* block = directory_.Find(oldest.key, oldest.block).block;
     Contribution* contribution =
         block != nullptr && block->open ? block->open->Find(oldest.rank) : nullptr;
-    if (contribution == nullptr || contribution->grace != oldest.grace) continue;
+    if (contribution == nullptr || contribution->unparked_id != oldest.id) continue;
     Pace& pace = paces_[oldest.rank];
     const Instant until = oldest.since + std::clamp(kRoundsBeforeParking * between_closes_,
                                                     kShortestParkDelay, kLongestParkDelay);
     pace.ahead |= now >= until || workers_unparked_ == context_.num_workers();
     if (!pace.ahead) return until;
-    EndGrace(*contribution);
+    ForgetUnparked(*contribution);
     context_.Park(*contribution);
   }
   return std::nullopt;
 }
 
-void Rounds::EndGrace(Contribution& contribution) {
-  if (std::exchange(contribution.grace, 0) != 0 && --paces_[contribution.rank].unparked == 0) {
+void Rounds::ForgetUnparked(Contribution& contribution) {
+  if (std::exchange(contribution.unparked_id, 0) != 0 &&
+      --paces_[contribution.rank].unparked == 0) {
     --workers_unparked_;
   }
 }

@@ -12,7 +12,8 @@
 
 namespace kvstore {
 
-// One accepted connection. Never reused, so what is meant for a lost one goes nowhere.
+// Identifies an accepted connection. Ids are never reused, so an answer for a lost connection is
+// dropped.
 using SessionId = int;
 
 // A client's record that has yet to be answered.
@@ -21,11 +22,11 @@ struct Request {
   // -1 for a reader.
   int rank = -1;
   RequestRecord record;
-  // Not yet given back.
+  // The sender's flow-control credit that this request still holds.
   std::uint64_t credit = 0;
-  // While credit is owed, it still lies where the van put it.
+  // While the request holds credit, this is still in the van's buffer.
   Buffer payload;
-  // If there is a timeline.
+  // Set only if there is a timeline.
   Timeline::Time arrived = 0;
 };
 
@@ -37,7 +38,7 @@ struct Answer {
 
   SessionId session = 0;
   ReplyRecord record;
-  // Those of the request.
+  // These two are copied from the request.
   std::uint64_t credit = 0;
   Timeline::Time arrived = 0;
   Buffer payload;
@@ -46,7 +47,8 @@ struct Answer {
 // Partitions that are arriving in pieces, by key and block.
 using StagedPartitions = std::map<std::pair<KeyId, std::uint32_t>, Partition>;
 
-// The workers, readers and primaries that have attached to a server, and what goes back to them.
+// The connections that workers, readers and primaries have made to one lane of a server. It batches
+// the answers that go back on each. The parts of ShardStore use it on the lane's thread.
 class Sessions {
  public:
   struct Session {
@@ -54,7 +56,7 @@ class Sessions {
     // A worker's rank or a server's id.
     int slot;
     BatchWriter writer;
-    // From a primary, for a kState to come.
+    // What a primary has sent ahead of a kState entry.
     std::vector<Buffer> arrays;
     StagedPartitions partitions;
   };
@@ -72,7 +74,7 @@ class Sessions {
   // These do nothing for a session that has closed.
   void Send(SessionId to, const proto::Control& message);
   void Send(const Answer& answer);
-  // The client is to ask the block's primary.
+  // Tells the client to send the request again, to the block's present primary.
   void Refuse(Answer answer);
   void Refuse(const Request& request) { Refuse(Answer::To(request)); }
   void GiveCredit(SessionId to, std::uint64_t credit);
@@ -80,7 +82,7 @@ class Sessions {
   void NoteStamp(std::uint64_t stamp) { newest_stamp_ = std::max(newest_stamp_, stamp); }
   std::uint64_t newest_stamp() const { return newest_stamp_; }
 
-  // Sends the answers that were waiting for company.
+  // Sends the batches that are not yet full.
   void Flush();
 
  private:

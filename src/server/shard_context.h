@@ -18,21 +18,22 @@
 
 namespace kvstore {
 
-// Larger payloads were placed in the server's own memory.
+// Whether a payload may lie in a van's buffer. Larger ones were received into the server's own
+// memory.
 inline bool MayBeBorrowed(std::size_t bytes) { return bytes > 0 && bytes <= KeySpec::kBlockBytes; }
 
-// What the server's logic wants done.
+// The output of a ShardStore, which ServerLane carries out.
 struct ShardEffects {
   std::vector<Outgoing> to_sessions;
   std::vector<Outgoing> to_servers;
   std::vector<std::string> warnings;
   // The first reason to end the job.
   std::optional<Failure> failure;
-  // The scheduler should hear ShardStore::standing() soon.
+  // The scheduler should hear ShardStore::map_ack() soon.
   bool map_ack_changed = false;
 };
 
-// What the parts of one ShardStore share.
+// The state that the parts of one ShardStore share, on the lane's thread.
 struct ShardContext {
   ShardContext(const Config& job_config, ServerId id, int own_lane,
                std::shared_ptr<const JobMap> first_map, const Registry& registry, BufferPool memory,
@@ -83,21 +84,21 @@ struct ShardContext {
   void CheckStall(ProgressTimer& timer, Instant now, const Describer& describe) {
     const auto stall = [&] { return describe(FormatSeconds(timer.waited(now))); };
     stalls.Offer(timer.waited(now), stall);
-    const ProgressTimer::Action verdict =
+    const ProgressTimer::Action action =
         timer.Check(now, config.timeout, ProgressTimer::kQuietInTraining);
-    if (verdict == ProgressTimer::Action::kKeepWaiting) return;
+    if (action == ProgressTimer::Action::kKeepWaiting) return;
     const auto [what, missing, message] = stall();
     const int culprit = missing.front();
     // The scheduler keeps the deadline for a dead worker's replacement, and says so.
     if (!IsLive(map->worker(culprit))) return timer.NoteProgress(now);
-    if (verdict == ProgressTimer::Action::kWarn) {
+    if (action == ProgressTimer::Action::kWarn) {
       effects.warnings.push_back(message);
     } else {
       Fail({absl::DeadlineExceededError(message), NodeId{Role::kWorker, culprit}});
     }
   }
 
-  // A late worker stalls all its keys at once; one of them tells the story.
+  // A late worker stalls all its keys at once, so their warnings are folded into one.
   template <typename Checks>
   void WithOneWarning(const Checks& check_keys) {
     const std::size_t earlier = effects.warnings.size();
@@ -117,10 +118,10 @@ struct ShardContext {
   ShardCharges charges;
   Participation participation;
   StallSampler stalls;
-  // See proto::Vitals.
+  // See proto::NodeStats.
   std::uint64_t rounds = 0;
   std::uint64_t updates = 0;
-  // If there is one. It is the only clock here, and decides nothing.
+  // May be null. It is the only clock that this logic reads, and decides nothing.
   Timeline* const timeline;
   ShardEffects effects;
   Sessions sessions{pool, effects.to_sessions, timeline, config.tuning};

@@ -136,7 +136,8 @@ void ShardStore::Serve(Target target, Contribution request, Instant now) {
   if (context_.config.tuning.detect_duplicates && record.sequence < applied) {
     return primary_.OnDuplicate(target, request, now);
   }
-  // The last line of defence: a worker sends a block's next push only when the last is confirmed.
+  // This cannot happen unless data was lost, since a worker sends a block's next push only when the
+  // last is confirmed.
   if (record.sequence > applied || (!block.filled() && !IsScratch(record.key))) {
     return context_.FailHere(absl::DataLossError(absl::StrFormat(
         "%s, block %d: worker %d has had %d pushes acknowledged, but this copy has taken %d%s. "

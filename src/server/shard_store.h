@@ -14,7 +14,8 @@
 namespace kvstore {
 
 // The logic of one lane of a server, with no I/O and no clock: messages, maps and the time go in,
-// effects come out. It checks what arrives, and hands it to the part whose business it is.
+// effects come out. It validates what arrives, and hands it to Rounds, Primary or Follower.
+// ServerLane drives it on the lane's thread, and the protocol tests drive it with scripted events.
 class ShardStore {
  public:
   // `config` and `timeline` outlive the store.
@@ -26,7 +27,8 @@ class ShardStore {
                  std::move(account)) {}
 
   const std::shared_ptr<const JobMap>& map() const { return context_.map; }
-  // The caller has sent it on, and has closed the sessions of the nodes that it drops.
+  // The caller must first announce the map to its peers, and close the sessions of the nodes that
+  // it drops.
   void SetMap(std::shared_ptr<const JobMap> map, Instant now);
 
   SessionId Open(Role role, int slot);
@@ -49,12 +51,12 @@ class ShardStore {
   // Also tells the clients that wait here that this server is not the one that is stuck.
   void CheckStalls(Instant now);
 
-  // Moves what was waiting for company into the effects.
+  // Moves the batches that are not yet full into the effects.
   void Flush();
-  // The caller empties them.
+  // The caller carries them out and clears them.
   ShardEffects& effects() { return context_.effects; }
 
-  // For the scheduler.
+  // These go into the server's heartbeats.
   proto::Heartbeat map_ack() const;
   proto::NodeStats stats() const;
   bool AllWorkersGone() const;
@@ -80,9 +82,10 @@ class ShardStore {
   void Serve(Target target, Contribution request, Instant now);
   absl::Status OnWorkerControl(SessionId from, int rank, const proto::Control& message,
                                Instant now);
-  // A node whose message is dropped would wait for it in vain. A reader cannot end the job.
+  // Fails the job, since the sender would wait for an answer in vain. A reader's bad message is
+  // only dropped.
   absl::Status Reject(SessionId from, absl::Status why);
-  // For when a worker need no longer be waited for.
+  // Closes the rounds and answers the reads that were waiting only for a worker that now sits out.
   void ReviewWaits(StoredKey& key, Instant now);
   // Returns a function to call `count` + 1 times, after which it calls `done`.
   std::function<void(bool)> Countdown(std::size_t count, std::function<void(bool)> done);
@@ -98,7 +101,8 @@ class ShardStore {
   Rounds rounds_{context_, directory_, primary_};
   Instant next_keep_alive_;
   int loads_ = 0;
-  // Reported once a tick, or the scheduler would hear of each worker from each server.
+  // Goodbyes are reported once a tick, or the scheduler would get a message for each worker from
+  // each server.
   bool has_new_goodbyes_ = false;
 };
 

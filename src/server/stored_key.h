@@ -16,6 +16,8 @@
 #include "table/partition.h"
 #include "updater/parameter.h"
 
+// What a server stores for each key and block. KeyDirectory owns these, and the parts of ShardStore
+// change them on the lane's thread.
 namespace kvstore {
 
 // An asynchronous store's newest settings for a block.
@@ -24,29 +26,30 @@ struct StampedSettings {
   std::uint64_t stamp = 0;
   int rank = 0;
 
-  // Of two with one stamp, the lower rank's is newer.
+  // Of two settings with the same stamp, the lower rank's count as newer.
   bool OlderThan(const StampedSettings& other) const {
     return !bound || std::pair(stamp, -rank) < std::pair(other.stamp, -other.rank);
   }
   bool operator==(const StampedSettings&) const = default;
 };
 
-// What every copy of a block has, beside its contents.
+// The metadata that is replicated with a block's contents.
 struct BlockMeta {
-  // By rank, how many pushes and skips it has taken in. This is what tells a duplicate.
+  // By rank, how many pushes and skips have been applied. A lower sequence number is a duplicate.
   absl::InlinedVector<std::uint64_t, 4> applied;
   // How many updates it has had.
   std::uint64_t version = 0;
   StampedSettings settings;
   Clocks clocks;
-  // New with every change, so copies with one mark are alike. 0 before the first.
+  // New with every change, so two copies with the same id are equal. It is 0 before the first
+  // value.
   std::uint64_t state_id = 0;
 };
 
 // How to take back one round of a partition.
 struct Undo {
   BlockMeta before;
-  // Unless nobody pushed.
+  // Empty if every worker skipped the round.
   std::optional<Partition::Changes> changes;
 };
 
@@ -84,7 +87,7 @@ struct Block : BlockMeta {
   }
 
   std::uint32_t index = 0;
-  // One of these, once the first value has come.
+  // A dense block has the first, and a table's the second, once its first value has come.
   std::optional<Parameter> parameter;
   std::optional<Partition> partition;
   // How many arrays of state the parameter had when it was last charged, or -1.
@@ -97,16 +100,16 @@ struct Block : BlockMeta {
   // than being sent the partition.
   std::vector<Undo> undo;
 
-  // What only the primary has.
+  // The rest is used only on the primary.
   std::optional<Round> open;
   // Reads that wait for the first value, for a newer one, or for a slow worker.
   std::vector<Request> waiting;
   // By rank, whether a request has waited here since the block or the map last changed.
   absl::InlinedVector<bool, 16> has_waited;
-  // Entries that a follower has yet to confirm, and the map under which the last was sent.
+  // Entries that a follower has yet to confirm, and the map generation in which the last was sent.
   std::uint32_t unconfirmed = 0;
   std::uint32_t sent_in = 0;
-  // The joining copy has not been sent it yet.
+  // The shard's joining copy has not been sent this block yet.
   bool lagging = false;
 };
 
@@ -118,7 +121,7 @@ struct StoredKey {
   int planned_states = spec->planned_states();
   std::size_t open_rounds = 0;
   std::size_t waiting_reads = 0;
-  // Since the last new request that had to wait at any block, or the last round or first value.
+  // Runs from the key's last progress: a new request that had to wait, a round, or a first value.
   ProgressTimer timer;
 
   Block* Find(std::uint32_t index) {
@@ -137,7 +140,7 @@ struct Target {
     return {spec().name(), spec().shape(), spec().ElementOffset(block->index)};
   }
 
-  // A request is progress once, however many connections it is sent on.
+  // A request counts as progress once, however many connections it is sent on.
   void NoteWait(int rank, Instant now) const {
     block->has_waited.resize(block->applied.size());
     if (!std::exchange(block->has_waited[rank], true)) key->timer.NoteProgress(now);

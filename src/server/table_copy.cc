@@ -81,7 +81,8 @@ std::size_t TableCopy::SendMore(const Partition& partition, BatchWriter& writer,
   writer.Add({.key = key_, .block = block_, .op = Op::kPatch}, patch);
   stale_ = {};
 
-  // At least as much is new as was patched, so the copy ends however fast the rows change.
+  // At least as many new bytes are sent as were patched, so the copy ends however fast the rows
+  // change.
   std::size_t added = 0;
   done_ = true;
   for (const Partition::Kind kind : Partition::kKinds) {

@@ -8,15 +8,16 @@
 #include "server/sessions.h"
 #include "table/partition.h"
 
-// A partition travels as pieces, which the follower puts together aside. The kState that follows
-// them makes that the block.
+// Copies a table's partition to a follower, on the lane's thread. Replicator sends it in pieces,
+// and Follower assembles them beside its present copy. The kState entry that follows puts the
+// result in that copy's place.
 namespace kvstore {
 
 // Sends all the pieces at once, with no copy. Each has about `piece_bytes`.
 void SendPartition(const Partition& partition, std::uint32_t block, std::size_t piece_bytes,
                    BatchWriter& writer);
 
-// The payload of the kState.
+// Makes the payload of that kState entry.
 Buffer LastPatchOf(const Partition& partition, BufferPool& pool);
 
 // Sends the pieces a few at a time, while the partition goes on changing. Every step changes every
@@ -28,7 +29,7 @@ class TableCopy {
             BatchWriter& writer);
 
   bool IsOf(KeyId key, std::uint32_t block) const { return key == key_ && block == block_; }
-  // After each update. The layout is as it was.
+  // Call this after each update that has kept the rows' layout.
   void NoteChanges(const Partition::Changes& changes);
   // Returns the bytes sent. If it is done() then, the kState must follow before the next update.
   std::size_t SendMore(const Partition& partition, BatchWriter& writer, BufferPool& pool);

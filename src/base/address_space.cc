@@ -22,7 +22,7 @@ namespace {
 
 constexpr std::uint64_t kHeadroomBytes = std::uint64_t{8} << 20;
 constexpr std::size_t kReserveBytes = std::size_t{4} << 20;
-// With this, malloc's arenas reserve a sixteenth of the limit at most.
+// One malloc arena for each this many bytes keeps the arenas under a sixteenth of the limit.
 constexpr std::uint64_t kLimitPerMallocArena = std::uint64_t{1} << 30;
 
 std::atomic<void*> address_reserve = nullptr;
@@ -31,7 +31,7 @@ void ReplaceReserve(void* next) {
   if (void* old = address_reserve.exchange(next)) munmap(old, kReserveBytes);
 }
 
-// A stream would allocate.
+// Reads without a stream, which would allocate when memory may have run out.
 std::uint64_t MappedBytes() {
   const UniqueFd file(open("/proc/self/statm", O_RDONLY | O_CLOEXEC));
   std::array<char, 32> text = {};

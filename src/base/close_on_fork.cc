@@ -64,7 +64,7 @@ void CloseOnFork(int fd) {
 }
 
 void CloseOnForkIf(int socket, absl::FunctionRef<bool()> is_ours) {
-  // In this order, a number that changes hands in between gets the mark of a closed socket.
+  // fstat comes first: if the number is reused in between, the mark names a closed socket.
   if (struct stat file = {}; fstat(socket, &file) == 0 && S_ISSOCK(file.st_mode) && is_ours())
     Mark(socket, file);
 }

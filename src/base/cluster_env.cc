@@ -16,7 +16,7 @@ struct Manager {
   int first = 0;
 };
 
-// The innermost first: mpirun runs inside Slurm's and Grid Engine's jobs, and in pods.
+// The innermost manager comes first: mpirun runs inside Slurm and Grid Engine jobs, and in pods.
 constexpr std::array kManagers = {
     Manager{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
     Manager{"PMI_RANK", "PMI_SIZE"},

@@ -24,7 +24,7 @@ constexpr Duration kSpinBeforeSleep = std::chrono::microseconds(50);
 thread_local bool blocking_forbidden = false;
 thread_local BlockFunction custom_block;
 
-// As atomic::wait, which has no time limit. Returns whether a signal has ended the sleep.
+// Like atomic::wait, but with a time limit. Returns whether a signal has ended the sleep.
 bool SleepWhile(std::atomic<Completion::Stage>& word, Completion::Stage old,
                 std::optional<Duration> limit) {
   const timespec timeout = ToTimespec(limit.value_or(Duration{}));
@@ -98,7 +98,7 @@ void Completion::Finish(absl::Status status) {
   stage_ = Stage::kDone;
   Listener* listener = listeners_.exchange(Closed());
   CHECK(listener != Closed()) << "finished twice at once";
-  // They are dropped last, since one of them may own this.
+  // The listeners are destroyed last, since one of them may own this completion.
   std::vector<std::unique_ptr<Listener>> listeners;
   for (; listener != nullptr; listener = listener->next) listeners.emplace_back(listener);
   if (!listeners.empty() && has_sleeper_) WakeAll(stage_);

@@ -10,11 +10,12 @@
 
 namespace kvstore {
 
-// The state behind a Future: finished once, by whoever does the work. That party owns the deadline.
-// Thread-safe.
+// The shared state behind a Future. Whoever does the work, usually a worker's lane, finishes it
+// once and enforces the deadline. Users' threads and the library's own wait on it or attach
+// callbacks. Thread-safe.
 class Completion {
  public:
-  // Settled: its callbacks have run too.
+  // kDone means that the status is set, and kSettled that the callbacks have run too.
   enum class Stage { kPending, kDone, kSettled };
   using Callback = std::function<void(const absl::Status&)>;
 
@@ -31,17 +32,17 @@ class Completion {
 
   bool done() const { return Reached(Stage::kDone); }
   bool settled() const { return Reached(Stage::kSettled); }
-  // Only once done.
+  // Valid only once done().
   const absl::Status& status() const { return status_; }
 
-  // Returns the outcome. On a thread that must not block, fails instead and leaves done() false;
-  // so it does, with kCancelled, when the thread is interrupted.
+  // Returns the outcome. It fails early, leaving done() false, on a thread that must not block, and
+  // with kCancelled when the thread is interrupted.
   absl::Status Wait(Stage until = Stage::kDone);
 
   // Runs `callback` on the finishing thread, or now if done.
   void OnDone(Callback callback);
 
-  // Whether a user has waited for it, or asked to be called.
+  // Whether a user has waited for the outcome, or attached a callback to receive it.
   bool heard() const { return heard_.load(std::memory_order_relaxed); }
   void MarkHeard() { heard_.store(true, std::memory_order_relaxed); }
 
@@ -51,23 +52,23 @@ class Completion {
     Callback callback;
     Listener* next = nullptr;
   };
-  // Stands for the list once Finish has taken it.
+  // The sentinel that `listeners_` holds once Finish has taken the list.
   static Listener* Closed();
 
   bool Reached(Stage stage) const { return stage_.load(std::memory_order_acquire) >= stage; }
 
   std::atomic<Stage> stage_ = Stage::kPending;
   std::atomic<bool> heard_ = false;
-  // Saves Finish a system call.
+  // Lets Finish skip the futex call if nobody sleeps.
   std::atomic<bool> has_sleeper_ = false;
   absl::Status status_;
-  // The newest first.
+  // A linked list, newest first.
   std::atomic<Listener*> listeners_ = nullptr;
 };
 
-// For threads that finish completions: a callback that blocked there would wait for itself.
+// Called by threads that finish completions, where a callback that blocked would wait for itself.
 void ForbidBlockingOnThisThread();
-// The same for one call that does not throw, on a thread that may block otherwise.
+// Forbids blocking on this thread only while `work` runs. `work` must not throw.
 void RunWithoutBlocking(const std::function<void()>& work);
 bool MayBlock();
 absl::Status CheckMayBlock();

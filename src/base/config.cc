@@ -64,7 +64,7 @@ bool IsVariable(std::string_view name) {
   return std::find(kVariables.begin(), kVariables.end(), name) != kVariables.end();
 }
 
-// Typed access to variables. Unset and bad ones read as nothing; the first complaint is kept.
+// Typed access to variables. Unset and bad ones read as nothing; the first error is kept.
 class Variables {
  public:
   explicit Variables(const Options& overrides) : overrides_(overrides) {
@@ -114,7 +114,7 @@ class Variables {
     return OneOf<Role>(name, {Role::kWorker, Role::kServer, Role::kScheduler});
   }
 
-  // The text of the file that the variable names.
+  // Returns the contents of the file that the variable names.
   std::optional<std::string> FileText(const char* name) {
     return Parse(name, "the path of a readable file that is not empty",
                  [](const std::string& path) -> std::optional<std::string> {
@@ -125,7 +125,7 @@ class Variables {
                  });
   }
 
-  // Absolute, since the program may change its own directory later.
+  // Returns an absolute path, since the program may change its working directory later.
   std::optional<std::string> Directory(const char* name) {
     return Parse(name, "the path of a directory",
                  [](const std::string& path) -> std::optional<std::string> {
@@ -221,7 +221,8 @@ void WarnOfUnknownVariables() {
   }
 }
 
-// In place of DMLC_ROLE. A job's size must be set too, or every program under srun would have one.
+// Takes the role from the cluster manager if DMLC_ROLE is unset. The job's size must be set too, or
+// every program under srun would get a role.
 std::optional<Part> ReadAllocatedPart(Variables& variables) {
   if (variables.Text("DMLC_ROLE")) return std::nullopt;
   const std::optional<AllocatedTask> task = FindAllocatedTask();
@@ -237,7 +238,7 @@ std::optional<Part> ReadAllocatedPart(Variables& variables) {
 void ReadSchedulerAddress(Variables& variables, Config& config) {
   config.bind = variables.HostAndPort("KVSTORE_BIND").value_or(Endpoint{});
   if (config.bind.host.empty()) {
-    // There the scheduler's name is a service's, which no interface of its own has.
+    // On Kubernetes the scheduler's host name is a service's, which no local interface has.
     const bool kubernetes = variables.Flag("DMLC_USE_KUBERNETES").value_or(false);
     config.bind.host = kubernetes ? "0.0.0.0" : config.scheduler.host;
   }

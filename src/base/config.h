@@ -10,9 +10,11 @@
 #include "base/time.h"
 #include "kvstore/options.h"
 
+// A node's configuration, read from the environment and checked. Every role reads it at start-up,
+// on the thread that creates the node, and its other threads only read the result.
 namespace kvstore {
 
-// Bits, so that a set of roles is a group. The values travel on the wire.
+// Each role is one bit, so that a set of roles is a mask. The values travel on the wire.
 enum class Role : std::uint32_t { kScheduler = 1, kServer = 2, kWorker = 4, kReader = 8 };
 
 const char* NameOf(Role role);
@@ -25,7 +27,7 @@ const char* NameOf(WorkerPolicy policy);
 // Eight cores come near the bandwidth of a host's memory, and past that of its network.
 inline constexpr int kMostDefaultThreads = 8;
 
-// No variable sets these. A simulator or a test needs them small.
+// Sizes and limits that no variable sets. The simulator and the tests make them small.
 struct Tuning {
   // Half this size is a tenth slower over ZeroMQ, and twice it slower through shared memory, where
   // a block from each worker, the weights and the replies should stay in the cache.
@@ -35,7 +37,7 @@ struct Tuning {
 
   std::size_t block_bytes = kBlockBytes;
   std::size_t travels_alone = kTravelsAlone;
-  // Enough that a hundred servers' shares differ by 2.5%.
+  // With this many shards, a hundred servers' shares differ by only 2.5%.
   int num_shards = 4096;
   // A message that lists every key must fit in a header, beside a checkpoint's blob.
   std::size_t most_keys = 500'000;
@@ -50,7 +52,7 @@ struct Config {
   int num_workers = 1;
   int num_servers = 1;
   Endpoint scheduler;
-  // What the launcher asked for.
+  // The rank that the launcher asked for, if any.
   std::optional<int> rank;
 
   // Where a scheduler or server listens, and where workers find a server.
@@ -59,18 +61,18 @@ struct Config {
   std::string interface;
 
   std::string secret;
-  // The scheduler's decide. Unset on another node, they agree with any.
+  // The scheduler's values decide these three. A node that leaves one unset accepts any value.
   std::optional<int> replicas;
   std::optional<WorkerPolicy> on_worker_death;
   std::optional<bool> encrypt;
 
-  // Absolute, unless unset.
+  // Each is an absolute path, or empty if unset.
   std::string checkpoint_dir;
   std::string timeline_dir;
   // Where the scheduler shows its page, if anywhere. With port 0, the job can do without it.
   std::optional<Endpoint> status_page;
 
-  // In dist_ssp.
+  // The bound on staleness in dist_ssp.
   int staleness = 2;
 
   std::string van = "tcp";
@@ -85,7 +87,7 @@ struct Config {
   Tuning tuning;
 };
 
-// These read the environment, and prefer `overrides`.
+// These read the environment. A variable in `overrides` takes precedence over it.
 absl::StatusOr<Duration> ReadTimeout(const Options& overrides);
 absl::StatusOr<std::optional<int>> ReadWorkerThreads(const Options& overrides);
 absl::StatusOr<std::optional<Role>> ReadRole(const Options& overrides);

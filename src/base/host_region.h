@@ -7,22 +7,22 @@
 
 namespace kvstore {
 
-// A mapping of shared memory that a GPU could copy from directly, if it were pinned. Whoever maps
-// it declares it, and the device layer finds it by an address. So a van can lend a peer's memory to
-// a GPU without knowing of GPUs. Thread-safe.
+// A mapping of shared memory that a GPU could copy from directly, if it were pinned. The shm van
+// and the staging pools declare their mappings, and device/pinned_memory finds one by an address.
+// So a van can lend a peer's memory to a GPU without knowing of GPUs. Thread-safe.
 class HostRegion {
  public:
   struct Layout {
     std::byte* begin;
     std::size_t size;
     bool writable;
-    // The same pages are mapped once more right behind it, as a ring's are.
+    // Whether the same pages are mapped again right after the region, as a ring's are.
     bool mirrored = false;
   };
 
   // `mapping` keeps the memory mapped. The region can be found while the result lives.
   static std::shared_ptr<HostRegion> Declare(Layout layout, std::shared_ptr<void> mapping);
-  // Null if no region has the address.
+  // Returns the region that contains `address`, or null.
   static std::shared_ptr<HostRegion> Find(const std::byte* address);
 
   HostRegion(Layout mapped, std::shared_ptr<void> owner)
@@ -33,7 +33,7 @@ class HostRegion {
 
   const Layout layout;
   const std::shared_ptr<void> mapping;
-  // How much of it lies before the end of its file.
+  // How many bytes of the region lie before the end of its file.
   std::atomic<std::size_t> backed_bytes;
 
   // The device layer's record of what it has pinned, and the lock for that.

@@ -9,11 +9,12 @@
 
 namespace kvstore {
 
-// What a thread's InterruptScope means for its waits.
+// Lets a thread's InterruptScope end that thread's waits. Completion::Wait, the worker's blocking
+// calls and the scheduler's and server's main functions use it. All of its state is per thread.
 class Interruption {
  public:
-  // Around waits that must not be left early. If the thread is interrupted, they call `give_up`
-  // once, which should make them end, and go on.
+  // Protects waits that must not return early. If the thread is interrupted, such a wait calls
+  // `give_up` once, which should make it end soon, and keeps waiting.
   class Guard {
    public:
     explicit Guard(std::function<void()> give_up = [] {});
@@ -29,12 +30,12 @@ class Interruption {
 
   static absl::Status Status();
 
-  // For a wait that is about to sleep: whether it is to end with Status().
+  // A wait calls this before it sleeps. Returns true if the wait must end with Status().
   static bool Check(bool after_signal = false);
-  // How long it may sleep, if there is a limit.
+  // How long a wait may sleep before it calls Check again, if there is a limit.
   static std::optional<Duration> LongestSleep();
 
-  // For a mutex that is held during waits. Throws Error.
+  // Locks a mutex that another thread may hold for a long wait. Throws Error if interrupted.
   static std::unique_lock<std::mutex> Lock(std::mutex& mutex);
 };
 

@@ -16,7 +16,7 @@ namespace {
 
 using Assignments = std::map<std::string, std::string>;
 
-// As a shell would read it, without expansions.
+// Removes quotes and a trailing comment as a shell would, but expands nothing.
 std::optional<absl::string_view> Unquote(absl::string_view value) {
   if (value.empty() || (value.front() != '\'' && value.front() != '"')) {
     return value.substr(0, value.find(" #"));

@@ -56,9 +56,9 @@ Buffer AllocateBuffer(std::size_t size) {
 
 struct BufferPool::Shelves {
   struct Shelf {
-    // The most recently used is the last.
+    // The most recently used buffer is last.
     std::vector<void*> idle;
-    // So many at the front have not been out since the last trim.
+    // How many buffers at the front of `idle` have been unused since the last trim.
     std::size_t untouched = 0;
   };
 
@@ -126,7 +126,7 @@ void BufferPool::Trim(Idle idle) {
   }
   lock.unlock();
 #ifdef __GLIBC__
-  // Its free() keeps the pages unless they are at the top of the heap.
+  // glibc's free() keeps the pages unless they are at the top of the heap.
   if (freed > 0) malloc_trim(0);
 #endif
 }

@@ -6,6 +6,8 @@
 
 #include "kvstore/buffer.h"
 
+// Host memory for tensors and messages: aligned buffers, and pools that reuse them. Every layer
+// above allocates through it, on any thread.
 namespace kvstore {
 
 std::uint64_t PhysicalMemory();
@@ -13,12 +15,13 @@ std::uint64_t PhysicalMemory();
 // Uninitialised memory, aligned for vector loads. Throws Error if there is none.
 Buffer AllocateBuffer(std::size_t size);
 
-// A part of `whole` that keeps it alive.
+// Returns a part of `whole` that keeps all of it alive.
 inline Buffer SliceOf(const Buffer& whole, std::size_t offset, std::size_t size) {
   return {whole.data + offset, size, whole.owner};
 }
 
-// If true, whatever the earlier owners did with what it owns happened before this call returned.
+// Whether `owner` is the only reference left. If so, all that former owners did to the object
+// happened before this call returned, so the caller may write to it.
 template <typename T>
 bool IsSoleOwner(const std::shared_ptr<T>& owner) {
   // use_count() orders nothing, but dropping a copy acquires from those dropped before it. A fence
@@ -26,13 +29,13 @@ bool IsSoleOwner(const std::shared_ptr<T>& owner) {
   return std::shared_ptr<T>(owner).use_count() == 2;
 }
 
-// Where a BufferPool gets memory that is not the heap's. Thread-safe.
+// Supplies a BufferPool with memory from outside the heap, such as shared memory. Thread-safe.
 class MemorySource {
  public:
   virtual ~MemorySource() = default;
-  // Lasts as long as the source. With null, the pool takes it from the heap.
+  // The memory lasts as long as the source. If this returns null, the pool uses the heap.
   virtual std::byte* Allocate(std::size_t size) = 0;
-  // Asked of each buffer that comes back, from the heap too.
+  // The pool asks this of each buffer that is returned to it, even one from the heap.
   virtual bool CanReuse(const Buffer& /*used*/) const { return true; }
   // Gives the pages of an unused allocation back to the system, for good. Returns false if it
   // cannot, and the pool then keeps it.
@@ -45,13 +48,13 @@ class MemorySource {
 class BufferPool {
  public:
   BufferPool() : BufferPool(nullptr) {}
-  // `source` may be null.
+  // `source` may be null, for the heap alone.
   explicit BufferPool(std::shared_ptr<MemorySource> source);
 
-  // Like AllocateBuffer.
+  // Returns a buffer as AllocateBuffer does, but reuses an idle one if it can.
   Buffer Take(std::size_t size);
   Buffer CopyOf(const Buffer& source);
-  // Frees the buffers that have not been out since the last call, or all that are not out now.
+  // Trim frees either the buffers that were unused since the last Trim, or all that are idle now.
   enum class Idle { kSinceLastTrim, kNow };
   void Trim(Idle idle);
   // The most memory that Take(size) uses.

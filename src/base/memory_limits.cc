@@ -33,7 +33,7 @@ constexpr GroupFiles kVersionOne = {"/sys/fs/cgroup/memory", "memory.limit_in_by
 constexpr GroupFiles kVersionTwo = {"/sys/fs/cgroup", "memory.max", "memory.current", "active_file",
                                     "inactive_file"};
 
-// The sum of the numbers that follow these names, in a file of one such pair a line.
+// Sums the numbers that follow `names`, in a file that has a name and a number on each line.
 std::optional<std::uint64_t> SumOfLines(const std::filesystem::path& path,
                                         std::initializer_list<absl::string_view> names) {
   std::optional<std::uint64_t> sum;

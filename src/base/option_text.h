@@ -4,15 +4,17 @@
 
 #include "kvstore/options.h"
 
+// Formats option values as text, for error messages and for comparing settings. The configuration,
+// the optimizers and the codecs call it, on any thread.
 namespace kvstore {
 
-// "a number", "a boolean", "text" or "a list".
+// Returns "a number", "a boolean", "text" or "a list".
 const char* KindOf(const OptionValue& value);
 
-// "0.05", "true", the text itself, or "[0.9, 0.999]". Numbers read back exactly.
+// Returns "0.05", "true", the text itself, or "[0.9, 0.999]". Numbers read back exactly.
 std::string ToText(const OptionValue& value);
 
-// "lr=0.05, nesterov=true".
+// Returns text such as "lr=0.05, nesterov=true".
 std::string ToText(const Options& options);
 
 }  // namespace kvstore

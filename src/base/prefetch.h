@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cstddef>
 
-// With many small keys, a transfer costs mostly cache misses. Asked for ahead, those overlap.
+// Cache prefetches for loops over many small keys, whose cost is mostly cache misses: fetched
+// ahead, the misses overlap. The worker's and the server's lanes call it, and any thread may.
 namespace kvstore {
 
 // Fetches as much of an array as the CPU would need to notice that it is being read.

@@ -6,8 +6,9 @@
 
 namespace kvstore {
 
-// The policy of every long wait: say now and then what it waits for, and give up after the timeout
-// without progress. Reads no clock.
+// The policy of every long wait: warn now and then, and give up after a timeout without progress.
+// Each role's state machine and the GPU waits own one for each wait, and call it on their own
+// thread. It reads no clock, so the simulator can drive it.
 class ProgressTimer {
  public:
   enum class Action { kKeepWaiting, kWarn, kGiveUp };

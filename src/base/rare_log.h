@@ -8,7 +8,8 @@
 
 namespace kvstore {
 
-// Logs ever more rarely, so that a stream of strangers or garbage cannot fill the log.
+// Logs a recurring warning ever more rarely, so that unknown peers or malformed messages cannot
+// fill the log. Listeners and the event loop each own one, and call it on their own thread.
 class RareLog {
  public:
   explicit RareLog(const char* event) : event_(event) {}

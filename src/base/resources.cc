@@ -37,7 +37,7 @@ int UsableCores() {
   const int cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
                         ? CPU_COUNT(&allowed)
                         : static_cast<int>(std::thread::hardware_concurrency());
-  // With no quota, it begins with "max".
+  // Without a quota the file begins with "max", which fails to parse.
   std::ifstream limit("/sys/fs/cgroup/cpu.max");
   std::int64_t quota = 0;
   std::int64_t period = 0;

@@ -4,16 +4,17 @@
 #include <cstdint>
 #include <string>
 
-// What the system allows this process, and what it has taken.
+// The operating system's limits on this process, and its resident size. Nodes use them to size
+// their threads, connections and mappings, and to report statistics. Any thread may call these.
 
 namespace kvstore {
 
 std::uint64_t ResidentBytes();
-// `ulimit -n`.
+// Returns the limit on open files (`ulimit -n`).
 std::size_t DescriptorLimit();
-// `ulimit -v`.
+// Returns the limit on address space (`ulimit -v`) in bytes, or RLIM_INFINITY.
 std::uint64_t AddressSpaceLimit();
-// Those that the process can run on, within its container's quota.
+// Returns how many cores the process can run on, within its container's CPU quota.
 int UsableCores();
 
 }  // namespace kvstore

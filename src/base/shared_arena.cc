@@ -44,11 +44,12 @@ SharedArena::~SharedArena() {
 }
 
 std::byte* SharedArena::Allocate(std::size_t size) {
-  // The kernel would promise any amount.
+  // The kernel overcommits, and would accept a size that can never be backed.
   if (size < kSmallestShared || size > PhysicalMemory()) return nullptr;
   size = WholePages(size);
   std::byte* memory = Reserve(size);
-  // Faster than a fault for each page, which could not fail politely either. Old kernels refuse it.
+  // Populating is faster than a fault for each page, and reports a lack of memory as an error
+  // instead of a signal. Old kernels refuse it with EINVAL.
   const bool usable =
       memory != nullptr && (madvise(memory, size, MADV_POPULATE_WRITE) == 0 || errno == EINVAL);
   if (!usable) return nullptr;
@@ -59,7 +60,7 @@ std::byte* SharedArena::Allocate(std::size_t size) {
 
 bool SharedArena::Release(const Buffer& unused) {
   const std::size_t size = WholePages(unused.size);
-  // A peer that was only asleep may still read the file's pages under a withdrawn buffer.
+  // A peer that was only suspended may still read the file's pages under a withdrawn buffer.
   if (IsWithdrawn(unused) || madvise(unused.data, size, MADV_REMOVE) != 0) return false;
   allocated_bytes_ -= size;
   bytes_in_process -= size;
@@ -81,7 +82,7 @@ std::byte* SharedArena::Reserve(std::size_t size) {
 }
 
 std::byte* SharedArena::AddChunk(std::size_t size) {
-  // Beyond its limit on files, the process would be killed.
+  // Growing a file beyond `ulimit -f` would kill the process.
   rlimit limit = {};
   if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || file_bytes_ + size > limit.rlim_cur ||
       ftruncate(file(), static_cast<off_t>(file_bytes_ + size)) != 0) {

@@ -14,30 +14,31 @@
 
 namespace kvstore {
 
-// Memory that other processes of this host can read in place. It is a file with no name, which only
-// grows; a BufferPool reuses it, or has holes punched in it. Thread-safe.
+// Memory that other processes of this host can read in place, so that the shm van need not copy it.
+// It is a memfd that only grows; a BufferPool reuses its memory, or has holes punched in it.
+// Workers and servers allocate arrays and blocks from it, on any thread.
 class SharedArena final : public MemorySource {
  public:
   // Below this, a copy costs less than keeping track of a reference.
   static constexpr std::size_t kSmallestShared = std::size_t{16} << 10;
 
-  // Null if the system will not have one.
+  // Returns null if the system refuses to create a memfd.
   static std::shared_ptr<SharedArena> Make();
 
   explicit SharedArena(UniqueFd file) : file_(std::move(file)) {}
   ~SharedArena() override;
 
-  // Sealed against shrinking.
+  // The memfd, which is sealed against shrinking.
   int file() const { return file_.get(); }
 
-  // Whole pages. Null for less than kSmallestShared, or if the file cannot grow.
+  // Allocates whole pages. Returns null for less than kSmallestShared, or if the file cannot grow.
   std::byte* Allocate(std::size_t size) override;
   // The bytes' place in the file is never used again, since a peer's GPU may have pinned it.
   bool Release(const Buffer& unused) override;
-  // What all arenas have allocated and not released.
+  // The bytes that all arenas of this process have allocated and not released.
   static std::uint64_t BytesInProcess();
 
-  // Where in the file the bytes are, if they are.
+  // Returns the offset of `bytes` in the file, or nothing if they are elsewhere or withdrawn.
   std::optional<std::uint64_t> OffsetOf(const Buffer& bytes) const;
   // Takes the bytes' pages out of the file for good. They keep their contents and addresses here,
   // and a peer that is still reading them sees no later change. A GPU that has pinned them goes on
@@ -61,7 +62,7 @@ class SharedArena final : public MemorySource {
   std::map<std::byte*, Chunk> chunks_;
   std::uint64_t file_bytes_ = 0;
   std::atomic<std::uint64_t> allocated_bytes_ = 0;
-  // Of the chunk that small allocations share.
+  // The unused rest of the chunk that small allocations share.
   std::byte* next_ = nullptr;
   std::size_t left_ = 0;
   std::set<std::byte*> withdrawn_pages_;

@@ -7,8 +7,8 @@
 
 namespace kvstore {
 
-// A queue that holds one item in place. With a std::deque for each key, a call would miss the cache
-// twice more.
+// A FIFO queue that stores its first item inline. The worker keeps one for each key, where a
+// std::deque would cost every call two more cache misses. Not thread-safe.
 template <typename T>
 class SmallQueue {
  public:

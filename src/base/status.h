@@ -15,9 +15,10 @@
     }                                                             \
   } while (false)
 
+// Failures are absl::Status inside the library and Error exceptions at its public surface. Every
+// layer uses these functions to convert between the two, on any thread.
 namespace kvstore {
 
-// Failures are statuses inside the library and exceptions at its surface.
 Error ToError(const absl::Status& status);
 absl::Status ToStatus(const Error& error);
 
@@ -29,10 +30,10 @@ T ValueOrThrow(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// For a catch block. An exception that is not ours counts as a failure of the user's code.
+// Converts the exception being handled. One that is not ours counts as a failure of user code.
 absl::Status CurrentExceptionStatus();
 
-// Runs code that may throw, such as a user's.
+// Runs code that may throw, such as a user's, and returns what it throws as a status.
 template <typename Function>
 absl::Status Catching(Function&& function) {
   try {
@@ -43,7 +44,7 @@ absl::Status Catching(Function&& function) {
   }
 }
 
-// The same code, with "context: " before the message.
+// Returns `status` with "context: " before its message. An OK status is returned unchanged.
 absl::Status WithContext(const absl::Status& status, std::string_view context);
 
 std::string ErrnoText(int error_number);

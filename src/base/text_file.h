@@ -4,10 +4,11 @@
 
 #include "absl/status/statusor.h"
 
+// Reads a small file of settings, such as a job file or a secret. The configuration code calls it
+// at start-up, on any thread.
 namespace kvstore {
 
-// A file of settings, without a byte-order mark. The error is only the reason, for a caller to add
-// what the file is for.
+// Strips a byte-order mark. An error gives only the reason; the caller adds what the file is for.
 absl::StatusOr<std::string> ReadSmallTextFile(const std::string& path);
 
 }  // namespace kvstore

@@ -25,7 +25,7 @@ void AwaitChange(const std::atomic<std::uint32_t>& word, std::uint32_t old) {
 }  // namespace
 
 ThreadPool::~ThreadPool() {
-  // A forked child would wait for ever to join them.
+  // In a forked child the helpers do not exist, and joining them would wait for ever.
   if (helpers_ && getpid() != process_of_helpers_) std::ignore = helpers_.release();
 }
 
@@ -33,8 +33,8 @@ void ThreadPool::StartHelpers() {
   process_of_helpers_ = getpid();
   helpers_ = std::make_unique<std::vector<std::jthread>>();
   ConserveAddressSpace();
-  // Those that do start take the others' share. Under `ulimit -v`, their stacks leave half of the
-  // limit to the data.
+  // If some helpers fail to start, the others do their share. Under `ulimit -v`, the stacks must
+  // leave half of the limit to the data.
   Catching([&] {
     for (int thread = 1; thread < threads_ && HasAddressSpaceFor(AddressSpaceLimit() / 2); ++thread)
       helpers_->emplace_back([this, thread](const std::stop_token& stop) { Help(stop, thread); });

@@ -14,14 +14,14 @@
 
 namespace kvstore {
 
-// Threads that share out a list of jobs with their caller. They start with the first list that has
-// work for them. One thread at a time calls it.
+// Runs a list of jobs on the calling thread and some helper threads, which start on first use. The
+// local store's CpuRunner uses it to update blocks in parallel. One thread at a time may call it.
 class ThreadPool {
  public:
-  // Gets the job's number, and that of its thread, which is 0 for the caller.
+  // Receives the job's index and the thread's index, which is 0 for the caller.
   using Work = absl::FunctionRef<void(std::size_t job, int thread)>;
 
-  // With the caller.
+  // `threads` includes the calling thread.
   explicit ThreadPool(int threads) : threads_(threads) {}
   ~ThreadPool();
   ThreadPool(const ThreadPool&) = delete;
@@ -42,7 +42,7 @@ class ThreadPool {
   const int threads_;
   const Work* work_ = nullptr;
   std::size_t jobs_ = 0;
-  // Taking a job is what lets a helper look at the two above.
+  // A helper may read `work_` and `jobs_` only after it has claimed a job from this counter.
   std::atomic<std::int64_t> untaken_ = 0;
   std::atomic<std::uint32_t> unfinished_ = 0;
   std::atomic<std::uint32_t> calls_ = 0;

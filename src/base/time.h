@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_format.h"
 
+// The monotonic clock's types, and durations as text. Every layer uses them, on any thread.
 namespace kvstore {
 
 using Clock = std::chrono::steady_clock;
@@ -17,13 +18,13 @@ inline double InSeconds(Duration duration) {
   return std::chrono::duration<double>(duration).count();
 }
 
-// "2.5 s", for messages.
+// Formats a duration for a message, such as "2.5 s".
 inline std::string FormatSeconds(Duration duration) {
   const double seconds = InSeconds(duration);
   return seconds < 10 ? absl::StrFormat("%.2g s", seconds) : absl::StrFormat("%.0f s", seconds);
 }
 
-// "12 ms", for logs of how long something took.
+// Formats a short duration for the log, such as "12 ms".
 inline std::string FormatMilliseconds(Duration duration) {
   return absl::StrFormat("%.0f ms", std::chrono::duration<double, std::milli>(duration).count());
 }

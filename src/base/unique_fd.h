@@ -6,7 +6,8 @@
 
 namespace kvstore {
 
-// Owns a file descriptor.
+// Owns a file descriptor and closes it on destruction. The vans, the arenas and the checkpoint
+// files hold their descriptors in it. It has no lock.
 class UniqueFd {
  public:
   UniqueFd() = default;

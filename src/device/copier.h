@@ -15,9 +15,10 @@
 
 namespace kvstore {
 
-// Moves blocks between GPUs and host memory while its caller does other work. The GPUs' work on
-// those blocks must have ended before. The copies go by DMA, straight to and from any memory that
-// can be pinned; other memory is slower, and may block. Failures throw Error. Not thread-safe.
+// Moves blocks between GPUs and host memory while its caller does other work. Each lane of a worker
+// and each thread of the local store has its own, and only that thread calls it. The GPUs' work on
+// a block must have ended before its copy starts. Copies go by DMA to and from any memory that can
+// be pinned; other memory is slower, and may block. Failures throw Error.
 class Copier {
   // Copies that are submitted together and share an event, since each call costs about as much as a
   // small copy.
@@ -31,10 +32,10 @@ class Copier {
   };
 
  public:
-  // Stands for some copies, or for none.
+  // Tracks a set of copies, which may be empty.
   class Ticket {
    public:
-    // As of the last Poll.
+    // Whether all of the copies had ended at the last Poll.
     bool landed() const { return !last_ || last_->landed; }
 
    private:
@@ -50,20 +51,20 @@ class Copier {
   explicit Copier(Duration timeout, std::optional<BufferPool> staging = std::nullopt)
       : polling_(timeout, Clock::now()), staging_(std::move(staging)) {}
 
-  // Host memory for blocks on their way to or from a GPU.
+  // Allocates host memory for a block on its way to or from a GPU.
   Buffer Take(std::size_t size);
 
   Download Fetch(Address from, std::size_t size) { return Fetch(from, Take(size)); }
-  // `into` is from Take.
+  // Starts a download to `into`, which must come from Take.
   Download Fetch(Address from, Buffer into);
-  // Lands after the fetches from that GPU that any copier has submitted so far.
+  // Returns a ticket that lands after all downloads from `device` that any copier has submitted.
   Ticket FollowFetches(Device device);
   // Writes `bytes`, which stay unchanged while their owner is held, at `offset` in each target.
   Ticket Deliver(const Buffer& bytes, std::span<const Address> targets, std::size_t offset);
 
-  // Starts the copies that were waiting for company.
+  // Starts the copies that were held back to be batched.
   void Submit();
-  // The same, and finds out what has landed. While busy, it wants to be called again after Pause.
+  // Submits, and updates the tickets. While busy(), call it again after Pause().
   void Poll();
   bool busy() const { return !groups_.empty(); }
   Duration Pause() const { return polling_.Pause(Clock::now()); }
@@ -71,22 +72,22 @@ class Copier {
   void Wait(const Ticket& ticket);
   // Waits until no copy touches any array.
   absl::Status Drain();
-  // For when Drain fails. Forgets the copies, and keeps `arrays` and their host memory until they
-  // end.
+  // Call this if Drain fails. It forgets the copies, but keeps `arrays` and the host memory alive
+  // until the GPU has finished with them.
   void Abandon(const std::shared_ptr<void>& arrays);
 
  private:
   Group& OpenGroup(const Stream& stream);
   void Close(Group& group);
   Ticket Newest() const;
-  // The stream's purpose tells the direction.
+  // `purpose` is kDownload or kUpload, and so gives the direction of the copy.
   void Start(Stream::Purpose purpose, Address on_gpu, const Buffer& on_host);
 
   Polling polling_;
   std::optional<BufferPool> staging_;
   // Oldest first. A group counts as landed only after those before it.
   std::deque<std::shared_ptr<Group>> groups_;
-  // Those that have no event yet; at most one for each stream.
+  // The groups that still accept copies, at most one for each stream. They have no event yet.
   std::vector<Group*> open_;
 };
 

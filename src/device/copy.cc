@@ -52,7 +52,7 @@ class Relay {
   Slot& NextSlot(Device user) {
     Slot& slot = slots_[next_++ % slots_.size()];
     if (!PinnedStart(user, {slot.memory.data, slot.memory.size}).empty()) return slot;
-    // The pool may have had no room the last time.
+    // The slot is new, or its buffer is unpinned because the pool was full, so take another.
     const Buffer earlier = std::exchange(slot.memory, StagingPool().Take(kRelayPieceBytes));
     if (slot.emptied) KeepUntil(*slot.emptied, earlier.owner);
     PinnedStart(user, {slot.memory.data, slot.memory.size});
@@ -64,7 +64,7 @@ class Relay {
   std::size_t next_ = 0;
 };
 
-// The ways out of one GPU.
+// How one GPU reaches each of the others: directly as a peer, or through the relay.
 struct Routes {
   PerGpu<bool> is_peer;
   Relay relay;

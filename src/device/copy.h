@@ -4,6 +4,7 @@
 
 #include "device/stream.h"
 
+// memcpy between any two devices. NDArray, the updaters and the local store call it, on any thread.
 namespace kvstore {
 
 // Copies between any two devices, in the order of `stream`, which is on a GPU of theirs if there is
@@ -11,7 +12,7 @@ namespace kvstore {
 // if both are. Throws Error.
 void CopyBytes(const Stream& stream, Address to, Address from, std::size_t size);
 
-// Both sides are on the stream's device.
+// Copies between two addresses that are both on the stream's device.
 inline void CopyWithin(const Stream& stream, std::byte* to, const std::byte* from,
                        std::size_t size) {
   CopyBytes(stream, {stream.device, to}, {stream.device, const_cast<std::byte*>(from)}, size);

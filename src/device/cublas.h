@@ -8,14 +8,15 @@
 
 namespace kvstore {
 
-// One GPU's matrix products. That GPU must be current. Failures throw Error. Thread-safe.
+// Matrix products on one GPU, through cuBLAS, which is loaded on first use. The CUDA driver calls
+// it for MatMul, on any thread, with that GPU current. Failures throw Error.
 class Cublas {
  public:
   void Multiply(const Stream& stream, const MatrixProduct& product);
 
  private:
   std::mutex mutex_;
-  // Made by the first product. Destroying it would wait for the whole GPU.
+  // The first product creates the handle. It is never destroyed, which would wait for the GPU.
   cublasHandle_t handle_ = nullptr;
 };
 

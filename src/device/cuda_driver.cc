@@ -126,11 +126,12 @@ class CudaDriver final : public Driver {
   bool Done(Device device, GpuEvent event) override {
     const OnGpu current(device);
     if (!HasEnded(cudaEventQuery(event), device)) return false;
-    // It returns at once. Unlike the query, compute-sanitizer counts it as ordering.
+    // The event is done, so this returns at once. compute-sanitizer needs it to see the ordering.
     return HasEnded(cudaEventSynchronize(event), device);
   }
 
-  // This, Free and Unpin fail only once CUDA has, which others report, or has shut down.
+  // This, Free and Unpin ignore errors. They fail only if CUDA has shut down, or has had a failure
+  // that another call reports.
   void DestroyEvent(Device device, GpuEvent event) noexcept override {
     Catching([&] {
       const OnGpu current(device);
@@ -219,7 +220,7 @@ class CudaDriver final : public Driver {
 
   void Launch(const Stream& stream, std::int64_t n, const Kernel& kernel) override {
     const OnGpu current(stream.device);
-    // Forgets this thread's earlier errors, which have been dealt with.
+    // Clears this thread's earlier errors, which have been handled.
     cudaGetLastError();
     kernel.launch_on_cuda(kernel.functor, n, stream.handle);
     Check(cudaGetLastError(), stream.device, "launch a kernel");
@@ -232,7 +233,7 @@ class CudaDriver final : public Driver {
   }
 
  private:
-  // The library's own, so that the settings of the GPU's default pool stay the user's.
+  // Returns the library's own memory pool, so that the user's default pool keeps its settings.
   cudaMemPool_t PoolOf(Device device) {
     return pools_->Get(device, [&] {
       const OnGpu current(device);
@@ -240,7 +241,7 @@ class CudaDriver final : public Driver {
                                            .location = LocationOf(device)};
       cudaMemPool_t pool = nullptr;
       Check(cudaMemPoolCreate(&pool, &properties), device, "make a memory pool");
-      // Otherwise each synchronisation hands the free memory back.
+      // Without this threshold, each synchronisation would return the free memory to the system.
       std::uint64_t keep = std::numeric_limits<std::uint64_t>::max();
       Check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep), device,
             "set up a memory pool");

@@ -7,6 +7,8 @@
 
 #include "device/kernel.h"
 
+// The CUDA kernel that runs a ForEach functor. Only the kernels.cu files include this header. The
+// driver launches their kernels, on whichever thread queues the work.
 namespace kvstore {
 
 inline constexpr int kThreadsPerBlock = 256;
@@ -32,7 +34,7 @@ void LaunchOnCuda(const void* functor, std::int64_t n, GpuStream stream) {
 #define KV_CUDA_KERNEL(...) \
   template void LaunchOnCuda<__VA_ARGS__>(const void*, std::int64_t, GpuStream)
 
-// The same for one that joins launches.
+// Like KV_CUDA_KERNEL, for a functor whose launches a LaunchList joins.
 #define KV_CUDA_JOINING_KERNEL(...) \
   KV_CUDA_KERNEL(__VA_ARGS__);      \
   KV_CUDA_KERNEL(EachLoop<__VA_ARGS__>)

@@ -12,6 +12,8 @@
 
 struct CUevent_st;
 
+// The interface between the library and CUDA, which tests replace with a simulated GPU. The rest of
+// src/device calls it, as does NDArray for products and wrapped memory, on any thread.
 namespace kvstore {
 
 using GpuEvent = CUevent_st*;
@@ -31,16 +33,16 @@ struct MatrixProduct {
   int b_row_length() const { return transpose_b ? depth : columns; }
 };
 
-// All that the library asks of CUDA, with CUDA's semantics. A call that takes a stream only queues
-// its work. Failures throw Error. Thread-safe.
+// Each call has CUDA's semantics, and one that takes a stream only queues its work. Failures throw
+// Error. Thread-safe.
 class Driver {
  public:
   virtual ~Driver() = default;
 
-  // 1 or more, or why there is no GPU.
+  // Returns 1 or more, or the reason why there is no GPU.
   virtual absl::StatusOr<int> CountGpus() = 0;
 
-  // It lasts as long as the process. An urgent one's kernels go ahead of others'.
+  // The stream lasts as long as the process. An urgent stream's kernels go ahead of others'.
   virtual GpuStream CreateStream(Device device, bool urgent) = 0;
   virtual bool Idle(const Stream& stream) = 0;
 
@@ -49,36 +51,37 @@ class Driver {
   virtual bool Done(Device device, GpuEvent event) = 0;
   virtual void DestroyEvent(Device device, GpuEvent event) noexcept = 0;
 
-  // From a pool, in the stream's order.
+  // These two use a memory pool, and take effect in the stream's order.
   virtual std::byte* Allocate(const Stream& stream, std::size_t size) = 0;
   virtual void Free(const Stream& stream, std::byte* memory) noexcept = 0;
   // Lets every GPU reach the pages that are mapped there now, even if others take their place. They
   // must lie within their file, and none may be pinned already.
   virtual absl::Status Pin(Device user, std::span<std::byte> memory, bool writable) = 0;
-  // Waits for every running kernel.
+  // Blocks until every running kernel has ended.
   virtual void Unpin(Device user, std::byte* memory) noexcept = 0;
   virtual bool Holds(Device device, const void* memory) = 0;
 
   // Lets two GPUs copy to each other, if they can.
   virtual bool MakePeers(Device a, Device b) = 0;
-  // One side is on the stream's GPU, and the other there too, on a peer or with the host. If the
-  // host's side starts in pinned memory, it must end in what was pinned with that. If it does not,
-  // this may block until the stream has reached the copy.
+  // One side is on the stream's GPU, and the other on that GPU, a peer or the host. A host range
+  // that starts in pinned memory must end in the same pinned range. If the host range is not
+  // pinned, this may block until the stream has reached the copy.
   virtual void Copy(const Stream& stream, Address to, Address from, std::size_t size) = 0;
-  // The same for copies in any order, within the GPU or with pinned memory, in one of our streams.
+  // Queues copies that may run in any order, each within the GPU or to or from pinned memory.
+  // `stream` must be one of the library's own.
   virtual void CopyAll(const Stream& stream, std::span<const MemoryCopy> copies) = 0;
 
   virtual void Launch(const Stream& stream, std::int64_t n, const Kernel& kernel) = 0;
   virtual void Multiply(const Stream& stream, const MatrixProduct& product) = 0;
 };
 
-// Null in a build without CUDA.
+// Returns null in a build without CUDA.
 std::unique_ptr<Driver> MakeCudaDriver();
 
 // GPUs belong to the process, so there is one driver: CUDA's, unless a test has installed another
 // before the first use of a GPU.
 void InstallDriver(std::unique_ptr<Driver> driver);
-// Only for those who hold a GPU's Device.
+// Call this only with a GPU's Device in hand, which proves that there is a driver.
 Driver& TheDriver();
 
 }  // namespace kvstore

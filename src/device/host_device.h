@@ -1,6 +1,7 @@
 #pragma once
 
-// Marks arithmetic that is written once for the CPU and the GPU.
+// Marks arithmetic that is written once and compiled for both the CPU and the GPU. The kernels of
+// ndarray and updater use it.
 #ifdef __CUDACC__
 #define KV_HOST_DEVICE __host__ __device__
 #else

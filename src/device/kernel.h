@@ -8,6 +8,8 @@
 #include "device/host_device.h"
 #include "kvstore/device.h"
 
+// Describes a ForEach functor to a Driver with its type erased, so that code which nvcc does not
+// compile can launch it. Stream::Launch and LaunchList build these values on the launching thread.
 namespace kvstore {
 
 // Calls f(i) for every i in [0, n) on a CUDA stream. Only nvcc sees the definition, in
@@ -19,7 +21,7 @@ void LaunchOnCuda(const void* functor, std::int64_t n, GpuStream stream);
 // so one lookup tells a thread which loop it is in.
 struct LoopTable {
   static constexpr std::int64_t kTile = 1024;
-  // The loop's functor follows it.
+  // The header of one loop. The loop's functor follows it in memory.
   struct Loop {
     std::int64_t first;
     std::int64_t count;
@@ -70,12 +72,12 @@ struct Kernel {
 
   const void* functor;
   std::size_t functor_bytes;
-  // For a driver that stands in for a GPU.
+  // Runs the loop on the CPU, for a test's driver that simulates a GPU.
   void (*run_on_host)(const void* functor, std::int64_t n) = nullptr;
   void (*launch_on_cuda)(const void* functor, std::int64_t n, GpuStream stream) = nullptr;
-  // Null unless the functor joins launches.
+  // Returns the kernel that runs a table of such loops. Null unless the functor joins launches.
   Kernel (*for_table)(const LoopTable& table) = nullptr;
-  // For such a driver too: memory on the GPU that holds addresses, as the functor does.
+  // The loop table's GPU memory, so that a simulated GPU can find the addresses in its functors.
   std::span<std::byte> table;
 };
 

@@ -8,11 +8,14 @@
 
 namespace kvstore {
 
-// Joins the work on a list of keys, each of which would take less time on a GPU than its launch.
-// While this lives, the kernels and copies that its thread gives to the stream are collected, item
-// by item. The first steps of all items are then issued together, with one launch for each kind of
+// Batches GPU launches for a list of keys, each of which would take less time than its launch. The
+// local store creates one on the calling thread for a list call, and only that thread uses it.
+// Failures throw Error.
+//
+// While it lives, the kernels and copies that the thread gives to the stream are collected, item by
+// item. The first steps of all items are then issued together, with one launch for each kind of
 // kernel and one batch of copies; then the second steps, and so on. So no item may touch what
-// another writes. Failures throw Error.
+// another writes.
 class LaunchList {
  public:
   explicit LaunchList(const Stream& stream);
@@ -21,14 +24,14 @@ class LaunchList {
   LaunchList(const LaunchList&) = delete;
   LaunchList& operator=(const LaunchList&) = delete;
 
-  // This thread's list for the stream, or null.
+  // Returns this thread's list for the stream, or null.
   static LaunchList* Of(const Stream& stream);
 
   void NextItem() { next_step_ = 0; }
   void Add(std::int64_t n, const Kernel& kernel);
-  // Within the GPU.
+  // Both sides of the copy must be on the stream's GPU.
   void Add(const MemoryCopy& copy);
-  // Whether the present item has work here, which anything else that it does must follow.
+  // Whether the current item has collected work, which must be submitted before its other work.
   bool has_begun_item() const { return next_step_ > 0; }
   void Submit();
   // Submits, and collects no more.

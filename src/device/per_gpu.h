@@ -9,8 +9,8 @@
 
 namespace kvstore {
 
-// Something that is made for a GPU when it is first used, so that the others are left untouched.
-// Thread-safe.
+// Holds one T for each GPU, created on first use so that unused GPUs are left untouched. The
+// driver, Stream and CopyBytes keep their per-GPU state in it. Thread-safe.
 template <typename T>
 class PerGpu {
  public:

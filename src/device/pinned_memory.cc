@@ -26,7 +26,8 @@ constexpr std::size_t kPinnedAtOnce = std::size_t{8} << 20;
 constexpr std::size_t kLargeBuffer = std::size_t{1} << 20;
 constexpr std::size_t kKeptForBlocks = kMostStagingBytes / 4;
 
-// Unpinning waits for every running kernel, so neither a transfer nor a failover may do it.
+// Unpins on a thread of its own. Unpinning waits for every running kernel, which would stall a
+// transfer or a failover.
 class Unpinner {
  public:
   static Unpinner& Get() {
@@ -34,7 +35,7 @@ class Unpinner {
     return *unpinner;
   }
 
-  // Keeps `mapping` until then: its addresses must not be reused while the driver knows them.
+  // Keeps `mapping` until the ranges are unpinned: the driver must not see their addresses reused.
   void UnpinLater(Device user, std::vector<std::byte*> ranges, std::shared_ptr<void> mapping) {
     const auto unpin = [this, user, ranges = std::move(ranges), mapping = std::move(mapping)] {
       for (std::byte* range : ranges) {
@@ -46,8 +47,8 @@ class Unpinner {
   }
 
  private:
-  // No thread may be in CUDA while that shuts down. A kernel that never ends must not keep the
-  // process, and a forked child has no such thread.
+  // At exit, waits for a running Unpin, since no thread may be in CUDA while that shuts down. The
+  // wait is bounded, as a kernel may never end, and a forked child skips it.
   Unpinner() {
     std::atexit([] {
       Unpinner& self = Get();
@@ -64,7 +65,7 @@ class Unpinner {
   std::atomic<bool> exiting_ = false;
 };
 
-// What has been tried in one region, by offset.
+// The ranges of one region for which pinning has been tried, by offset.
 class Pins {
  public:
   struct Range {
@@ -109,7 +110,7 @@ class Pins {
   const Device user_;
   const HostRegion::Layout layout_;
   std::shared_ptr<void> mapping_;
-  // Made after CUDA has started, so that its exit handler runs before CUDA's.
+  // Created after CUDA has started, so that its exit handler runs before CUDA's.
   Unpinner& unpinner_ = Unpinner::Get();
   std::map<std::size_t, Range> ranges_;
 };
@@ -120,7 +121,7 @@ class StagingSlabs final : public MemorySource {
  public:
   explicit StagingSlabs(std::shared_ptr<SharedArena> arena) : arena_(std::move(arena)) {}
 
-  // Whole pages, so that withdrawing one buffer spoils no other.
+  // Allocates whole pages, so that withdrawing one buffer affects no other.
   std::byte* Allocate(std::size_t size) override {
     const auto page = static_cast<std::size_t>(getpagesize());
     size = (size + page - 1) / page * page;

@@ -8,8 +8,8 @@
 #include "base/shared_arena.h"
 #include "kvstore/device.h"
 
-// Host memory that GPUs copy to and from without the CPU. Any HostRegion can be that: it is pinned
-// when a GPU first needs it, and stays so while it lasts. Thread-safe.
+// Host memory that GPUs reach by DMA. Any HostRegion qualifies: it is pinned when a GPU first needs
+// it, and stays pinned while it lives. Copier, CopyBytes and LaunchList call this, on any thread.
 namespace kvstore {
 
 // The most of a staging pool that can be pinned. Beyond that, its buffers come from the heap.
@@ -19,8 +19,8 @@ inline constexpr std::size_t kMostStagingBytes = std::size_t{512} << 20;
 // the servers of this host. With a null arena, this is the pool that the whole process shares.
 BufferPool StagingPool(std::shared_ptr<SharedArena> arena = nullptr);
 
-// The longest start of `bytes` that one copy can reach by DMA, or nothing if it cannot be pinned. A
-// ring's bytes may come back under another address. `user` is any GPU in use.
+// Returns the longest prefix of `bytes` that one DMA copy can reach, or nothing if it cannot be
+// pinned. For a mirrored ring, the result may be an alias of `bytes`. `user` is any GPU in use.
 std::span<std::byte> PinnedStart(Device user, std::span<std::byte> bytes);
 
 }  // namespace kvstore

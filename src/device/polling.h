@@ -7,18 +7,19 @@
 
 namespace kvstore {
 
-// Paces and bounds a wait for a GPU. CUDA's own waits have no deadline, and its callbacks hold up
-// their stream, so events are polled. Reads no clock.
+// Paces a wait for a GPU, and gives it a deadline. CUDA's own waits have none, and its callbacks
+// hold up their stream, so events are polled. Event::Wait, Copier and Watcher each keep their own,
+// on the thread that waits.
 class Polling {
  public:
   Polling(Duration timeout, Instant now) : timeout_(timeout), timer_(now) {}
 
   void NoteProgress(Instant now) { timer_.NoteProgress(now); }
-  // How long to sleep before the next look: not at all at first, and then a fraction of the wait.
+  // How long to sleep before the next poll: not at all at first, and then a fraction of the wait.
   Duration Pause(Instant now) const;
   // Logs a long wait, and fails one that has reached the timeout.
   absl::Status Check(Device device, Instant now);
-  // Both, on this thread. Throws Error.
+  // Calls Check, and then sleeps for Pause. Throws Error.
   void CheckAndPause(Device device);
 
  private:
@@ -26,7 +27,7 @@ class Polling {
   ProgressTimer timer_;
 };
 
-// KVSTORE_TIMEOUT, for the waits that belong to no store. Throws Error.
+// Returns KVSTORE_TIMEOUT, for the waits that belong to no store. Throws Error.
 Duration ProcessTimeout();
 
 }  // namespace kvstore

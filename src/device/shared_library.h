@@ -10,8 +10,9 @@
 
 namespace kvstore {
 
-// A library that is loaded for good when first needed. A machine with no GPU has none of NVIDIA's,
-// and must still start. Failures throw kNotFound, and name `what`.
+// A library that is loaded with dlopen and never unloaded, so that a machine without it can still
+// start. CUDA, cuBLAS and OpenBLAS are loaded this way, by the first thread that needs them.
+// Failures throw kNotFound, and name `what`.
 class SharedLibrary {
  public:
   SharedLibrary(const std::string& path, const char* what)
@@ -30,7 +31,7 @@ class SharedLibrary {
   [[noreturn]] void Fail() const {
     const std::string cause = dlerror();
     const char* install = "Install it, or add its folder to LD_LIBRARY_PATH.";
-    // The loader gives no error number.
+    // dlerror has no error number, so a failed mmap is recognised by its text.
     const bool unmapped = cause.find(" map ") != std::string::npos;
     throw Error(ErrorCode::kNotFound, absl::StrCat("cannot load ", what_, " (", cause, "). ",
                                                    unmapped ? MemoryRemedy() : install));

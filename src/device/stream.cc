@@ -36,7 +36,7 @@ struct Event::Handle {
 
   static inline std::atomic<std::uint64_t> count = 0;
 
-  // Drawn before the event is recorded.
+  // The number is taken before the event is recorded, which Precedes relies on.
   const std::uint64_t number = count++;
   const Device device;
   CUevent_st* const event;

@@ -10,6 +10,9 @@
 #include "kvstore/buffer.h"
 #include "kvstore/device.h"
 
+// Streams and events, which order work on a GPU. NDArray, the updaters and the worker queue all GPU
+// work through them, on any thread. A CPU stream stands for the calling thread, so that the same
+// code serves both devices.
 namespace kvstore {
 
 struct Address {
@@ -27,23 +30,22 @@ struct MemoryCopy {
 
 class Event;
 
-// Names a GPU's queue of work, which runs in order, or else the calling thread. Failures throw
-// Error. Thread-safe.
+// A handle to a GPU's queue of work, which runs in order. Failures throw Error.
 struct Stream {
-  // The library has a stream for each of these on each GPU, so that none waits for another's work.
+  // The library has a stream for each purpose on each GPU, so that none waits for another's work.
   enum class Purpose {
     // Operations on arrays.
     kCompute,
     // A store's sums and updates.
     kStore,
-    // The far half of a copy between GPUs that are not peers.
+    // The other GPU's half of a copy between two that are not peers.
     kRelay,
-    // Transfers' blocks. These two never wait for an event, so their copies end soon.
+    // Blocks of pushes and pulls. These two never wait for an event, so their copies end soon.
     kDownload,
     kUpload,
   };
 
-  // For the CPU, the calling thread.
+  // Returns the library's stream for that purpose, or for the CPU the calling thread.
   static Stream Of(Device device, Purpose purpose);
 
   bool on_gpu() const { return device.is_gpu(); }
@@ -53,27 +55,27 @@ struct Stream {
   // streams' use of it must fall between those two points.
   Buffer Allocate(std::size_t size) const;
 
-  // The rest is for a GPU.
+  // The remaining functions need a GPU's stream.
 
   // Like Allocate, filled with `parts` from the host. Blocks for the copy, but not for the work
   // that this stream holds.
   Buffer Upload(std::span<const Buffer> parts) const;
 
-  // See ForEach.
+  // Queues f(i) for every i in [0, n), under the rules of ForEach.
   template <typename F>
   void Launch(std::int64_t n, const F& f) const {
     if (n > 0) LaunchKernel(n, Kernel::Of(f));
   }
   void LaunchKernel(std::int64_t n, const Kernel& kernel) const;
-  // For work that a LaunchList does not collect, and that must follow what it has.
+  // Submits the current LaunchList, before work that the list cannot collect and that follows it.
   void SubmitCollected() const;
 
   // Marks the end of the work given so far.
   Event Record() const;
-  // Holds back later work, but not the caller.
+  // Makes this stream's later work wait for `event`. The caller does not block.
   void WaitFor(const Event& event) const;
   bool Idle() const;
-  // Blocks, as Event::Wait does.
+  // Blocks until the stream is idle, with the deadline of Event::Wait.
   void Synchronize() const;
 
   Device device;
@@ -85,7 +87,8 @@ class Event {
  public:
   const Stream& stream() const { return stream_; }
 
-  // For two events of one stream: whether `other` covers all work queued before this was asked for.
+  // For two events of one stream: whether this one was created first, so that `other` covers all
+  // work that was queued before this one was requested.
   bool Precedes(const Event& other) const;
 
   bool Done() const;

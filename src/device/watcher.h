@@ -17,7 +17,8 @@
 
 namespace kvstore {
 
-// Tells when GPUs reach events, from a thread that starts with the first. Thread-safe.
+// Runs callbacks when GPUs reach events, on a polling thread that starts with the first call. The
+// worker's Engine uses it to hold a transfer until earlier kernels have ended. Thread-safe.
 class Watcher {
  public:
   using Callback = std::function<void(const absl::Status&)>;
@@ -27,7 +28,7 @@ class Watcher {
 
   // The status is a failure if the GPU fails, or its stream goes `timeout` without progress.
   void When(Event event, Callback callback);
-  // Callbacks that have not run never will. It is not for a callback to call this.
+  // Ends the thread, and drops the callbacks that have not run. A callback must not call this.
   void Stop();
 
  private:
@@ -35,7 +36,7 @@ class Watcher {
     Event event;
     Callback callback;
   };
-  // One stream's events are reached in order, so only the first needs a look.
+  // One stream's events are reached in order, so only the first needs polling.
   struct Queue {
     Stream stream;
     Polling polling;
@@ -52,17 +53,17 @@ class Watcher {
   std::vector<Entry> arrivals_;
   bool stopped_ = false;
   std::thread thread_;
-  // The thread's own.
+  // Only the polling thread touches these.
   std::list<Queue> queues_;
 };
 
 // Keeps `owner` until `event`, and may then drop it on another thread.
 void KeepUntil(const Event& event, std::shared_ptr<void> owner);
-// The same for all that `stream` holds now. Does not throw, since a GPU that has failed uses no
-// memory any more.
+// Keeps `owner` until the work now in `stream` has ended. Does not throw, since a GPU that has
+// failed uses no memory any more.
 void KeepForQueuedWork(const Stream& stream, const std::shared_ptr<void>& owner);
 
-// Owns what all of `owners` do.
+// Returns one pointer that keeps all of `owners` alive.
 template <typename Owners>
 std::shared_ptr<void> MakeOneOwner(Owners owners) {
   return std::make_shared<Owners>(std::move(owners));

@@ -6,7 +6,8 @@
 
 #include "device/host_device.h"
 
-// What each element-wise operation does to one element, of a compute type.
+// What each element-wise operation does to one element of a compute type. The loops in kernels.h
+// call these pure functions, on the CPU and the GPU alike.
 namespace kvstore::arithmetic {
 
 // Signed overflow is undefined, so integers are added and multiplied as unsigned ones, which wrap.

@@ -43,7 +43,7 @@ void RunOnCpu(std::span<T> out, std::span<const T> a, std::span<const T> b) {
   }
 }
 
-// All three are of one compute type, and on one device.
+// All three arrays have one compute type, and are on one device.
 template <typename Op>
 void Dispatch(NDArray& out, const NDArray& a, const NDArray& b) {
   if (out.size() == 0) return;
@@ -62,7 +62,7 @@ void Dispatch(NDArray& out, const NDArray& a, const NDArray& b) {
   });
 }
 
-// The other operand of an operation on `array`, checked and in the compute type.
+// Checks the other operand of an operation on `array`, and returns it in the compute type.
 NDArray Operand(const char* op, const NDArray& array, const NDArray& other) {
   RequireSameType(op, array, other);
   RequireSameDevice(op, array, other);

@@ -10,6 +10,8 @@
 #include "ndarray/element.h"
 #include "ndarray/transfer_index.h"
 
+// Argument checks that the array operations and the C API share. They run on the caller's thread,
+// and throw kInvalidArgument with the name of the operation, `op`.
 namespace kvstore {
 
 // Throws kInvalidArgument, with `parts` joined as its message.
@@ -47,7 +49,7 @@ inline void RequireAnAxis(const char* op, const NDArray& array) {
   }
 }
 
-// The stream that a caller has named for an array on `device`.
+// Checks and returns the stream that a caller has named for an array on `device`.
 inline Stream CallersStream(const char* op, Device device, GpuStream stream) {
   constexpr std::uintptr_t kCudaStreamPerThread = 2;
   if (!device.is_gpu()) return {};
@@ -57,7 +59,7 @@ inline Stream CallersStream(const char* op, Device device, GpuStream stream) {
   return {device, stream};
 }
 
-// By address, so that it holds for two wraps of one buffer as well.
+// Compares addresses, so that it also detects two wraps of one buffer.
 inline bool Overlap(const NDArray& a, const NDArray& b) {
   return ByteRange::Of(ArrayAccess::Bytes(a).data, a.nbytes())
       .Overlaps(ByteRange::Of(ArrayAccess::Bytes(b).data, b.nbytes()));

@@ -8,7 +8,8 @@
 
 #include "ndarray/element.h"
 
-// The kernel behind NDArray::AsType.
+// The element-wise kernel behind NDArray::AsType. Convert runs it through ForEach, on the calling
+// thread or on a GPU.
 namespace kvstore {
 
 // Rounding twice to nearest can miss the nearest value. Rounding first to the odd neighbour cannot.
@@ -42,7 +43,7 @@ KV_HOST_DEVICE To Saturate(From value) {
   if constexpr (std::is_integral_v<From>) {
     return static_cast<To>(std::clamp<std::int64_t>(value, kMin, kMax));
   } else {
-    // A power of two, so exact in From, which kMax need not be.
+    // The limit is a power of two, and so exact in From, which kMax need not be.
     constexpr From kLimit = -static_cast<From>(kMin);
     if (std::isnan(value)) return 0;
     if (value >= kLimit) return kMax;
@@ -52,7 +53,7 @@ KV_HOST_DEVICE To Saturate(From value) {
 
 template <typename To, typename From>
 struct Conversion {
-  // A list of half keys rounds each one's master copy.
+  // A list push of half keys rounds each key's master copy, so those launches are joined.
   static constexpr bool kJoinsLaunches = kIsHalf<To> && std::is_same_v<From, float>;
 
   To* target;

@@ -8,13 +8,15 @@
 #include "kvstore/ndarray.h"
 #include "ndarray/element.h"
 
+// Converts elements between types. NDArray, the codecs, the updaters and checkpoints call it, on
+// any thread; with a GPU's stream, the conversion is only queued.
 namespace kvstore {
 
 // Converts `count` elements, by the rules of NDArray::AsType. The two sides must not overlap.
 void Convert(DType from, const std::byte* source, DType to, std::byte* target, std::int64_t count,
              const Stream& stream = {});
 
-// `array` itself if it is of that type already, or else a converted copy.
+// Returns `array` itself if it has that type already, or else a converted copy.
 inline NDArray As(DType dtype, const NDArray& array) {
   return array.dtype() == dtype ? array : array.AsType(dtype);
 }

@@ -7,6 +7,8 @@
 #include "device/host_device.h"
 #include "kvstore/dtype.h"
 
+// The element types: dispatch from a DType to a C++ type, and bit-exact conversion of the half
+// types. All code that computes on elements uses these pure functions, on the CPU or a GPU.
 namespace kvstore {
 
 template <typename T>
@@ -102,7 +104,7 @@ KV_HOST_DEVICE inline BFloat16 ToBFloat16(float value) {
 
 }  // namespace half
 
-// Exact.
+// Converts to the compute type, which is exact.
 template <typename T>
 KV_HOST_DEVICE ComputeType<T> Widen(T value) {
   if constexpr (std::is_same_v<T, Float16>) {

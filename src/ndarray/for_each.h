@@ -5,6 +5,8 @@
 #include "device/host_device.h"
 #include "device/stream.h"
 
+// ForEach, the one loop that runs element-wise code on any device. The array operations, the
+// updaters, the codecs and the tables call it. A CPU loop runs on the calling thread.
 namespace kvstore {
 namespace loops {
 
@@ -66,7 +68,7 @@ void ForEach(std::int64_t n, F f) {
   loops::Baseline(n, f);
 }
 
-// The same on any device.
+// Runs the loop on the stream's device. On a GPU it is only queued.
 template <class F>
 void ForEach(const Stream& stream, std::int64_t n, F f) {
   stream.on_gpu() ? stream.Launch(n, f) : ForEach(n, f);

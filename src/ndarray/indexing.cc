@@ -11,7 +11,7 @@
 namespace kvstore {
 namespace {
 
-// `indices` as int64, each of them in [0, limit).
+// Returns `indices` as int64, after checking that each is in [0, limit).
 NDArray CheckedIndices(const char* op, const NDArray& indices, std::int64_t limit) {
   if (!IsInteger(indices.dtype())) {
     Refuse(op, " needs integer indices, but got ", Describe(indices),

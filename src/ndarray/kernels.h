@@ -6,7 +6,8 @@
 #include "ndarray/arithmetic.h"
 #include "ndarray/element.h"
 
-// The bodies of the operations' loops, for ForEach. kernels.cu compiles them for GPUs.
+// The loop bodies of the array operations, which pass them to ForEach. They run on the calling
+// thread, or on a GPU, for which kernels.cu compiles them.
 namespace kvstore::kernels {
 
 template <typename T>
@@ -34,7 +35,7 @@ struct Binary {
   KV_HOST_DEVICE void operator()(std::int64_t i) const { out[i] = Op::Of(a[i], b[i]); }
 };
 
-// Binary, where an operand repeats if it is shorter than the output.
+// Like Binary, but an operand repeats if it is shorter than the output.
 template <typename Op, typename T>
 struct RepeatingBinary {
   T* out;
@@ -53,7 +54,7 @@ struct RepeatingBinary {
   }
 };
 
-// Output number `index`, from 0, of the SplitMix64 generator that starts in `state`.
+// Returns output number `index`, from 0, of the SplitMix64 generator that starts in `state`.
 KV_HOST_DEVICE inline std::uint64_t SplitMix64(std::uint64_t state, std::uint64_t index) {
   std::uint64_t bits = state + (index + 1) * 0x9e3779b97f4a7c15;
   bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
@@ -147,7 +148,7 @@ struct RowSoftmax {
   }
 };
 
-// `out` holds zeros.
+// The kernel of OneHot. `out` must hold zeros.
 template <typename T>
 struct SetOnes {
   T* out;

@@ -11,7 +11,7 @@
 namespace kvstore {
 namespace {
 
-// Checks the factors.
+// Checks the factors, and returns the shape of their product.
 Shape ProductShape(const NDArray& a, const NDArray& b, MatMulOptions options) {
   RequireSameType("MatMul", a, b);
   RequireSameDevice("MatMul", a, b);

@@ -216,7 +216,7 @@ void NDArray::CopyFrom(const NDArray& source) {
     Refuse("cannot copy ", Describe(source), " into ", Describe(*this),
            ". Slice or reshape one to match the other.");
   }
-  // A GPU copies in no particular order.
+  // A GPU copies in no particular order, so an overlapping source needs a temporary.
   if (device_.is_gpu() && Overlap(*this, source)) return CopyFrom(source.Copy());
   Work work(device_.is_gpu() ? device_ : source.device_);
   const Address from = work.Use(source, Access::kRead);

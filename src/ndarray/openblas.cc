@@ -22,10 +22,10 @@ namespace {
 // OpenBLAS maps one buffer for each of its threads and for each concurrent caller. If that fails,
 // it tries again for ever, so the room must be known to be there.
 constexpr std::uint64_t kBlasBufferBytes = std::uint64_t{129} << 20;
-// With the Fortran runtime.
+// The size of OpenBLAS's code, including the Fortran runtime.
 constexpr std::uint64_t kBlasCodeBytes = std::uint64_t{48} << 20;
 
-// From SetOpenBlasThreads until the next product, and 0 otherwise.
+// The argument of SetOpenBlasThreads until the next product applies it, and 0 otherwise.
 std::atomic<int> blas_threads_wanted = 0;
 
 // The module beside libkvstore only depends on OpenBLAS. So it finds the one that the build chose,
@@ -39,7 +39,8 @@ std::string BlasPath() {
   return "libopenblas.so.0";
 }
 
-// OpenBLAS starts a thread for each further core that the thread which loads it may run on.
+// Confines this thread to one core while it lives. OpenBLAS then starts no threads as it loads,
+// where it would start one for each further core that the loading thread may run on.
 class OnOneCore {
  public:
   OnOneCore() {
@@ -63,7 +64,7 @@ SharedLibrary LoadBlas() {
   return {BlasPath(), "OpenBLAS"};
 }
 
-// What OpenBLAS would have chosen, had it seen all cores.
+// Returns the number of threads that OpenBLAS would have chosen, had it seen all cores.
 int DefaultBlasThreads() {
   for (const char* name : {"OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS", "OMP_NUM_THREADS"}) {
     const char* text = std::getenv(name);

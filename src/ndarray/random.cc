@@ -20,7 +20,7 @@ NDArray RandomUniform(Shape shape, double low, double high, std::uint64_t seed, 
            "]. Give a finite one, with low <= high.");
   }
   NDArray out = NDArray::Empty(std::move(shape), ComputeDType(dtype), device);
-  // Scrambled, so that no simple relation between seeds makes one stream a shift of another.
+  // The seed is scrambled, so that related seeds do not give shifted copies of one sequence.
   const std::uint64_t state = kernels::SplitMix64(seed, 0);
   VisitComputeType(dtype, [&]<typename T>(std::type_identity<T>) {
     if constexpr (std::is_floating_point_v<T>) {

@@ -40,7 +40,7 @@ void Storage::BeginTransfer(ByteRange bytes, Access access, const void* queue,
     if (!ordered && !repeated && !earlier.done->done()) after.push_back(earlier.done);
     return Action::kKeep;
   };
-  // Outlives the lock: an unfinished completion's callbacks may own anything.
+  // This is destroyed after the lock: an unfinished completion's callbacks may own anything.
   std::shared_ptr<Completion> replaced;
   const std::lock_guard lock(mutex_);
   writes_.VisitOverlapping(bytes, follow);

@@ -17,7 +17,7 @@
 namespace kvstore {
 
 // What an array and its views share: the memory's owner, and the transfers and streams that use the
-// memory. Thread-safe.
+// memory. Only NDArray and ArrayAccess call it, on any thread.
 class Storage {
  public:
   // For `home` and `borrowed`, see StreamOrder.
@@ -26,12 +26,12 @@ class Storage {
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
 
-  // Only for a GPU's memory.
+  // The memory must be on a GPU.
   StreamOrder& streams() { return *streams_; }
 
   void Prefetch() const { PrefetchStart(this, sizeof(mutex_) + 2 * sizeof(TransferIndex)); }
 
-  // For these three, see ArrayAccess.
+  // ArrayAccess documents these three.
   bool IsFree(ByteRange bytes, Access access);
   absl::Status TakeFailedWrite(ByteRange bytes);
   void BeginTransfer(ByteRange bytes, Access access, const void* queue,
@@ -44,14 +44,14 @@ class Storage {
   absl::Status Wait(ByteRange bytes, Access access);
 
  private:
-  // The unfinished and the failed transfers that conflict with `access` to `bytes`.
+  // Returns the unfinished and the failed transfers that conflict with `access` to `bytes`.
   absl::InlinedVector<std::shared_ptr<Completion>, 2> Conflicts(ByteRange bytes, Access access);
 
   std::mutex mutex_;
-  // Apart, so that a read never looks at other reads.
+  // Reads and writes are indexed separately, so that a read never scans other reads.
   TransferIndex reads_;
   TransferIndex writes_;
-  // Last, so that a transfer touches few cache lines.
+  // These come last, so that a transfer touches few cache lines.
   std::shared_ptr<void> owner_;
   std::optional<StreamOrder> streams_;
 };

@@ -29,7 +29,7 @@ void StreamOrder::ListUnfinished(Access access, QueuedWork& work) {
 void StreamOrder::Note(const Event& end, Access access, bool followed) {
   const std::lock_guard lock(mutex_);
   uses_.push_back({end, access, followed || end.stream() == home_});
-  // Two threads may note their events in another order than they recorded them.
+  // Two threads may get here in another order than they recorded their events.
   const auto earlier = std::find_if(uses_.begin(), uses_.end() - 1, [&](const Use& use) {
     return use.end.stream() == end.stream() && use.access == access;
   });

@@ -9,10 +9,12 @@
 
 namespace kvstore {
 
-// Orders the streams that use one piece of a GPU's memory. Its home stream needs no record: others
-// follow all that it holds. Their work is remembered by its events, and the home stream follows it
-// only when it next needs the memory. So a store's update does not hold up the kernels behind the
-// one that made its gradient. Thread-safe.
+// Orders the streams that use one allocation on a GPU. Work, Storage and the DLPack export call it,
+// on any thread.
+//
+// Work in the array's home stream is not recorded: other streams wait for all that it holds. Their
+// work is recorded as events, and the home stream waits for those only when it next needs the
+// memory. So a store's update does not hold up the kernels behind the one that made its gradient.
 class StreamOrder {
  public:
   // `borrowed` memory is not freed in the home stream's order, so that stream's work counts too.
@@ -21,19 +23,18 @@ class StreamOrder {
   const Stream& home() const { return home_; }
   bool WantsNote(const Stream& user) const { return borrowed_ || user != home_; }
 
-  // Makes `user` follow other streams' work that conflicts with `access`, but for the home
-  // stream's.
+  // Makes `user` wait for the conflicting work of all other streams except the home stream.
   void FollowVisitors(const Stream& user, Access access);
   // Adds the events of all unfinished work that conflicts with `access`.
   void ListUnfinished(Access access, QueuedWork& work);
-  // `followed` says that the home stream has been made to wait for `end`.
+  // Records a use that ends at `end`. `followed` says that the home stream already waits for it.
   void Note(const Event& end, Access access, bool followed);
 
-  // Keeps `owner` until it is safe to drop: the work that freeing would not follow has ended.
+  // Keeps `owner` until the uses that a free in the home stream would not wait for have ended.
   void KeepWhileUsed(const std::shared_ptr<void>& owner);
 
  private:
-  // The last use of its kind on its stream.
+  // The latest read, or the latest write, in one stream.
   struct Use {
     Event end;
     Access access;

@@ -9,6 +9,8 @@
 #include "absl/functional/function_ref.h"
 #include "base/completion.h"
 
+// An interval index of the pushes and pulls that use an array's memory, which finds those that an
+// access conflicts with. Storage owns it, and calls it under its own lock.
 namespace kvstore {
 
 // The addresses [begin, end).
@@ -25,8 +27,8 @@ struct ByteRange {
   auto operator<=>(const ByteRange&) const = default;
 };
 
-// Transfers, by the bytes that they use. Those that have succeeded are dropped along the way; those
-// that have failed stay until a visitor drops them. Not thread-safe.
+// Transfers that have succeeded are dropped along the way; those that have failed stay until a
+// visitor drops them.
 class TransferIndex {
  public:
   struct Transfer {

@@ -11,13 +11,15 @@
 
 namespace kvstore {
 
-// One piece of work on arrays, on the calling thread or in a GPU's stream. It hands out their
-// elements in order with everything else that uses them. Failures throw Error.
+// The scope of one operation on arrays, on the calling thread or in a GPU's stream. It hands out
+// their elements, ordered after the transfers and streams that use them. The array operations and
+// the local store create one on the stack, for one thread. Failures throw Error.
 class Work {
  public:
-  // An operation. The arrays' own streams follow it at once, as those who wrapped them expect.
+  // For an array operation. The arrays' home streams wait for it at once, as those who wrapped the
+  // arrays expect.
   explicit Work(Device device) : stream_(Stream::Of(device, Stream::Purpose::kCompute)) {}
-  // A transfer. The arrays' own streams follow it when they next need the elements.
+  // For a transfer. The arrays' home streams wait for it only when they next need the elements.
   explicit Work(const Stream& stream) : stream_(stream), followed_at_once_(false) {}
   ~Work();
   Work(const Work&) = delete;
@@ -25,7 +27,7 @@ class Work {
 
   const Stream& stream() const { return stream_; }
 
-  // For what is queued in stream() while this lives. A GPU array may be on another GPU.
+  // Returns the elements, for work queued in stream() while this lives. They may be on another GPU.
   Address Use(const NDArray& array, Access access);
   template <typename T>
   const T* Read(const NDArray& array) {
@@ -54,7 +56,7 @@ class Work {
   const Stream stream_;
   const bool followed_at_once_ = true;
   absl::InlinedVector<Visit, 2> visits_;
-  // The arrays' own streams that this one has been made to follow.
+  // The home streams that `stream_` has already been made to wait for.
   absl::InlinedVector<Stream, 1> followed_;
 };
 

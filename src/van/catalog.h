@@ -8,28 +8,31 @@
 #include "kvstore/registry.h"
 #include "kvstore/van.h"
 
+// Creates vans: the built-in ones, and those that a user has registered. Each node calls it as it
+// starts, on any thread, and then gives each van to one event loop.
 namespace kvstore {
 
-// How a GuardedVan's dialer starts: with so many messages, each a header of at most that size.
+// A GuardedVan's dialer starts with this many messages, each only a header of at most this size.
 inline constexpr int kGreetings = 2;
 inline constexpr std::size_t kMaxGreetingBytes = 128;
 
-// One that is to be `guarded` reads nothing larger from a caller before those.
+// A `guarded` van accepts nothing else from a new peer until those greetings have arrived.
 std::unique_ptr<Van> MakeTcpVan(bool guarded = false);
-// With a secret, it talks only to peers that have the same, and encrypts everything.
+// With a secret, the van talks only to peers that have the same secret, and encrypts everything.
 std::unique_ptr<Van> MakeZmqVan(const std::string& secret = "");
 
-// Between processes of one host. Listen ignores its argument and returns a random name. Connecting
-// to it from another host, network namespace or user fails at once, which is how callers find out.
+// This van connects processes of one host. Listen ignores its argument and returns a random name.
+// Connecting from another host, network namespace or user fails at once, which is how callers find
+// out that they need the network.
 std::unique_ptr<Van> MakeShmVan();
-// The same, but the peers read bodies that lie in `arena` in place. It may be null. The van of a
-// later lane is made here too, since it can have an arena of its own: its Listen takes lane 0's
-// name.
+// Like MakeShmVan, but peers read bodies that lie in `arena`, which may be null, in place. Each
+// lane's van is made here, not by MakeLane, since it can have an arena of its own. Listen on a
+// later lane takes lane 0's name.
 std::unique_ptr<Van> MakeLendingShmVan(std::shared_ptr<SharedArena> arena, int lane = 0);
 
 class VanCatalog {
  public:
-  // The van that KVSTORE_VAN names: "tcp", "zmq" or a registered one.
+  // Creates the van that KVSTORE_VAN names: "tcp", "zmq" or a registered one.
   static absl::StatusOr<std::unique_ptr<Van>> MakeNetworkVan(const Registry& registry,
                                                              const std::string& name,
                                                              const std::string& secret = "");

@@ -10,8 +10,9 @@
 
 namespace kvstore {
 
-// A copy into memory that is not in the cache. memcpy would first read what it overwrites, unless
-// it were given many megabytes at once; this is twice as fast.
+// Copies into memory that is not in the cache, with stores that bypass it. That is twice as fast as
+// memcpy, which first reads what it overwrites unless it is given many megabytes. The shm van calls
+// it, on its own thread, to deliver a body into the user's array.
 inline void CopyToColdMemory(std::byte* to, const std::byte* from, std::size_t size) {
 #ifdef __SSE2__
   // A smaller array may well be in the cache, and should stay there.
@@ -29,7 +30,7 @@ inline void CopyToColdMemory(std::byte* to, const std::byte* from, std::size_t s
                          _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + i));
       }
     }
-    // Nothing else orders these stores.
+    // Streaming stores are weakly ordered, and need this fence.
     _mm_sfence();
     size = end - from;
   }

@@ -7,7 +7,8 @@
 #include "van/address.h"
 #include "van/poller.h"
 
-// What the vans that run over TCP have in common.
+// What the tcp and zmq vans share for making connections: deadlines, name lookups and the texts of
+// failures. A van uses these on its own thread. Scheduler clients use the last two constants.
 
 namespace kvstore {
 
@@ -25,7 +26,7 @@ class ConnectDeadline {
   // Throws Error.
   ConnectDeadline(Poller& poller, Poller::Tag tag);
 
-  // True once.
+  // Returns true once, when the deadline has passed.
   bool Passed() { return alarm_.Rang(); }
 
  private:
@@ -39,7 +40,7 @@ class TimedLookup {
   // Throws Error.
   TimedLookup(const Endpoint& address, Poller& poller, Poller::Tag tag);
 
-  // The numeric address, once it is known. Throws Error if it never will be.
+  // Returns the numeric address, once it is known. Throws Error if it never will be.
   std::optional<Endpoint> Result();
 
  private:
@@ -53,13 +54,13 @@ class TimedLookup {
 // and has the port freed at close: it would linger for a minute, when the real listener needs it.
 bool AbortIfConnectedToItself(int socket);
 
-// Reasons for a loss.
+// These three return reasons for Van::Receiver::OnLost.
 std::string ClosedBy(const Endpoint& address);
 std::string NobodyListensAt(const Endpoint& address);
 std::string StrangerAt(const Endpoint& address);
 
-// Ends the reasons that are about the secret. A connection that breaks in the handshake can cause
-// one too, so it takes several in a row to be sure.
+// Every reason for a loss that blames the secret ends with kGiveTheSecret. A connection that breaks
+// in the handshake can look the same, so it takes kRefusalsBelieved in a row to be sure.
 inline constexpr int kRefusalsBelieved = 3;
 inline constexpr const char* kGiveTheSecret =
     "Give every node the same KVSTORE_SECRET, or use the running job's file.";

@@ -8,7 +8,7 @@
 namespace kvstore {
 namespace {
 
-// A claimed size is believed up to here.
+// A claimed size up to this is allocated at once.
 constexpr std::size_t kMaxPooledBytes = std::size_t{64} << 20;
 constexpr std::size_t kGrowthFactor = 8;
 

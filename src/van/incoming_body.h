@@ -9,13 +9,14 @@
 
 namespace kvstore {
 
-// A body that arrives in pieces. Its size is only the peer's claim, so beyond a modest amount its
-// memory follows what has really arrived.
+// Collects a message's body as it arrives in pieces. The tcp and shm vans use it on their own
+// thread. The size is only the peer's claim, so beyond a modest amount the buffer grows with what
+// has really arrived.
 class IncomingBody {
  public:
   // A larger claim is malformed.
   static constexpr std::uint64_t kMaxBytes = std::numeric_limits<std::int64_t>::max();
-  // What Van::Receiver is promised.
+  // The alignment that Van::Receiver is promised for a body.
   static constexpr std::size_t kAlignment = 8;
 
   // `placed` is what Van::Receiver::Place returned. `pool` outlives this.
@@ -23,10 +24,10 @@ class IncomingBody {
 
   bool complete() const { return filled_ == size_; }
 
-  // Where the next bytes go: at least one, unless it is complete. Throws Error without memory.
+  // Returns room for the next bytes, empty only if complete(). Throws Error without memory.
   std::span<std::byte> Room();
   void NoteFilled(std::size_t count) { filled_ += count; }
-  // Copies as much as it lacks, and returns the rest. Throws like Room.
+  // Copies what the body still lacks from `bytes`, and returns the rest. Throws like Room.
   std::span<const std::byte> FillFrom(std::span<const std::byte> bytes);
 
   Buffer Take() && { return std::move(buffer_); }

@@ -11,11 +11,12 @@
 
 namespace kvstore {
 
-// Bounds the connections whose peers have yet to prove themselves. The oldest makes room for the
-// newest, so strangers who stay cannot keep out a node, which needs only a moment.
+// Bounds the number of accepted connections that have not yet authenticated. The oldest is closed
+// to make room for the newest, so idle peers cannot keep out a node, which needs only a moment.
+// TcpListener, the tcp van and GuardedVan each own one, and use it on one thread.
 class PendingConnections {
  public:
-  // These cost a descriptor alone, and every node of a job may rightly have one.
+  // A silent peer costs only a descriptor, and every node of a job may rightly be one.
   static PendingConnections ForSilentPeers() { return PendingConnections(DescriptorLimit() / 2); }
   static PendingConnections ForGreetingPeers() {
     return PendingConnections(std::min<std::size_t>(DescriptorLimit() / 8, 4096));
@@ -30,7 +31,7 @@ class PendingConnections {
     return oldest;
   }
 
-  // Ignores one that is not here.
+  // Ignores a connection that is not pending.
   void Leave(std::uint64_t connection) {
     if (const auto place = places_.extract(connection)) queue_.erase(place.mapped());
   }

@@ -39,7 +39,7 @@ Poller::Watch::~Watch() { Control(EPOLL_CTL_DEL, 0); }
 bool Poller::Watch::Control(int operation, std::uint32_t events) const {
   epoll_event event = {.events = events, .data = {.u64 = tag_}};
   // ThreadSanitizer sees neither libzmq close a descriptor nor timerfd_create reuse the number. It
-  // would take this for a use of that timer, by another thread.
+  // would report this call as a race with the thread that owns that timer.
   ABSL_ANNOTATE_IGNORE_READS_BEGIN();
   const bool done = epoll_ctl(epoll_, operation, fd_, &event) == 0;
   ABSL_ANNOTATE_IGNORE_READS_END();

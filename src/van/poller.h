@@ -6,6 +6,8 @@
 #include "base/time.h"
 #include "base/unique_fd.h"
 
+// Wrappers of epoll and timerfd, with which a van offers all of its sockets and timers as one
+// descriptor. Each van, and the TCP listener, has its own and uses it on one thread.
 namespace kvstore {
 
 // Takes the result of a call that makes a descriptor. Throws Error, naming `what`, if it failed.
@@ -14,7 +16,7 @@ UniqueFd AdoptOrThrow(int fd, const char* what);
 // Throws Error for a system call that found no descriptor or memory to `action`.
 [[noreturn]] void ThrowExhausted(const char* action, int error_number);
 
-// Many descriptors as one, which is readable while any of them is.
+// A set of descriptors, whose own descriptor is readable while any of them is ready.
 class Poller {
  public:
   using Tag = std::uint64_t;
@@ -28,7 +30,7 @@ class Poller {
     Watch(const Watch&) = delete;
     Watch& operator=(const Watch&) = delete;
 
-    // Whether it also counts as ready while it can be written to.
+    // Sets whether the descriptor also counts as ready while it is writable.
     void AwaitRoom(bool awaited);
 
    private:
@@ -44,7 +46,7 @@ class Poller {
 
   int fd() const { return epoll_.get(); }
 
-  // The tags of ready descriptors, in turns if there are many. Does not wait.
+  // Returns the tags of ready descriptors, in rotation if there are many. Does not wait.
   Tags Ready();
 
  private:
@@ -64,7 +66,7 @@ class Alarm {
   // Replaces any earlier setting. `delay` is positive.
   void Set(Duration delay);
 
-  // True once for each setting that has run out.
+  // Returns true once for each setting that has expired.
   bool Rang();
 
  private:

@@ -19,7 +19,7 @@
 namespace kvstore {
 namespace {
 
-// For each connection. It bounds what the loss of a frozen peer withdraws.
+// The limit for each connection. It bounds how much is withdrawn when a frozen peer is lost.
 constexpr std::size_t kMostLentBytes = std::size_t{8} << 20;
 // The receiver maps an arena in parts of this size, which do not overlap: a GPU pins a page once.
 constexpr std::size_t kWindowBytes = std::size_t{64} << 20;
@@ -55,7 +55,8 @@ void ArenaLender::EndLoansUpTo(std::uint64_t position) {
 }
 
 struct ArenaView::Windows {
-  // If the peer has died, this frees all of its memory, which a failover must not wait for.
+  // Unmaps a large arena on another thread. If the peer has died, unmapping frees all of its
+  // memory, which a failover must not wait for.
   static void Delete(Windows* windows) {
     std::unique_ptr<Windows> doomed(windows);
     if (doomed->file_bytes <= 4 * kWindowBytes) return;

@@ -13,7 +13,7 @@
 namespace kvstore {
 namespace {
 
-// Of `ulimit -v`. Windows stop first, so that rings still find room.
+// Mappings stop at these fractions of `ulimit -v`. Windows stop first, so that rings find room.
 constexpr std::uint64_t kRingsShare = 8;
 constexpr std::uint64_t kWindowsShare = 16;
 
@@ -27,7 +27,7 @@ bool MapAt(void*& address, std::size_t size, int protection, int file, std::uint
   return true;
 }
 
-// Null, with errno set, if it fails or would take more than 1/`share` of the limit.
+// Returns null, with errno set, if mapping fails or would take more than 1/`share` of the limit.
 std::shared_ptr<void> MapWithin(std::uint64_t share, std::size_t size, int protection, int file,
                                 std::uint64_t offset) {
   if (mapped_for_peers + size > AddressSpaceLimit() / share || !HasAddressSpaceFor(size)) {
@@ -39,7 +39,7 @@ std::shared_ptr<void> MapWithin(std::uint64_t share, std::size_t size, int prote
   mapped_for_peers += size;
   return {address, [size, process = getpid()](void* mapped) {
             mapped_for_peers -= size;
-            // A child may have put something else there.
+            // A forked child lacks the mapping, and may have put something else at that address.
             if (getpid() == process) munmap(mapped, size);
           }};
 }

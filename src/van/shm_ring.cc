@@ -42,7 +42,7 @@ void RingWriter::Commit(std::size_t size) {
 
 void RingWriter::SetSleeping(bool sleeping) { memory_.control->writer_sleeps.store(sleeping); }
 
-// Works out how far the writer may go. Loans share it, so it outlives the reader.
+// Releases the ring up to the oldest loan. The loans share it, so it outlives the reader.
 class RingReader::InflightTransfers {
  public:
   InflightTransfers(RingMemory memory, Doorbell doorbell)

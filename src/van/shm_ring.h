@@ -9,6 +9,8 @@
 #include <optional>
 #include <span>
 
+// A single-producer, single-consumer byte queue in memory that two processes share. ShmSender and
+// ShmReceiver each use one end, on their van's thread. Only a loan may end on another thread.
 namespace kvstore {
 
 inline constexpr std::size_t kRingBytes = std::size_t{2} << 20;
@@ -31,7 +33,7 @@ static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
 
 struct RingMemory {
   RingControl* control = nullptr;
-  // kRingBytes, mapped twice in a row, so that nothing is ever split at the end.
+  // The kRingBytes are mapped twice in a row, so that no message is split at the end.
   std::byte* data = nullptr;
   std::shared_ptr<void> owner;
 };
@@ -45,15 +47,15 @@ class RingWriter {
   RingWriter(RingMemory memory, Doorbell doorbell);
 
   std::size_t Room() const;
-  // Positions: how far it has written, and how far the reader is done with that.
+  // The positions up to which this end has written, and the reader has released.
   std::uint64_t written() const { return written_; }
   std::uint64_t released() const { return std::max(memory_.control->released.load(), restart_); }
 
-  // Where to put up to Room() bytes, which Commit must then hand over.
+  // Returns where to put up to Room() bytes, which Commit then publishes.
   std::byte* Begin();
   void Commit(std::size_t size);
 
-  // While set, the reader rings when it makes room. Check Room() after setting it.
+  // While set, the reader rings the doorbell when it makes room. Check Room() after setting it.
   void SetSleeping(bool sleeping);
 
  private:
@@ -70,7 +72,7 @@ class RingReader {
 
   bool HasUnread() const { return control_->written.load() != read_; }
 
-  // Nothing if the writer's positions make no sense.
+  // Returns the unread bytes, or nothing if the writer's positions are invalid.
   std::optional<std::span<std::byte>> Unread();
 
   // Each moves past `size` unread bytes. Lend keeps them, and the mapping, intact while the result
@@ -78,7 +80,7 @@ class RingReader {
   void Consume(std::size_t size);
   std::shared_ptr<void> Lend(std::size_t size, std::shared_ptr<void> also_kept = nullptr);
 
-  // While set, the writer rings when it writes. Check HasUnread() after setting it.
+  // While set, the writer rings the doorbell when it writes. Check HasUnread() after setting it.
   void SetSleeping(bool sleeping);
 
  private:

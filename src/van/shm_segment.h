@@ -7,8 +7,9 @@
 
 namespace kvstore {
 
-// The memory of one connection: a ring each way, in a file that has no name, so that a killed
-// process leaks nothing. Failures throw Error.
+// The memory of one shm connection: a ring each way, in a memfd, so that a killed process leaks
+// nothing. The dialling van creates it and both vans map it, each on its own thread. Failures throw
+// Error.
 struct ShmSegment {
   // A multiple of every page size.
   static constexpr std::size_t kControlBytes = std::size_t{64} << 10;

@@ -19,7 +19,7 @@
 namespace kvstore {
 namespace {
 
-// Sent with the file. Change it with the layout of rings or messages.
+// This byte is sent with the file. Change it when the layout of rings or messages changes.
 constexpr char kLayoutVersion = 2;
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
@@ -48,18 +48,18 @@ class AbstractAddress {
   socklen_t size_;
 };
 
-// One byte, and room for one descriptor.
+// A message for sendmsg or recvmsg, with one byte and room for one descriptor.
 struct FileEnvelope {
   char version = kLayoutVersion;
   iovec payload = {.iov_base = &version, .iov_len = 1};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control = {};
-  // Without the padding, in which the kernel would deliver a second descriptor.
+  // The control length leaves out the padding, where the kernel would put a second descriptor.
   msghdr header = {.msg_iov = &payload,
                    .msg_iovlen = 1,
                    .msg_control = control.data(),
                    .msg_controllen = CMSG_LEN(sizeof(int))};
 
-  // After a message has been received.
+  // Returns the descriptor that a received message has brought, if any.
   UniqueFd TakeFile() {
     int received = -1;
     const cmsghdr* rights = CMSG_FIRSTHDR(&header);
@@ -139,7 +139,7 @@ bool ShmSocket::Drain() {
 }
 
 UniqueFd ShmSocket::TakeLaterFile() {
-  // More rings than the socket holds would be a peer that never stops.
+  // The bound is more than the socket holds, and stops a peer that never ceases to send.
   for (int i = 0; i < 4096 && !later_file_.valid() && ReceiveRings() > 0; ++i) {
   }
   return std::move(later_file_);
@@ -147,7 +147,7 @@ UniqueFd ShmSocket::TakeLaterFile() {
 
 void ShmSocket::Ring() {
   const std::lock_guard lock(mutex_);
-  // If this fails, the peer has rings unread or is gone.
+  // If this fails, the peer has wake-up bytes unread or is gone.
   if (socket_.valid()) TEMP_FAILURE_RETRY(send(fd(), "", 1, MSG_NOSIGNAL));
 }
 

@@ -9,9 +9,9 @@
 
 namespace kvstore {
 
-// The Unix socket beside a connection's rings. It carries the rings' file once, and perhaps later
-// each side's arena. Otherwise it is the doorbell, and its closing tells that the peer is gone. No
-// call blocks.
+// The Unix socket beside an shm connection's rings. It passes the rings' memfd once, and perhaps
+// later each side's arena. After that it is the doorbell, and its closing shows that the peer is
+// gone. The shm van calls it on its own thread, and no call blocks.
 class ShmSocket {
  public:
   // Throws Error unless a process of this user listens at `name`.
@@ -25,20 +25,20 @@ class ShmSocket {
   void SendFile(int file);
   std::optional<UniqueFd> ReceiveFile();
 
-  // Swallows the peer's rings. Returns false if it has closed.
+  // Discards the wake-up bytes that the peer has sent. Returns false if the peer has closed.
   bool Drain();
-  // One that the peer has sent among its rings, if any.
+  // Returns the descriptor that the peer has sent among its wake-up bytes, if there is one.
   UniqueFd TakeLaterFile();
 
-  // The only call that any thread may make. Does nothing after Close.
+  // Wakes the peer. Any thread may call this, unlike the rest. Does nothing after Close.
   void Ring();
   void Close();
 
  private:
-  // Returns as recv does.
+  // Reads some wake-up bytes, and keeps any descriptor among them. Returns what recv does.
   ssize_t ReceiveRings();
 
-  std::mutex mutex_;  // Keeps Ring from a descriptor that was closed and reused.
+  std::mutex mutex_;  // Keeps the doorbell from using a closed and reused descriptor.
   UniqueFd socket_;
   UniqueFd later_file_;
 };
@@ -53,12 +53,12 @@ class ShmListener {
 
   int fd() const { return socket_.get(); }
 
-  // Null if nobody waits, or the one who did was turned away.
+  // Returns null if no peer is waiting, or if the one that was has been rejected.
   std::shared_ptr<ShmSocket> Accept();
 
  private:
   UniqueFd socket_;
-  UniqueFd spare_;  // Given up to turn a peer away when descriptors have run out.
+  UniqueFd spare_;  // Closed to accept and reject a peer when descriptors have run out.
 };
 
 }  // namespace kvstore

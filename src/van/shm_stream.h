@@ -13,9 +13,12 @@
 #include "van/shm_arenas.h"
 #include "van/shm_ring.h"
 
+// Frames messages in the rings of an shm connection. The shm van has a sender and a receiver for
+// each connection, and uses them on its own thread.
 namespace kvstore {
 
-// In a ring, a message is this, the header, padding, and unless it is lent the body and padding.
+// The prefix of a message in a ring. After it come the header and, unless it is lent, the body,
+// each padded to kRingAlignment.
 struct ShmLayout {
   // A message up to this size is written in one piece, so that its body can be lent.
   static constexpr std::size_t kMaxWholeBytes = kRingBytes / 2;
@@ -53,9 +56,9 @@ class ShmSender {
 
  private:
   void EndLoans();
-  // Returns how much it wrote. That was the last piece if `offset_` is 0 then.
+  // Returns how many bytes it wrote. If `offset_` is then 0, they were the message's last piece.
   std::size_t WritePiece(Message& message);
-  // How much of a message, of which `offset_` bytes are out, can go now.
+  // How many more bytes of a message can be written now, given that `offset_` bytes have been.
   std::size_t NextPieceSize(const ShmLayout& layout) const;
   ShmLayout LayoutOf(const Message& message);
 
@@ -73,7 +76,7 @@ class ShmReceiver {
   struct Progress {
     std::size_t bytes = 0;  // Taken from the ring or the arena.
     std::optional<Message> message;
-    std::string failure;  // If not empty, the ring is of no more use.
+    std::string failure;  // If not empty, the connection must be closed.
   };
 
   // `pool` supplies bodies that can be neither lent nor placed.

@@ -20,7 +20,7 @@ namespace {
 // How long a van that never sleeps goes without looking for new and dead peers.
 constexpr std::chrono::milliseconds kSocketCheckInterval{1};
 
-// For each connection, in one Poll.
+// These two limit what one Poll receives from each connection.
 constexpr int kRingMessagesPerTurn = 256;
 constexpr std::size_t kRingBytesPerTurn = kRingBytes / 2;
 
@@ -30,7 +30,7 @@ struct ShmLink {
   explicit ShmLink(Van::Connection connection) : connection(connection) {}
   ~ShmLink() { HangUp(); }
 
-  // Lent bodies share the socket, so it has to be closed by hand.
+  // Lent bodies share ownership of the socket, so it must be closed explicitly.
   void HangUp() {
     watch.reset();
     sender.reset();
@@ -43,9 +43,9 @@ struct ShmLink {
   // Both are absent until the rings are mapped.
   std::optional<ShmSender> sender;
   std::optional<ShmReceiver> receiver;
-  std::optional<std::string> loss;  // Reported once the ring is empty.
-  bool shown = false;               // The receiver knows of the connection.
-  bool forgotten = false;           // Removed at the end of a Poll, which may be using it.
+  std::optional<std::string> loss;  // The loss is reported once the ring is empty.
+  bool shown = false;               // Whether the receiver knows of the connection.
+  bool forgotten = false;  // It is erased only at the end of a Poll, which may be using it.
 };
 
 class ShmVan final : public Van {
@@ -64,7 +64,7 @@ class ShmVan final : public Van {
     ShmLink& link = AddLink();
     link.shown = true;
     try {
-      // First, since a peer that is called and then gets no rings cannot tell why.
+      // The rings are made first, since a peer that accepts and then gets none cannot tell why.
       const UniqueFd file = ShmSegment::CreateFile();
       ShmSegment segment = ShmSegment::Map(file.get());
       Attach(link, ShmSocket::Connect(OfThisLane(address)));
@@ -243,7 +243,7 @@ class ShmVan final : public Van {
   std::optional<ShmListener> listener_;
   std::optional<Poller::Watch> listener_watch_;
   std::vector<std::unique_ptr<ShmLink>> links_;
-  absl::flat_hash_map<Connection, ShmLink*> by_connection_;  // Those not forgotten.
+  absl::flat_hash_map<Connection, ShmLink*> by_connection_;  // Omits the removed links.
   Connection last_connection_ = kListenerTag;
   Instant next_socket_check_;
   bool sleeping_ = false;

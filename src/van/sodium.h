@@ -7,6 +7,8 @@
 
 #include "glog/logging.h"
 
+// Thin wrappers of libsodium for 256-bit keys. The nodes' handshake and the zmq van's CURVE keys
+// use them, on any thread.
 namespace kvstore {
 
 using Key256 = std::array<unsigned char, 32>;
@@ -31,7 +33,7 @@ inline Key256 RandomKey() {
   return key;
 }
 
-// BLAKE2b of `input`. With a `key`, that is a MAC, and so also a way to derive further keys.
+// Returns BLAKE2b of `input`. With a `key`, that is a MAC, and so also a way to derive keys.
 inline Key256 Blake2b(std::string_view input, std::string_view key = {}) {
   CHECK_GE(sodium_init(), 0);
   Key256 hash;

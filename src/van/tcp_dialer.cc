@@ -35,7 +35,7 @@ std::optional<TcpSocket> TcpDialer::Advance() {
     lookup_.reset();
     attempt_.emplace(*numeric, poller_, tag_);
   }
-  // Before the deadline is looked at: it may be this process that was slow.
+  // Read before checking the deadline, since it may be this process that was slow.
   if (ReadWelcome()) {
     attempt_->watch.reset();
     return std::move(attempt_->socket);

@@ -8,7 +8,8 @@
 
 namespace kvstore {
 
-// Makes one connection: looks the host up, connects, and awaits the listener's welcome.
+// Makes one outgoing connection: looks the host up, connects, and awaits the listener's welcome.
+// The tcp van drives it from Poll, on its own thread.
 class TcpDialer {
  public:
   // The poller, which outlives this, reports `tag` whenever Advance is due. Throws Error.
@@ -26,7 +27,7 @@ class TcpDialer {
     ConnectDeadline deadline;
   };
 
-  // Returns whether it has come.
+  // Returns whether the whole welcome has arrived.
   bool ReadWelcome();
   std::string ExplainEnd(int error_number) const;
   std::string ExplainWrongWelcome() const;
@@ -34,7 +35,7 @@ class TcpDialer {
   Endpoint address_;
   Poller& poller_;
   Poller::Tag tag_;
-  // One or the other.
+  // Only one of these is set: first the lookup, and then the attempt.
   std::optional<TimedLookup> lookup_;
   std::optional<Attempt> attempt_;
   TcpMark welcome_ = {};

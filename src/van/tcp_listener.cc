@@ -14,7 +14,7 @@
 namespace kvstore {
 namespace {
 
-// After a failure to accept that leaves the peer in the queue.
+// The pause after a failed accept that leaves the peer in the kernel's queue.
 constexpr std::chrono::milliseconds kShortagePause{10};
 
 int OpenEvent() { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); }
@@ -25,7 +25,7 @@ UniqueFd AcceptFrom(const TcpSocket& listener) {
   return UniqueFd(accept4(listener.fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
 }
 
-// A new connection has room for it, and one that has ended shows that when it is read.
+// Ignores the result: a new connection has room for four bytes, and a read reveals a closed one.
 void Say(TcpSocket& socket, TcpMark mark) {
   iovec part = {mark.data(), mark.size()};
   socket.Write({&part, 1});
@@ -122,7 +122,7 @@ void TcpListener::TurnAway() {
 
 void TcpListener::CheckSilent(Poller::Tag tag) {
   const auto found = silent_.find(tag);
-  // It has made room for another since it was found ready.
+  // The connection was closed to make room for another after the poller had reported it.
   if (found == silent_.end()) return;
   Silent& silent = *found->second;
   std::uint8_t first = 0;
@@ -135,7 +135,7 @@ void TcpListener::CheckSilent(Poller::Tag tag) {
     const std::lock_guard lock(mutex_);
     std::shared_ptr<Callers> callers = lanes_[lane].lock();
     if (callers && names_lane) silent.socket.Read({&part, 1});
-    // Lane 0 refuses what is for a lane that this node lacks, as it does any stranger.
+    // If this node lacks the lane, lane 0 gets the connection, and refuses it as malformed.
     if (!callers) callers = lanes_.front().lock();
     if (callers) callers->Add(std::move(silent.socket));
   }

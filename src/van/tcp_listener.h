@@ -18,20 +18,20 @@
 
 namespace kvstore {
 
-// Accepts and welcomes connections on a thread of its own, and keeps each until its peer speaks.
-// So a node that is too busy to poll can still be probed, however often: left to the kernel, the
-// probes would fill its backlog, and the node would then seem to be cut off.
+// Accepts and welcomes connections on a thread of its own, and hands each to its lane's tcp van
+// when the peer first sends. So a node that is too busy to poll can still be probed, however often:
+// left to the kernel, the probes would fill its backlog, and the node would seem to be cut off.
 class TcpListener {
  public:
-  // One lane's connections that have something to read. Thread-safe.
+  // The accepted connections that one lane has yet to take. Each has data to read. Thread-safe.
   class Callers {
    public:
     // Throws Error.
     Callers();
 
-    // Readable while there are any.
+    // A descriptor that is readable while the queue is not empty.
     int fd() const { return event_.get(); }
-    // Makes no system call.
+    // Whether the queue has a connection. Makes no system call.
     bool any() const { return any_.load(std::memory_order_relaxed); }
     void Add(TcpSocket caller);
     std::vector<TcpSocket> Take();
@@ -51,7 +51,7 @@ class TcpListener {
 
   const std::string& address() const { return address_; }
 
-  // The lane's connections go to `callers` while that lives.
+  // The lane's connections go to `queue` while that lives.
   void OpenLane(int lane, const std::shared_ptr<Callers>& callers);
 
  private:
@@ -71,12 +71,12 @@ class TcpListener {
   std::string address_;
   UniqueFd stop_event_;
 
-  // The thread's own. A descriptor's tag is its number.
+  // Only the listener's thread uses these. A descriptor's poller tag is its number.
   Poller poller_;
   Poller::Watch socket_watch_;
   Poller::Watch stop_watch_;
   absl::flat_hash_map<Poller::Tag, std::unique_ptr<Silent>> silent_;
-  UniqueFd spare_;  // Given up to turn a peer away when descriptors have run out.
+  UniqueFd spare_;  // Closed to accept and reject a peer when descriptors have run out.
   PendingConnections pending_connections_ = PendingConnections::ForSilentPeers();
   RareLog refusals_{kRefusedConnection};
 

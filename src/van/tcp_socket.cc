@@ -79,7 +79,7 @@ TcpSocket::TcpSocket(UniqueFd socket) : socket_(std::move(socket)) { CloseOnFork
 TcpSocket TcpSocket::Listen(const Endpoint& address) {
   const SocketAddress local = ToSocketAddress(address);
   TcpSocket socket = Open(local);
-  // The launcher holds the port in this way, and a predecessor's connections may linger on it.
+  // The launcher reserves the port with this option, and a predecessor's connections may linger.
   SetOption(socket.fd(), SOL_SOCKET, SO_REUSEADDR, 1);
   if (IsIpv6(address)) SetOption(socket.fd(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (bind(socket.fd(), local->ai_addr, local->ai_addrlen) != 0 ||

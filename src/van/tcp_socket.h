@@ -9,18 +9,19 @@
 #include "base/endpoint.h"
 #include "base/unique_fd.h"
 
+// Non-blocking TCP sockets. The tcp van, its listener and the status page each use their own, on
+// one thread at a time, and the zmq van uses one to diagnose a failed handshake.
 namespace kvstore {
 
-// Numeric. Nothing unless the descriptor is a socket with such an address.
+// These return a numeric address, or nothing unless the descriptor is a socket that has one.
 std::optional<Endpoint> LocalAddressOf(int socket);
 std::optional<Endpoint> PeerAddressOf(int socket);
 
-// A TCP socket. No call blocks.
 class TcpSocket {
  public:
   struct Moved {
     std::size_t bytes = 0;
-    // The connection has ended: with an errno value, or with 0 if the peer closed it.
+    // Set if the connection has ended: to an errno value, or to 0 if the peer closed it.
     std::optional<int> end;
   };
 
@@ -29,12 +30,12 @@ class TcpSocket {
   static TcpSocket Listen(const Endpoint& address);
   static TcpSocket Dial(const Endpoint& address);
 
-  // A forked child does not get it.
+  // Takes over `socket`, and keeps it from forked children.
   explicit TcpSocket(UniqueFd socket);
 
   int fd() const { return socket_.get(); }
   Endpoint LocalAddress() const;
-  // Nothing unless it is connected.
+  // Returns nothing unless the socket is connected.
   std::optional<Endpoint> PeerAddress() const;
 
   // Sets the options of a connection that has been made.
@@ -42,7 +43,7 @@ class TcpSocket {
   // Ends the connection both ways. What has arrived can still be read.
   void Shut();
 
-  // The parts are not all empty.
+  // At least one of `parts` must not be empty.
   Moved Read(std::span<iovec> parts, int flags = 0);
   Moved Write(std::span<iovec> parts);
 

@@ -13,7 +13,7 @@ namespace {
 constexpr std::size_t kPartsPerWrite = 192;
 constexpr std::size_t kBytesPerWrite = std::size_t{2} << 20;
 
-// What one write is given.
+// Collects the iovecs for one write, leaving out the first `skipped` bytes.
 class Gather {
  public:
   explicit Gather(std::size_t skipped) : skip_(skipped) {}
@@ -118,7 +118,7 @@ bool TcpAssembler::FeedPrefix(std::span<const std::byte>& bytes) {
   std::ranges::copy(taken, reinterpret_cast<std::byte*>(&prefix_) + prefix_size_);
   prefix_size_ += taken.size();
   const bool complete = prefix_size_ == sizeof(prefix_);
-  // The mark starts out right, so a stranger is known by its first wrong byte.
+  // The magic is initialised to the right value, so a foreign peer fails at its first wrong byte.
   if (prefix_.mark.front() == kZmqFirstByte) {
     fault_ =
         "the peer speaks ZeroMQ, and this process the tcp van. Check the address that it was "

@@ -13,20 +13,22 @@
 #include "van/tcp_socket.h"
 #include "van/tcp_wire.h"
 
+// Frames messages on a TCP connection, as tcp_wire.h describes. The tcp van has a sender and an
+// assembler for each connection, and uses them on its own thread.
 namespace kvstore {
 
-// Queues messages, and writes many of them in one call, from where they lie.
+// Queues messages, and writes many of them in one system call, without copying them.
 class TcpSender {
  public:
   TcpSender() = default;
-  // For a dialer.
+  // A dialer uses this constructor, so that the lane's byte precedes its first message.
   explicit TcpSender(int lane) : lane_byte_(lane > 0 ? kTcpLaneByte + lane : 0) {}
 
   void Add(Message message);
 
   std::size_t unsent_bytes() const { return unsent_bytes_; }
 
-  // Writes a bounded amount. The queue is not empty.
+  // Writes a bounded amount. The queue must not be empty.
   TcpSocket::Moved WriteTo(TcpSocket& socket);
 
  private:
@@ -37,14 +39,14 @@ class TcpSender {
     Message message;
   };
 
-  // Not 0 until it has been written.
+  // The lane's byte, or 0 if there is none or it has been written.
   std::uint8_t lane_byte_ = 0;
   std::deque<Entry> queue_;
   std::size_t front_offset_ = 0;
   std::size_t unsent_bytes_ = 0;
 };
 
-// Makes messages of a connection's bytes, however those are cut.
+// Reassembles messages from a connection's bytes, wherever the reads have cut them.
 class TcpAssembler {
  public:
   using Placer = absl::FunctionRef<Buffer(std::string_view header, std::size_t size)>;
@@ -58,19 +60,19 @@ class TcpAssembler {
     greeting_bytes_ = bytes;
   }
 
-  // Where the next bytes can be read to directly: a body's rest, or nowhere.
+  // Returns where the next bytes can be read directly: the rest of the current body, if any.
   std::span<std::byte> Room();
-  // How much to read beyond that, at most `most`, and then to Feed. While bodies are being placed
-  // it stops short of the next one, which would otherwise be copied on its way there.
+  // How many bytes to read beyond Room(), at most `most`, and then pass to Feed. While bodies are
+  // being placed, it stops short of the next body, which would otherwise need an extra copy.
   std::size_t ReadAhead(std::size_t most) const;
   void NoteFilled(std::size_t count) {
     if (body_) body_->NoteFilled(count);
   }
 
-  // Takes from `bytes` until it has a message or they run out.
+  // Consumes `bytes` until it has a whole message or they run out.
   std::optional<Message> Feed(std::span<const std::byte>& bytes, Placer place);
 
-  // Why the stream is of no more use, if it is. It then gives no more messages.
+  // Why the stream is unusable, or empty. After a fault, Feed returns no more messages.
   const std::string& fault() const { return fault_; }
 
  private:

@@ -24,31 +24,31 @@ namespace {
 // body's end and the next header, cost one system call. Only these bytes are copied again.
 constexpr std::size_t kReadAheadBytes = std::size_t{16} << 10;
 
-// For each connection, in one Poll.
+// These two limit what one Poll reads from each connection.
 constexpr int kReadsPerTurn = 16;
 constexpr std::size_t kBytesPerTurn = std::size_t{512} << 10;
 
-// A connection's first message between two polls is written at once. Later ones wait for each
-// other, until there is this much.
+// A connection's first message between two polls is written at once. Later ones are batched, until
+// there are this many bytes.
 constexpr std::size_t kGatherBytes = std::size_t{64} << 10;
 
-// Its poller tag is its connection.
+// One connection. Its number is also its poller tag.
 struct TcpLink {
   TcpLink(Van::Connection connection, BufferPool& pool) : connection(connection), assembler(pool) {}
 
   Van::Connection connection;
   Endpoint peer;
-  // First the dialer, if there is one, and then the socket.
+  // An outgoing connection has the dialer until it gets the socket.
   std::unique_ptr<TcpDialer> dialer;
   std::optional<TcpSocket> socket;
   std::optional<Poller::Watch> watch;
   TcpSender sender;
   TcpAssembler assembler;
-  // Of a write that failed. The loss is reported when the peer's last messages have been read.
+  // The errno of a failed write. The loss is reported when the peer's last messages have been read.
   std::optional<int> write_error;
   bool gathering = false;
-  bool backed_up = false;  // The poller tells when to write more.
-  bool shown = false;      // The receiver knows of the connection.
+  bool backed_up = false;  // The socket is full, and the poller reports when it has room.
+  bool shown = false;      // Whether the receiver knows of the connection.
   bool forgotten = false;
 };
 
@@ -128,7 +128,7 @@ class TcpVan final : public Van {
     // A node whose peers all use shared memory pays for no system call here.
     if (!links_.empty()) {
       for (const Poller::Tag tag : poller_.Ready()) {
-        // The copy keeps the link while the receiver disconnects it.
+        // This reference keeps the link alive if the receiver disconnects it.
         if (const std::shared_ptr<TcpLink> link = Find(tag)) worked |= Serve(*link, receiver);
       }
     }
@@ -184,7 +184,7 @@ class TcpVan final : public Van {
     Forget(link);
   }
 
-  // Of a connection that the receiver has not seen, only the log can tell.
+  // The receiver is not told of a connection that it has not seen, so that one is logged.
   void Refuse(TcpLink& link, const std::string& reason) {
     if (!link.shown) refusals_.Note(absl::StrCat("at ", link.peer.ToString(), ", ", reason));
     Lose(link, reason);
@@ -287,7 +287,7 @@ class TcpVan final : public Van {
   const int lane_;
   Poller poller_;
   BufferPool pool_;
-  // All lanes share it.
+  // All lanes of a node share the listener.
   std::shared_ptr<TcpListener> listener_;
   std::shared_ptr<TcpListener::Callers> callers_;
   std::optional<Poller::Watch> callers_watch_;
@@ -296,7 +296,7 @@ class TcpVan final : public Van {
   std::vector<Connection> gathering_;
   std::deque<Loss> losses_;
   PendingConnections pending_connections_ =
-      PendingConnections::ForGreetingPeers();  // Accepted, and not yet shown.
+      PendingConnections::ForGreetingPeers();  // Accepted, and not yet announced.
   RareLog refusals_{kRefusedConnection};
   std::array<std::byte, kReadAheadBytes> ahead_;
 };

@@ -4,9 +4,10 @@
 #include <bit>
 #include <cstdint>
 
-// The tcp van's bytes. The listener speaks first, with one TcpMark. After that each side sends
-// messages: a TcpPrefix, the header and the body. A dialer of any lane but the first puts one more
-// byte before its first message, so that all lanes can share a port.
+// The tcp van's wire format, which its dialer, listener and streams share. The listener first sends
+// one TcpMagic. After that each side sends messages: a TcpPrefix, the header and the body. A dialer
+// of any lane but the first puts one more byte before its first message, so that all lanes can
+// share a port.
 
 namespace kvstore {
 
@@ -17,11 +18,11 @@ inline constexpr TcpMark kTcpWelcome = {'K', 'V', 'W', 1};
 inline constexpr TcpMark kTcpOutOfDescriptors = {'K', 'V', 'D', 1};
 inline constexpr TcpMark kTcpMessage = {'K', 'V', 'M', 1};
 
-// Plus the lane's number, which is less than kMostTcpLanes.
+// A dialer's lane byte is kTcpLaneByte plus its lane, which is less than kMostTcpLanes.
 inline constexpr std::uint8_t kTcpLaneByte = 0x80;
 inline constexpr int kMostTcpLanes = 64;
 
-// How ZeroMQ's own greeting starts.
+// The first byte of ZeroMQ's greeting, by which a peer with the wrong van is recognised.
 inline constexpr char kZmqFirstByte = '\xff';
 
 struct TcpPrefix {

@@ -9,7 +9,7 @@
 namespace kvstore {
 namespace {
 
-// The frames of a request (RFC 27).
+// The positions of frames in a ZAP request (RFC 27).
 constexpr std::size_t kZapRequestId = 1;
 constexpr std::size_t kZapMechanism = 5;
 constexpr std::size_t kZapClientKey = 6;
@@ -21,7 +21,7 @@ CurveKeys::Pair DerivePair(const std::string& secret, std::string_view purpose) 
   return pair;
 }
 
-// cppzmq would take the key for text.
+// Uses the C API, since cppzmq would treat the binary key as text.
 void SetKey(zmq::socket_t& socket, int option, const Key256& key) {
   if (zmq_setsockopt(socket.handle(), option, key.data(), key.size()) != 0) throw zmq::error_t();
 }

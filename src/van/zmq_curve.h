@@ -6,6 +6,8 @@
 
 #include "van/sodium.h"
 
+// CURVE authentication and encryption for the zmq van of a job with a secret. The van applies the
+// keys to its sockets on its own thread, and starts a ZapHandler when it listens.
 namespace kvstore {
 
 // The two long-term key pairs of a job. Every node derives both from the secret.

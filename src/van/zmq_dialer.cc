@@ -7,7 +7,7 @@
 namespace kvstore {
 namespace {
 
-// A retry is announced, though put off, whenever an attempt has failed.
+// libzmq reports a failed attempt as CONNECT_RETRIED, although the retry is put off for days.
 constexpr int kEvents =
     ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_CONNECT_RETRIED;
 
@@ -56,7 +56,8 @@ ZmqDialer::State ZmqDialer::Collect(Inbox& inbox) {
         break;
       case ZmqKind::kGoodbye:
         return Lose(ClosedBy(address_), inbox);
-      case ZmqKind::kHello:  // Our own: TCP can connect a socket to itself if the port is free.
+      // Our own hello: TCP can connect a socket to itself if the port is free.
+      case ZmqKind::kHello:
         return Lose(NobodyListensAt(address_), inbox);
       default:
         return Lose(StrangerAt(address_), inbox);
@@ -93,7 +94,7 @@ std::optional<std::string> ZmqDialer::CheckEvents() {
 }
 
 std::optional<std::string> ZmqDialer::Inquire() {
-  // Then the peer has not refused, but kept silent.
+  // A handshake that ends this late has timed out: the peer kept silent, and did not refuse.
   if (Clock::now() - dialled_at_ >= kConnectTimeout * 9 / 10) return StrangerAt(address_);
   try {
     inquiry_.emplace(address_, numeric_, keys_.has_value(), poller_, connection_);

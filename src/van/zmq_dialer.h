@@ -9,7 +9,8 @@
 
 namespace kvstore {
 
-// One outgoing connection, over a DEALER. Its poller tag is its connection.
+// One outgoing connection of the zmq van, over a DEALER socket. The van calls it on its own thread,
+// and uses the connection's number as its poller tag.
 class ZmqDialer {
  public:
   enum class State { kDrained, kHasMore, kLost };
@@ -40,7 +41,7 @@ class ZmqDialer {
   Instant dialled_at_;
   ZmqSocket socket_;
   std::optional<TimedLookup> lookup_;
-  std::vector<Frames> unsent_;  // During the lookup.
+  std::vector<Frames> unsent_;  // Messages sent during the lookup.
   bool shook_hands_ = false;
   std::optional<ZmqInquiry> inquiry_;
 };

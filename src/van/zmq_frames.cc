@@ -89,7 +89,7 @@ Buffer TakeBody(Frames frames, Buffer placed) {
   std::byte* next = body.data;
   for (zmq::message_t& frame : std::span(frames).subspan(1)) {
     next = std::copy_n(frame.data<std::byte>(), frame.size(), next);
-    frame.rebuild();  // A huge body is never in memory twice.
+    frame.rebuild();  // Frees the frame, so that a huge body is never in memory twice.
   }
   return body;
 }

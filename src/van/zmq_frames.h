@@ -7,6 +7,8 @@
 #include "absl/container/inlined_vector.h"
 #include "kvstore/van.h"
 
+// Encodes a Message as ZeroMQ frames, and decodes it. The zmq van calls it on its own thread, and
+// libzmq's thread releases the bodies that were shared with it.
 namespace kvstore {
 
 // One ZeroMQ message. The first frame holds a ZmqKind and the header; any others hold the body.
@@ -17,9 +19,9 @@ inline constexpr std::size_t kMaxFrameBytes = Message::kMaxHeaderBytes + 1;
 
 enum class ZmqKind : char {
   kMalformed = 0,
-  kHello = 'H',  // A dialer's first word.
+  kHello = 'H',  // A dialer's first message.
   kMessage = 'M',
-  kProbe = 'P',    // From the listener, which only wants to know whether it can be sent.
+  kProbe = 'P',    // From the listener, to test whether the peer is still connected.
   kGoodbye = 'G',  // From the listener, because a ROUTER cannot close one connection.
 };
 
@@ -32,7 +34,8 @@ ZmqKind ZmqKindOf(const Frames& frames);
 // These take the frames of a kMessage.
 std::string HeaderOf(const Frames& frames);
 std::size_t BodySizeOf(const Frames& frames);
-// Fills `placed`, or if that is empty, avoids a copy where it can. Throws Error without memory.
+// Returns the body: in `placed`, or if that is empty, without a copy where possible. Throws Error
+// without memory.
 Buffer TakeBody(Frames frames, Buffer placed);
 
 }  // namespace kvstore

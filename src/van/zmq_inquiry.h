@@ -8,15 +8,16 @@
 
 namespace kvstore {
 
-// Finds out why a peer has hung up in the handshake, of which libzmq tells a dialer nothing. It
-// dials again and reads the peer's greeting, which names its security mechanism (RFC 23).
+// Finds out why a peer has closed during the handshake, which libzmq does not tell a dialer. It
+// dials again and reads the peer's greeting, which names its security mechanism (RFC 23). ZmqDialer
+// drives it, on the van's thread.
 class ZmqInquiry {
  public:
   // The poller reports `tag` when Advance has work. Throws Error.
   ZmqInquiry(Endpoint address, const Endpoint& numeric, bool has_secret, Poller& poller,
              Poller::Tag tag);
 
-  // The reason for the loss, once it is known.
+  // Returns the reason for the loss, once it is known.
   std::optional<std::string> Advance();
 
  private:

@@ -48,7 +48,7 @@ bool ZmqListener::Collect(Inbox& inbox) {
     probe = true;
   }
   const std::vector<std::string> dead = probe ? Probe() : std::vector<std::string>();
-  // Only an empty ROUTER proves that the last messages of the dead are out.
+  // A dead peer's last messages are known to have been read only when the ROUTER is empty.
   for (int count = 0; !dead.empty() || count < kMessagesPerTurn; ++count) {
     std::optional<Frames> frames = socket_.Receive();
     if (!frames) {

@@ -10,11 +10,11 @@
 
 namespace kvstore {
 
-// All accepted connections, over one ROUTER.
+// All accepted connections of the zmq van, over one ROUTER socket. Used on the van's thread.
 //
 // The monitor names only the descriptor that was closed, and by the time we hear of it, a new peer
-// may have that descriptor. So a close merely puts its peers under suspicion, and they are probed
-// until the ROUTER refuses to send to one, which it does for good and only for the dead.
+// may have that descriptor. So a close merely makes its peers suspects, and they are probed until
+// the ROUTER refuses to send to one, which it does only for a dead peer, and then always.
 class ZmqListener {
  public:
   // Throws Error.
@@ -36,11 +36,11 @@ class ZmqListener {
   struct Peer {
     Van::Connection connection = 0;
     int fd = -1;
-    bool shown = false;  // One of its messages has gone to the inbox.
+    bool shown = false;  // Whether one of its messages has gone to the inbox.
   };
 
   void Accept(Frames frames, Inbox& inbox);
-  // The routing ids of the suspects that turn out to be dead.
+  // Probes the suspects, and returns the routing ids of the dead.
   std::vector<std::string> Probe();
   void HandleDeaths(const std::string& routing_id, Inbox& inbox);
   bool IsOpen(const Peer& peer) const { return routing_ids_.contains(peer.connection); }
@@ -49,10 +49,10 @@ class ZmqListener {
   std::function<Van::Connection()> new_connection_;
   ZmqSocket socket_;
   std::string address_;
-  // By routing id. A peer that was sent away stays until it closes, so that it is not taken as new.
+  // By routing id. A disconnected peer stays until it closes, so that it does not seem new.
   absl::flat_hash_map<std::string, Peer> peers_;
-  absl::flat_hash_map<Van::Connection, std::string> routing_ids_;  // Of open connections.
-  // By descriptor: closes that were reported, less peers that were found dead.
+  absl::flat_hash_map<Van::Connection, std::string> routing_ids_;  // Only open connections.
+  // For each descriptor, the closes that were reported minus the peers that were found dead.
   absl::flat_hash_map<int, int> unexplained_closes_;
   Alarm probe_alarm_;
   Poller::Watch probe_watch_;

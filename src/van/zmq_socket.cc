@@ -17,7 +17,7 @@ constexpr int kConnectTimeoutMs = std::chrono::milliseconds(kConnectTimeout).cou
 // silent about some failures. So it is put off for days, and the owner closes the socket first.
 constexpr int kNeverMs = 1 << 29;
 
-// These tell of libzmq's own TCP sockets.
+// These events give the descriptors of libzmq's TCP sockets, which forked children must not keep.
 constexpr int kOpeningEvents = ZMQ_EVENT_CONNECTED | ZMQ_EVENT_LISTENING | ZMQ_EVENT_ACCEPTED;
 
 // What CURVE adds to a frame.

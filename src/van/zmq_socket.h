@@ -13,12 +13,14 @@
 #include "van/zmq_curve.h"
 #include "van/zmq_frames.h"
 
+// A non-blocking wrapper of a ZeroMQ socket and its monitor. ZmqDialer and ZmqListener each own
+// one, and use it on the van's thread.
 namespace kvstore {
 
-// How many messages one socket gives before the others have their turn.
+// How many messages are read from one socket before the others have their turn.
 inline constexpr int kMessagesPerTurn = 64;
 
-// What the sockets have for the receiver: a message, or with no frames, a connection's loss.
+// An item for the receiver: a message or, if it has no frames, the loss of a connection.
 struct Arrival {
   Van::Connection connection = 0;
   Frames frames;
@@ -26,7 +28,7 @@ struct Arrival {
 };
 using Inbox = std::deque<Arrival>;
 
-// Even calls that do not wait can be interrupted.
+// Repeats `call` after EINTR, which libzmq returns even from calls that do not wait.
 template <typename Call>
 auto Uninterrupted(const Call& call) {
   while (true) {
@@ -38,10 +40,8 @@ auto Uninterrupted(const Call& call) {
   }
 }
 
-// A ZeroMQ socket and its monitor. No call blocks.
-//
-// The poller reports `tag` when either has news, but only once, and a Send can swallow that report.
-// So after a report or a Send, call Receive until it returns nothing.
+// The poller reports `tag` when the socket or its monitor has news, but only once, and a Send can
+// swallow that report. So after a report or a Send, call Receive until it returns nothing.
 class ZmqSocket {
  public:
   struct Event {
@@ -69,7 +69,7 @@ class ZmqSocket {
   bool SendFrame(zmq::message_t& frame, bool more);
   void KeepFromChildren(const Event& opening) const;
 
-  // Stops the monitor before it closes: libzmq's thread would wait for ever to tell it more.
+  // Stops the monitor before closing it, or libzmq's thread would block for ever sending to it.
   struct Sockets {
     ~Sockets();
     zmq::socket_t monitor;
@@ -77,7 +77,7 @@ class ZmqSocket {
   };
 
   Sockets sockets_;
-  // The one that it listens at, or has dialled.
+  // The port that the socket listens at, or has dialled.
   int port_ = 0;
   std::optional<Poller::Watch> monitor_watch_;
   std::optional<Poller::Watch> data_watch_;

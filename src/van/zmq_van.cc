@@ -42,7 +42,7 @@ class Context : public zmq::context_t {
   Context& operator=(const Context&) = delete;
 
  private:
-  // libzmq aborts if it cannot start its two threads. Theirs then reuse the stacks of these.
+  // libzmq aborts if it cannot start its two threads, so start two first. It reuses their stacks.
   static void RequireTwoThreads() {
     std::thread first = StartThread([] {});
     const absl::Status second = Catching([] { StartThread([] {}).join(); });
@@ -55,7 +55,7 @@ class Context : public zmq::context_t {
     RequireTwoThreads();
     try {
       zmq::context_t context;
-      // With its monitor, a connection takes three.
+      // With its monitor, a connection takes three sockets, so allow as many as possible.
       context.set(zmq::ctxopt::max_sockets, context.get(zmq::ctxopt::socket_limit));
       // Asking for a socket, even of no type, starts the threads while the room is still there.
       if (zmq_socket(context.handle(), -1) == nullptr && errno != EINVAL) throw zmq::error_t();
@@ -175,7 +175,7 @@ class ZmqVan final : public Van {
     receiver.OnMessage(from, std::move(message));
   }
 
-  // Destroyed last, which waits until libzmq's thread has dropped every body.
+  // The context is destroyed last, which waits until libzmq's thread has dropped every body.
   Context context_;
   std::optional<CurveKeys> keys_;
   std::optional<Doorkeeper> doorkeeper_;
@@ -184,7 +184,7 @@ class ZmqVan final : public Van {
   std::optional<ZmqListener> listener_;
   Poller::Tag listener_tag_ = 0;
   absl::flat_hash_map<Connection, std::unique_ptr<ZmqDialer>> dialers_;
-  // Sockets that may have news of which the poller will not tell.
+  // Sockets that may have news which the poller will not report.
   absl::flat_hash_set<Poller::Tag> unchecked_;
   Inbox inbox_;
   std::optional<Connection> delivering_;  // Reset if Place disconnects it.

@@ -150,7 +150,7 @@ void BatchWriter::Flush() {
     Append(header, &prefix);
     header += note->encoded;
   }
-  // Many short messages may queue up, and each would hold the room of a full one.
+  // A short body moves to a small buffer: many may queue up, each holding a full-sized one.
   if (std::exchange(packing_, false) && body_.size < kLongestPackedBody / 4)
     body_ = pool_->CopyOf(body_);
   out_->push_back({peer_, {std::move(header), std::exchange(body_, {})}});

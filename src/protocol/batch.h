@@ -14,15 +14,15 @@
 #include "kvstore/van.h"
 #include "protocol/record.h"
 
-namespace kvstore {
-
-// Tensor traffic is batches of records.
+// Packs and parses batches, the messages that carry all tensor traffic. Each lane of a worker,
+// reader or server has its own writers, and parses what it receives, on the lane's thread.
 //
 //   header: frame prefix, counts, Record..., (stamp, length, note)...
 //   body:   the records' payloads, each starting at a multiple of kPayloadAlignment
+namespace kvstore {
 
 inline constexpr std::size_t kPayloadAlignment = 8;
-// Small enough that the receiver works on one batch while the next is packed.
+// A batch is sent at this size, so that the receiver works on one while the next is packed.
 inline constexpr std::size_t kFullBatchBytes = std::size_t{128} << 10;
 inline constexpr std::size_t kLongestPackedBody = kFullBatchBytes + Tuning::kTravelsAlone;
 
@@ -39,12 +39,12 @@ inline std::size_t AnswerBytes(const RequestRecord& request, const KeySpec& key)
   return Pulls(request.op) ? key.ByteCount(request.block) : 0;
 }
 
-// What a request takes from its sender's window, until the server gives it back.
+// The flow-control credit that a request uses up, until the server gives it back.
 inline std::uint64_t CreditFor(const RequestRecord& request, const KeySpec& key) {
   return sizeof(Record) + std::max<std::uint64_t>(request.payload_bytes, AnswerBytes(request, key));
 }
 
-// A protobuf message that records share. A push's is its proto::Settings.
+// A protobuf message that records of a batch share. A push's note is its proto::Settings.
 struct Note {
   std::string encoded;
   // A Lamport time, by which an asynchronous store tells the newest settings.
@@ -52,13 +52,13 @@ struct Note {
 };
 
 struct Batch {
-  // To a client: credit given back, and the newest stamp that the server has seen.
-  // To a primary: how many more entries the copy has dealt with.
+  // To a client, these are the credit given back and the newest stamp that the server has seen. To
+  // a primary, `credit` is how many more log entries the follower has processed.
   std::uint64_t credit = 0;
   std::uint64_t newest_stamp = 0;
   std::vector<Record> records;
   std::vector<Note> notes;
-  // Of each record's payload in `body`.
+  // The offset of each record's payload in `body`.
   std::vector<std::size_t> offsets;
   Buffer body;
 
@@ -71,7 +71,7 @@ struct Batch {
   }
 };
 
-// The records of a batch whose body has yet to arrive. None if the header is not a batch's.
+// A view of the records of a batch whose body has yet to arrive. Empty for any other header.
 class PeekedRecords {
  public:
   explicit PeekedRecords(std::string_view header);
@@ -100,8 +100,8 @@ class BatchWriter {
   bool TravelsAlone(std::size_t payload_bytes) const { return payload_bytes >= travels_alone_; }
 
   void Add(Record record, const Buffer& payload, const std::shared_ptr<const Note>& note = {});
-  // Copies no payload, however small. Those that lie in one buffer as they would in a body, with
-  // zeros between them, share a message.
+  // Like Add, but never copies. Payloads that already lie in one buffer as they would in a body,
+  // with zeros between them, share a message.
   void AddInPlace(Record record, const Buffer& payload, const std::shared_ptr<const Note>& note);
   void GiveCredit(std::uint64_t bytes) { credit_ += bytes; }
   void NoteStamp(std::uint64_t newest) { newest_stamp_ = newest; }
@@ -123,7 +123,7 @@ class BatchWriter {
   std::vector<std::shared_ptr<const Note>> notes_;
   std::size_t note_bytes_ = 0;
   Buffer body_;
-  // The body is the writer's own, with room for a full batch.
+  // Whether `body_` is the writer's own buffer, with room for a full batch.
   bool packing_ = false;
 };
 

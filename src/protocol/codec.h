@@ -8,7 +8,8 @@
 #include "absl/status/statusor.h"
 #include "kvstore/options.h"
 
-// How a push's float32 elements travel.
+// Gradient compression: the encodings in which a push's float32 elements can travel. The worker's
+// lanes compress and the server's lanes decompress. The functions keep no state.
 namespace kvstore {
 
 enum class Codec : std::uint8_t { kNone, kFloat16, kBFloat16, kTwoBit };
@@ -19,11 +20,11 @@ struct Compression {
   static absl::StatusOr<Compression> Parse(const std::string& codec, const Options& options);
 
   Codec codec = Codec::kNone;
-  // For kTwoBit.
+  // Only kTwoBit uses this.
   float threshold = 0;
 };
 
-// None of these takes kNone.
+// These three functions do not accept kNone.
 
 std::size_t EncodedBytes(Codec codec, std::size_t count);
 // kTwoBit adds `values` to `residual`, and leaves there what it has not sent. The others ignore it.

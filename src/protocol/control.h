@@ -11,9 +11,9 @@
 #include "kvstore/van.h"
 #include "protocol/control.pb.h"
 
+// Builds control messages, and converts between them and the types that the code uses. Every role
+// calls these pure functions, on any thread.
 namespace kvstore {
-
-// Conversions between control messages and the types that the code uses.
 
 struct NodeId {
   Role role;
@@ -25,11 +25,11 @@ struct NodeId {
 proto::NodeId ToProto(NodeId id);
 NodeId FromProto(const proto::NodeId& id);
 
-// "worker 1".
+// Returns text such as "worker 1".
 std::string Describe(NodeId id);
-// "worker 1 (host gpu7, pid 4242)".
+// Returns text such as "worker 1 (host gpu7, pid 4242)".
 std::string Describe(NodeId id, const proto::Node& node);
-// "worker 1" or "workers 0-3, 7", for ascending ranks.
+// Returns text such as "worker 1" or "workers 0-3, 7". `ranks` must ascend.
 std::string DescribeRanks(Role role, const std::vector<int>& ranks);
 
 // Why the job must end, and the node to look at first.
@@ -39,16 +39,16 @@ struct Failure {
 };
 
 proto::Failure ToProto(const Failure& failure);
-// The status is never OK.
+// The result's status is never OK, whatever the peer has sent.
 Failure FromProto(const proto::Failure& failure);
 
 proto::Settings ToProto(const std::string& optimizer, const Options& options);
 Options OptionsOf(const proto::Settings& settings);
 
-// The one collective call that the scheduler must tell from the others.
+// The barrier tag of Load, the one collective call that the scheduler treats specially.
 inline constexpr const char* kLoadTag = "Load()";
 
-// An empty reply, or a refusal if `status` is not OK.
+// Returns an empty reply, or a refusal if `status` is not OK.
 proto::Control ReplyTo(std::uint64_t request_id, const absl::Status& status = absl::OkStatus());
 
 Message Encode(const proto::Control& control);

@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+// The prefix of every message's header, which gives its kind and the wire version. Batches, control
+// messages and GuardedVan write it, and the event loop dispatches on it. Any thread may call these.
 namespace kvstore {
 
 inline constexpr std::uint32_t kWireVersion = 2;
@@ -16,7 +18,7 @@ enum class FrameKind : std::uint8_t {
   kVersion = 0,
   kControl = 1,
   kBatch = 2,
-  // These two end in a GuardedVan.
+  // A GuardedVan consumes these two kinds, so they never reach the event loop.
   kGreeting = 3,
   kSealed = 4,
 };
@@ -28,10 +30,10 @@ struct Frame {
   std::string_view content;
 };
 
-// The start of a header, to which the content is appended.
+// Returns the start of a header, to which the caller appends the content.
 std::string FramePrefix(FrameKind kind, std::uint32_t version = kWireVersion);
 
-// Nothing if this is not a kvstore message.
+// Returns nothing if this is not a kvstore message.
 std::optional<Frame> ParseFrame(std::string_view header);
 
 }  // namespace kvstore

@@ -11,9 +11,11 @@
 #include "protocol/control.h"
 #include "protocol/key_spec.h"
 
+// The job map: who is in the job, and which servers hold each shard. The scheduler numbers and
+// publishes it, and every node routes by it. A JobMap is immutable, so threads may share one.
 namespace kvstore {
 
-// One server process. Its rank, which users see, passes to its replacement; its id never does.
+// Identifies one server process. A replacement inherits its rank, which users see, but not its id.
 using ServerId = int;
 inline constexpr ServerId kNoServer = -1;
 
@@ -31,7 +33,7 @@ struct MapVersion {
 proto::MapVersion ToProto(MapVersion version);
 MapVersion FromProto(const proto::MapVersion& version);
 
-// Who holds a shard. The primary's followers are the other two.
+// The servers that hold a shard. The backup and the joining copy are the primary's followers.
 struct Copies {
   ServerId primary = kNoServer;
   ServerId backup = kNoServer;
@@ -50,11 +52,11 @@ inline bool IsLive(const proto::NodeSlot& slot) {
   return slot.state() == proto::NodeSlot::PRESENT || slot.state() == proto::NodeSlot::DRAINING;
 }
 
-// The rank of the worker, or the id of the server, that is or was this process.
+// Returns the worker's rank or the server's id of the slot that this process has, or had.
 std::optional<int> FindSlot(const proto::JobMap& map, Role role, std::uint64_t incarnation);
 const proto::NodeSlot& SlotOf(const proto::JobMap& map, Role role, int index);
 std::vector<ServerId> LiveServers(const proto::JobMap& map);
-// "server 1 (host a, pid 7)".
+// Returns text such as "server 1 (host a, pid 7)".
 std::string Describe(Role role, const proto::NodeSlot& slot);
 
 // Whether a store of this type updates a key once for all workers, not for each push.
@@ -62,14 +64,14 @@ inline bool HasRounds(const std::string& store_type) {
   return store_type != "dist_async" && store_type != "dist_ssp";
 }
 
-// Who is in the job and which servers hold each shard, as the scheduler has numbered it. Immutable.
+// A checked proto::JobMap, with lookups.
 class JobMap {
  public:
   static absl::StatusOr<std::shared_ptr<const JobMap>> FromProto(const proto::JobMap& map);
 
   const proto::JobMap& proto() const { return map_; }
   proto::MapNotice notice() const;
-  // To be sent on.
+  // The map as an encoded control message, ready to forward.
   const Message& message() const { return message_; }
   MapVersion version() const { return kvstore::FromProto(proto().version()); }
   WorkerPolicy on_worker_death() const {
@@ -84,7 +86,7 @@ class JobMap {
     return static_cast<int>((key + block) % static_cast<std::uint64_t>(num_shards()));
   }
   int num_lanes() const { return proto().lanes(); }
-  // The founding servers lead consecutive shards in turn, so this loads each one's lanes evenly.
+  // The initial servers lead consecutive shards in turn, so this loads each one's lanes evenly.
   int LaneOfShard(int shard) const { return shard / proto().initial_servers() % num_lanes(); }
   int LaneOf(KeyId key, std::uint32_t block) const {
     return num_lanes() == 1 ? 0 : LaneOfShard(ShardOf(key, block));

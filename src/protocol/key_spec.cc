@@ -10,7 +10,7 @@
 namespace kvstore {
 
 KeyId KeyIdOf(const std::string& name) {
-  // FNV-1a, scrambled: placement needs even low bits, the same in every build.
+  // The hash is scrambled because placement needs evenly spread low bits.
   std::uint64_t hash = 0xcbf29ce484222325;
   for (const char c : name) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
   hash = Scramble(hash);

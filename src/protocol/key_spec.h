@@ -14,6 +14,8 @@
 #include "kvstore/table.h"
 #include "protocol/control.pb.h"
 
+// A key's id, type and layout in blocks. The worker builds a KeySpec in Init and sends it to the
+// servers, and checkpoints store it. It never changes once built, so threads may share one.
 namespace kvstore {
 
 // A key's name on the wire: a hash of its text. Init refuses the rare second name with one hash.
@@ -22,7 +24,7 @@ using KeyId = std::uint64_t;
 // Each Allreduce and Broadcast has a scratch key, whose id is its epoch. No name hashes to those.
 inline bool IsScratch(KeyId key) { return key >> 32 == 0; }
 
-// With the longest names, that is a quarter of what a header can hold.
+// With the longest names, this many keys fill a quarter of what a header can hold.
 inline constexpr int kKeysInAMessage = 1000;
 
 KeyId KeyIdOf(const std::string& name);
@@ -51,33 +53,34 @@ class KeySpec {
   static constexpr int kMostPlannedStates = 256;
   static constexpr int kMostPartitions = 1 << 16;
 
-  // Checks the name.
+  // Describes a dense key with the type and shape of `value`. Fails for a bad name.
   static absl::StatusOr<KeySpec> For(const std::string& name, const NDArray& value, bool unsplit,
                                      std::size_t block_bytes = kBlockBytes);
-  // These two check everything. `servers` decides the default number of partitions.
+  // These two check all of their input. `servers` decides the default number of partitions.
   static absl::StatusOr<KeySpec> ForTable(const std::string& name, TableOptions options,
                                           int servers);
   static int DefaultPartitions(int servers) { return std::clamp(8 * servers, 16, kMostPartitions); }
   static absl::StatusOr<KeySpec> FromProto(const proto::Key& key);
   proto::Key ToProto() const;
-  // The same layout, as the scratch key of the call that `meeting` has opened.
+  // Returns this layout as the scratch key of the collective call that `barrier` has opened.
   KeySpec AsScratch(const proto::Barrier& barrier) const;
 
-  // The same key, for whose optimizer the servers keep room. A half type's master counts as state.
+  // Returns this key with room planned for `states` arrays of optimizer state on the servers. A
+  // half type's master counts as one.
   KeySpec WithPlannedStates(int states) const;
   int planned_states() const { return planned_states_; }
 
   KeyId id() const { return id_; }
-  // Of a scratch key: the number of the map under which its call began.
+  // For a scratch key, the number of the map under which its call began.
   std::uint64_t map_number() const { return map_number_; }
   const std::string& name() const { return name_; }
   DType dtype() const { return dtype_; }
   const Shape& shape() const { return shape_; }
   std::size_t nbytes() const { return static_cast<std::size_t>(size_) * element_bytes_; }
 
-  // Null unless it is one. Its `partitions` is not 0.
+  // Null unless the key is a table. The result's `partitions` is never 0.
   const TableOptions* table() const { return table_ ? &*table_ : nullptr; }
-  // Whether it is a table, or a matrix whose blocks hold whole rows. The next five need that.
+  // Whether the key is a table, or a matrix whose blocks hold whole rows, as the next five require.
   bool has_rows() const;
   std::int64_t row_width() const { return shape_.back(); }
   std::size_t row_bytes() const { return row_width() * element_bytes_; }
@@ -101,14 +104,14 @@ class KeySpec {
     return static_cast<std::size_t>(ElementCount(block)) * element_bytes_;
   }
 
-  // Of what a transfer of a dense key reads.
+  // Prefetches the members that a transfer of a dense key reads.
   void Prefetch() const { PrefetchStart(this, sizeof(*this) - sizeof(table_)); }
 
-  // "key 'w'", "table 't'", or the collective call.
+  // Names the key for a message: "key 'w'", "table 't'", or the collective call.
   std::string Label() const;
-  // "float32[2, 3]", or "a table of float32[16]".
+  // Returns text such as "float32[2, 3]" or "a table of float32[16]".
   std::string DescribeType() const;
-  // Whether `other` could be the same key's, however it is split.
+  // Fails unless `other` describes the same key. It may be split differently.
   absl::Status CheckSameKey(const KeySpec& other) const;
 
  private:

@@ -10,46 +10,46 @@
 #include "protocol/codec.h"
 #include "protocol/key_spec.h"
 
-// The records that batches are made of, each about one block. A client sends requests to a block's
-// primary, and gets exactly one reply to each while its connection lasts. A primary sends entries
-// to the block's other copies. All three are views of one wire layout, so a receiver chooses the
-// view by who has sent the record.
+// The fixed-size records that batches are made of, each about one block. A client sends requests to
+// a block's primary, and gets exactly one reply to each while its connection lasts. A primary sends
+// log entries to the block's followers. All three are views of one wire layout, so the receiving
+// lane chooses the view by who has sent the record.
 namespace kvstore {
 
 enum class Op : std::uint8_t {
-  // From a client to a block's primary.
+  // Requests, from a client to a block's primary.
   kInit,
   kPull,
   kPush,
   kPushPull,
   kSkip,
   kSkipPull,
-  // Distinct ids as payload, and the answer has their rows.
+  // The payload is distinct ids, and the reply has their rows.
   kPullRows,
-  // Distinct ids, and then a row for each.
+  // The payload is distinct ids, and then a row for each.
   kPushRows,
-  // The answer has a partition's number of rows, as an int64.
+  // The reply has a partition's number of rows, as an int64.
   kCountRows,
-  // Waits for the block's first value. A reader's also waits a moment for `version`.
+  // Waits for the block's first value. A reader's probe also waits a moment for `min_version`.
   kProbe,
 
-  // The answer of a server that is not the primary, or of a copy that cannot apply an entry.
+  // The reply of a server that is not the primary, or of a follower that cannot apply a log entry.
   kRefused,
 
-  // Entries, from a primary to a block's other copies.
-  kConfirm,  // No change.
-  kSum,      // A round, by its sum if anyone pushed. The note is a proto::Round.
-  kRowSum,   // The same for a matrix's rows, laid out as in a push.
-  kResult,   // A round, by the new value, or a partition's patch. The same note.
+  // Log entries, from a primary to a block's followers.
+  kConfirm,  // Changes nothing, and only asks for a confirmation.
+  kSum,      // A round, as its sum if anyone pushed. The note is a proto::Round.
+  kRowSum,   // Like kSum, for a matrix's rows, laid out as in a push.
+  kResult,   // A round, as the new value or a partition's patch. The note is a proto::Round.
   kState,    // The whole block, with the value or a last patch as payload. The note is a
              // proto::BlockState.
 
-  // Pieces of the next kState, and no entries by themselves.
-  kArray,       // One of a block's other arrays.
+  // Pieces of the next kState, which are not log entries by themselves.
+  kArray,       // One of a block's arrays other than its value.
   kBeginTable,  // An empty partition. The note is a proto::RowLayout.
-  kRows,        // Records to be added to it,
-  kCandidates,  // of either kind.
-  kPatch,       // What has changed in those that it has.
+  kRows,        // Row records to add to that partition.
+  kCandidates,  // Candidate records to add to it.
+  kPatch,       // Changes to the records that it has been sent.
 };
 
 inline bool IsRequest(Op op) { return op <= Op::kProbe; }
@@ -72,10 +72,10 @@ struct Record {
   KeyId key = 0;
   std::uint64_t payload_bytes = 0;
   std::uint32_t block = 0;
-  // Differs each time that a record is sent, and comes back in its reply.
+  // The ticket differs each time that a record is sent, and comes back in its reply.
   std::uint32_t ticket = 0;
   Op op = Op::kPull;
-  // Of a push.
+  // The encoding of a push's payload.
   Codec codec = Codec::kNone;
   // An index into the batch's notes.
   std::uint16_t note = 0;
@@ -95,7 +95,7 @@ struct RequestRecord {
   Op op = Op::kPull;
   Codec codec = Codec::kNone;
   std::uint16_t note = 0;
-  // How many times all workers have met.
+  // The number of barriers that all workers have passed.
   std::uint32_t epoch = 0;
   // How many pushes and skips of this key the sender's rank has made before.
   std::uint64_t sequence = 0;
@@ -105,7 +105,7 @@ struct RequestRecord {
   std::uint64_t max_staleness = kAnyStaleness;
 };
 
-// It has the request's op, or kRefused.
+// A reply has its request's op, or kRefused.
 struct ReplyRecord {
   operator Record() const { return std::bit_cast<Record>(*this); }
   static ReplyRecord To(const Record& request) {
@@ -121,7 +121,7 @@ struct ReplyRecord {
   std::uint16_t note = 0;
   // For how many microseconds a server with a timeline has held the request.
   std::uint32_t held_us = 0;
-  // How many pushes and skips of the asker's rank the block has taken in.
+  // How many pushes and skips from the requester's rank the block has applied.
   std::uint64_t applied = 0;
   // How many updates the block has had.
   std::uint64_t version = 0;
@@ -139,20 +139,20 @@ struct EntryRecord {
   Op op = Op::kConfirm;
   Codec codec = Codec::kNone;
   std::uint16_t note = 0;
-  // 1 in the entry that follows all that a primary has to copy under a map. It is about no block.
+  // 1 in the log entry that follows all that a primary has to copy under a map. It names no block.
   std::uint32_t ends_copying = 0;
-  // The block's marks before and after the change. An entry about no block has neither.
+  // The block's state ids before and after the change. An entry that names no block has neither.
   std::uint64_t state_id_before = 0;
   std::uint64_t state_id_after = 0;
-  // In an entry that is sent again: how far the primary's mark has moved on from `mark_after`.
+  // In an entry that is sent again, how far the primary's state id is beyond `state_id_after`.
   std::uint64_t marks_since = 0;
 };
 
 template <typename View>
-constexpr bool kIsRecordView = std::has_unique_object_representations_v<View> &&
-                               sizeof(View) == sizeof(Record) &&
-                               offsetof(View, ticket) == offsetof(Record, ticket) &&
-                               offsetof(View, note) == offsetof(Record, note);
+constexpr bool kIsRecordView =
+    std::has_unique_object_representations_v<View> && sizeof(View) == sizeof(Record) &&
+    offsetof(View, ticket) == offsetof(Record, ticket) &&
+    offsetof(View, note) == offsetof(Record, note);
 static_assert(sizeof(Record) == 56 && kIsRecordView<RequestRecord> && kIsRecordView<ReplyRecord> &&
               kIsRecordView<EntryRecord>);
 

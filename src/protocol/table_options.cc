@@ -13,7 +13,7 @@ namespace kvstore {
 namespace {
 
 constexpr std::int64_t kWidestRow = std::int64_t{1} << 20;
-// More than a row takes beside its elements.
+// An upper bound on what a row takes beside its elements.
 constexpr std::uint64_t kRowOverhead = 32;
 
 template <typename... Parts>

@@ -6,19 +6,21 @@
 #include "kvstore/table.h"
 #include "protocol/control.pb.h"
 
+// Checks a table's options, and converts them to and from the wire and text. KeySpec, checkpoints
+// and kvctl call these pure functions, on any thread.
 namespace kvstore {
 
 proto::Key TableToProto(const std::string& name, const TableOptions& options);
-// `key` has a table, and two extents.
+// `key` must have a table, and two extents.
 TableOptions TableFromProto(const proto::Key& key);
 
 absl::Status CheckTableOptions(const TableOptions& options);
 
-// These two take only valid values.
+// These two accept only valid enumerators.
 const char* NameOf(RowInit init);
 const char* NameOf(WhenFull when_full);
 
-// All options that decide a table's contents but its type and width, as exact text.
+// Returns, as exact text, all options that decide a table's contents except its type and width.
 std::string DescribePolicies(const TableOptions& options);
 
 }  // namespace kvstore

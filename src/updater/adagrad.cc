@@ -9,7 +9,7 @@ struct AdagradOptions {
   SumOptions sum;
 };
 
-// With one sum for each row, of the mean of its squares.
+// Row-wise Adagrad keeps one accumulator for each row, which sums the mean of the row's squares.
 template <typename T>
 void StepByRows(const BlockUpdate& update, SumOptions sum, const AdagradStep<T>& step) {
   const std::int64_t width = update.count / std::ssize(update.ids);

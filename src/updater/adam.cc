@@ -9,7 +9,7 @@
 namespace kvstore {
 namespace {
 
-// std::pow's last bit depends on the C library and on the CPU.
+// Replaces std::pow, whose last bit depends on the C library and on the CPU.
 double Power(double base, std::int64_t exponent) {
   double result = 1;
   for (; exponent > 0; exponent /= 2, base *= base) {

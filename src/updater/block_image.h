@@ -8,14 +8,15 @@
 
 namespace kvstore {
 
-// All that a Parameter holds, for another copy or a checkpoint. An array that does not exist has
-// null data.
+// A snapshot of all that a Parameter holds, which a primary sends to a follower or writes to a
+// checkpoint. Its buffers are shared and unchanging, so it may pass to another thread. An array
+// that does not exist has null data.
 struct BlockImage {
-  // Of the key's type.
+  // The value, in the key's type.
   Buffer value;
   // For the half types, the value in float32, so that small updates add up.
   Buffer master;
-  // The optimizer's arrays by slot, of the compute type.
+  // The optimizer's arrays by slot, in the compute type.
   std::vector<Buffer> state;
   // The optimizer that made the state, or "" if none has run, and how often it has.
   std::string rule;

@@ -7,6 +7,8 @@
 #include "updater/option_reader.h"
 #include "updater/rule.h"
 
+// The table of built-in optimizers and reductions. UpdaterCatalog creates rules from it, and
+// Registry checks new names against it. It is constant, so any thread may read it.
 namespace kvstore {
 
 // The rule may be used only if the reader's Finish succeeds.
@@ -21,10 +23,10 @@ struct BuiltIn {
 };
 
 std::span<const BuiltIn> BuiltIns();
-// Null if there is none of that name.
+// Returns null if no built-in has that name.
 const BuiltIn* FindBuiltIn(std::string_view name);
 
-// Such a name is hidden from users and closed to them.
+// Internal names are left out of messages, and users cannot register them.
 inline bool IsInternalName(std::string_view name) { return name.starts_with('@'); }
 
 }  // namespace kvstore

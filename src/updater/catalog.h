@@ -18,7 +18,8 @@ namespace kvstore {
 inline constexpr const char* kMinRule = "@min";
 inline constexpr const char* kMaxRule = "@max";
 
-// The built-in optimizers and a registry's updaters.
+// Turns an optimizer's name and options into a Rule, from the built-ins and a registry's updaters.
+// Each server lane and the local store has its own, in a RuleCache, for one thread at a time.
 class UpdaterCatalog {
  public:
   explicit UpdaterCatalog(const Registry& registry);
@@ -30,12 +31,12 @@ class UpdaterCatalog {
 
   std::vector<std::string> UserUpdaterNames() const;
 
-  // For several threads' catalogs: users' `check` functions need not be thread-safe.
+  // Serialises the updaters' `check` functions, so that catalogs on several threads can share them.
   static Registry WithOneCheckAtATime(Registry registry);
 
  private:
   std::map<std::string, std::shared_ptr<const Updater>> updaters_;
-  // For the summed gradients that users' updaters are given.
+  // Holds the summed gradients that users' updaters are given.
   BufferPool scratch_;
 };
 

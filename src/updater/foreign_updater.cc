@@ -18,7 +18,7 @@ namespace {
 static_assert(KVSTORE_FLOAT32 == static_cast<int>(DType::kFloat32));
 static_assert(KVSTORE_FLOAT64 == static_cast<int>(DType::kFloat64));
 
-// Where the struct ended at first. A field added later is read only if struct_size covers it.
+// The struct's original size. A later field is read only if struct_size covers it.
 constexpr std::size_t kMinUpdaterSize =
     offsetof(KVStoreUpdater, deterministic) + sizeof(std::int32_t);
 

@@ -7,11 +7,12 @@
 #include "ndarray/element.h"
 #include "updater/steps.h"
 
-// Sums gradients and hands each element to a sink, in one pass over memory. A sink takes
-// (i, gradient) for one element, or (i, terms) for a Pack of them from i on.
+// Kernels that sum gradients and hand each element to a sink, in one pass over memory. A sink takes
+// (i, gradient) for one element, or (i, terms) for a Pack of them from i on. gradient_sum.h runs
+// them, on the updating thread or on a GPU.
 namespace kvstore {
 
-// What elements stored as T are summed in. Integers become unsigned, so that their sums wrap.
+// The type in which elements stored as T are summed. Integers become unsigned, so that sums wrap.
 template <typename T>
 using SumType = typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>,
                                             std::type_identity<ComputeType<T>>>::type;
@@ -38,7 +39,7 @@ struct Terms {
   const std::byte* gradients[kMost];
   int count;
   DType dtype;
-  // For floating point: 1 or the contributors, and 1 or -1.
+  // For floating point, the sum is divided by 1 or the contributors, and multiplied by 1 or -1.
   T divisor, sign;
 
   template <int kSize>
@@ -114,7 +115,7 @@ struct ApplyStep {
   }
 };
 
-// A sink that writes the gradient down.
+// A sink that stores the gradient.
 template <typename Stored>
 struct StoreSum {
   using T = SumType<Stored>;

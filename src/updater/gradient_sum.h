@@ -11,11 +11,13 @@
 #include "updater/fused.h"
 #include "updater/rule.h"
 
+// Sums a round's pushes and feeds the sum to an optimizer's step. The rules call it, on the thread
+// that updates the block: a server's lane, or one of the local store's threads.
 namespace kvstore {
 
 // How a round's pushes become one gradient.
 struct SumOptions {
-  // These are for floating point only.
+  // Both apply only to floating point.
   bool mean = false;
   bool negate = false;
 };
@@ -26,7 +28,7 @@ struct PendingSum {
   const T* first;
   // Null if `first` is the whole sum.
   const T* second;
-  // A power of two, so that multiplying rounds as dividing would.
+  // The scale is a power of two, so that multiplying rounds as dividing would.
   T scale;
 };
 
@@ -40,7 +42,7 @@ class GradientSum {
   GradientSum(const BlockUpdate& update, SumOptions options);
 
   std::int64_t tile_size() const { return tile_size_; }
-  // Elements [begin, begin + size), indexed from 0. Valid until the next call.
+  // Sums elements [begin, begin + size). The result, indexed from 0, lasts until the next call.
   PendingSum<T> Tile(std::int64_t begin, std::int64_t size);
 
  private:
@@ -51,7 +53,7 @@ class GradientSum {
   T scale_ = 1;
   std::int64_t tile_size_;
   alignas(64) Scratch partial_;
-  // The latest push of a half type.
+  // The current push of a half type, widened to float32.
   alignas(64) Scratch widened_;
 };
 
@@ -74,7 +76,8 @@ struct FusedStep {
   }
 };
 
-// The sink's own arrays are whole allocations, but a gradient may be any view.
+// Launches the sum and the sink as one GPU kernel. The sink's arrays are whole allocations, and so
+// aligned, but a gradient may be any view.
 template <typename T, typename Sink>
 void LaunchFused(const BlockUpdate& update, SumOptions options, const Sink& sink) {
   CHECK_LE(std::ssize(update.gradients), Terms<T>::kMost);
@@ -108,8 +111,7 @@ void Drain(const PendingSum<T>& tile, std::int64_t size, const Sink& sink, std::
   ForEach(size, FusedStep<T, Sink, false>{tile, sink, begin});
 }
 
-// Applies one of steps.h to the block, whose weight and state are of type T, in one pass
-// over memory.
+// Applies a step from steps.h to the block, whose weight and state are of type T, in one pass.
 template <typename T, typename Step>
 void RunStep(const BlockUpdate& update, SumOptions options, const Step& step) {
   ApplyStep<T, Step> sink = {step, reinterpret_cast<T*>(update.weight)};

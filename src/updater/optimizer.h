@@ -8,7 +8,8 @@
 #include "updater/rule.h"
 #include "updater/steps.h"
 
-// What the built-in optimizers share.
+// Helpers that the built-in optimizers share, to read their options and dispatch on precision. They
+// keep no state, and run on the thread that binds or applies the rule.
 
 namespace kvstore {
 

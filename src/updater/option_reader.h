@@ -18,6 +18,7 @@ bool HasNan(const OptionValue& value);
 
 // Gives a rule its options. What the rule asks for is what it accepts, so each option's name,
 // default and range are written once. A read never fails: Finish reports the first problem.
+// UpdaterCatalog::Bind creates one for each call, on the calling thread.
 class OptionReader {
  public:
   enum class Range { kFinite, kNonNegative };
@@ -27,16 +28,16 @@ class OptionReader {
 
   const std::string& rule_name() const { return rule_name_; }
 
-  // The given value, which must be of the default's kind and not NaN, or else the default.
+  // Returns the given value, which must be of the default's kind and not NaN, or else the default.
   OptionValue Value(std::string_view name, OptionValue fallback);
   double Number(std::string_view name, double fallback, Range range = Range::kNonNegative);
-  // False by default.
+  // A flag defaults to false.
   bool Flag(std::string_view name);
 
   // `problem` names the cause and the remedy.
   void Refuse(std::string problem);
 
-  // kInvalidArgument if an option was refused, or was given but never read.
+  // Returns kInvalidArgument if an option was refused, or was given but never read.
   absl::Status Finish();
 
  private:

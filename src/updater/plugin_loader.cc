@@ -17,7 +17,7 @@
 namespace kvstore {
 namespace {
 
-// Where the struct ended at first. A field added later is read only if struct_size covers it.
+// The struct's original size. A later field is read only if struct_size covers it.
 constexpr std::size_t kMinPluginSize = offsetof(KVStorePlugin, num_updaters) + sizeof(std::size_t);
 
 using Library = std::shared_ptr<void>;

@@ -7,6 +7,8 @@
 #include "kvstore/options.h"
 #include "kvstore/plugin.h"
 
+// Converts hyperparameters between Options and the C ABI's KVStoreOption. Both sides of the plug-in
+// interface and the C API call it, on any thread.
 namespace kvstore {
 
 // The result points into `name` and `value`.

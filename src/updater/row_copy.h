@@ -3,9 +3,11 @@
 #include <cstddef>
 #include <cstring>
 
+// Copies and prefetches single rows. The loops that gather and scatter a table's rows call it, in
+// workers and servers, on any thread.
 namespace kvstore {
 
-// memcpy, without the call for the usual widths of a row.
+// Like memcpy, but inlined for the usual widths of a row.
 inline void CopyRow(std::byte* to, const std::byte* from, std::size_t bytes) {
   constexpr std::size_t kPiece = 32;
   if (bytes == sizeof(float)) {
@@ -13,7 +15,7 @@ inline void CopyRow(std::byte* to, const std::byte* from, std::size_t bytes) {
   } else if (bytes % kPiece == 0 && bytes <= 8 * kPiece) {
     for (std::size_t i = 0; i < bytes; i += kPiece) {
       std::memcpy(to + i, from + i, kPiece);
-      // Or the compiler turns the loop back into the call.
+      // Without this barrier, the compiler turns the loop back into a call of memcpy.
       asm("" ::: "memory");
     }
   } else {
@@ -21,7 +23,7 @@ inline void CopyRow(std::byte* to, const std::byte* from, std::size_t bytes) {
   }
 }
 
-// Asks for a row's first cache lines. The hardware finds a long row's others by itself.
+// Prefetches a row's first cache lines. The hardware finds a long row's others by itself.
 inline void PrefetchRow(const std::byte* row, std::size_t bytes) {
   constexpr std::size_t kLine = 64;
   const std::size_t reach = bytes < 4 * kLine ? bytes : 4 * kLine;
@@ -29,7 +31,7 @@ inline void PrefetchRow(const std::byte* row, std::size_t bytes) {
   if (reach > 0) __builtin_prefetch(row + reach - 1);
 }
 
-// How many rows ahead a loop asks: enough to cover the latency of memory.
+// How many rows ahead a loop prefetches: enough to cover the latency of memory.
 inline constexpr std::size_t kPrefetchDistance = 16;
 
 }  // namespace kvstore

@@ -9,7 +9,8 @@
 namespace kvstore {
 namespace {
 
-// Of one array. A built-in's tile stays in the first cache; a user's updater costs more to call.
+// The bytes of each array in a tile. A built-in's tile fits in the L1 cache. A user's updater costs
+// more to call, and so gets a larger one.
 constexpr std::size_t kBuiltInTileBytes = std::size_t{4} << 10;
 constexpr std::size_t kUserTileBytes = std::size_t{256} << 10;
 

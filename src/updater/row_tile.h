@@ -10,13 +10,15 @@
 #include "base/memory.h"
 #include "updater/rule.h"
 
+// Runs a dense rule on scattered rows. Parameter::UpdateRows and a partition's update create a
+// RowTile for one round, on the thread that updates the block.
 namespace kvstore {
 
 // Distinct rows, each with its summed gradient in the compute type.
 struct RowGradients {
   std::span<const std::int64_t> ids;
   std::span<const std::byte* const> rows;
-  // How many of the round's pushes named each.
+  // For each id, how many of the round's pushes named it.
   std::span<const std::uint32_t> sightings;
   int contributors = 1;
 };
@@ -28,7 +30,7 @@ struct RowArray {
   std::size_t bytes = 0;
 };
 
-// Runs a rule on scattered rows: copies some side by side, where its loops vectorise, and back.
+// Gathers a batch of rows side by side, where the rule's loops vectorise, and scatters them back.
 class RowTile {
  public:
   // The weights, and then each slot of the state.

@@ -11,6 +11,8 @@
 #include "device/stream.h"
 #include "kvstore/ndarray.h"
 
+// Rule, the interface of every optimizer and reduction. A server's lanes and the local store apply
+// rules to blocks. A rule is immutable, so several threads may apply it at once.
 namespace kvstore {
 
 // Where a block lies within its key.
@@ -20,7 +22,7 @@ struct BlockInfo {
   std::int64_t offset;
 };
 
-// A round's pushes to one block, in rank order. At least one.
+// A round's pushes to one block, in rank order. There is at least one.
 using Gradients = std::span<const std::byte* const>;
 
 // What a rule works on. The compute type is float32 for the half types, else `dtype` itself.
@@ -28,25 +30,25 @@ struct BlockUpdate {
   const BlockInfo& block;
   DType dtype;
   std::int64_t count;
-  // From 1.
+  // The block's number of updates by this rule, counting this one.
   std::int64_t step;
   // Either the pushes, of the key's type, or their sum alone, of the compute type.
   Gradients gradients;
   DType gradient_dtype;
   int contributors;
-  // These are of the compute type.
+  // The weight and the state are of the compute type.
   std::byte* weight;
   std::span<std::byte* const> state;
-  // All of the arrays are on its device.
+  // All of the arrays are on this stream's device.
   Stream stream;
-  // If there are any, the arrays hold one row for each, and the gradient is a sum already.
+  // If not empty, the arrays hold one row for each id, and the gradient is already a sum.
   std::span<const std::int64_t> ids;
   // If this is set, the rule also writes the new weight here, rounded to the key's half type. Only
   // a built-in rule on the CPU is asked to, as it can do so while the weight is in the cache.
   std::byte* rounded = nullptr;
 };
 
-// What others must know of a rule: a worker, for one, to refuse a call before it is sent.
+// What others must know of a rule. A worker uses it to refuse a bad call before it is sent.
 struct RuleTraits {
   bool whole_tensor = false;
   bool accepts_integers = false;
@@ -54,11 +56,11 @@ struct RuleTraits {
   int num_states = 0;
   bool deterministic = true;
   bool built_in = true;
-  // Its state has one element for each row, so only tables can keep it.
+  // The rule's state has one element for each row, so only tables can keep it.
   bool row_wise = false;
 };
 
-// An optimizer with its hyperparameters bound: sums a round's pushes and applies them. Immutable.
+// An optimizer with its hyperparameters bound, which sums a round's pushes and applies them.
 class Rule {
  public:
   Rule(std::string name, RuleTraits traits) : name_(std::move(name)), traits_(traits) {}

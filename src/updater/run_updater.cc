@@ -11,7 +11,7 @@
 namespace kvstore {
 namespace {
 
-// The weight, then the state.
+// Returns the weight, and then the state's arrays.
 std::vector<NDArray> Outputs(const UpdateArgs& args) {
   std::vector<NDArray> outputs;
   outputs.reserve(1 + args.state.size());

@@ -7,7 +7,8 @@
 #include "ndarray/element.h"
 
 // What each built-in optimizer does to one element, on the CPU and the GPU alike. A step says which
-// state slots it Uses; ApplyStep loads and stores those. kernels.cu compiles them for GPUs.
+// state slots it Uses, and ApplyStep loads and stores those. The rules run them through RunStep, on
+// the updating thread; kernels.cu compiles them for GPUs.
 namespace kvstore {
 
 inline constexpr int kMostStates = 3;

@@ -8,19 +8,20 @@
 
 namespace kvstore {
 
-// Numbers ids in the order of their first appearance. It keeps its memory from batch to batch.
+// A hash table that numbers ids in the order of their first appearance. RowSum owns one, and uses
+// it on one thread. It keeps its memory from batch to batch.
 class DistinctIds {
  public:
-  // Forgets all, and makes room for `most`.
+  // Forgets all ids, and makes room for `most`.
   void Reset(std::size_t most) {
-    // Sparse, since a collision costs a mispredicted branch.
+    // The table is kept sparse, since a collision costs a mispredicted branch.
     slots_.assign(std::bit_ceil(3 * most + 2), kEmpty);
     shift_ = std::countl_zero(slots_.size() - 1);
     if (ids_.size() < most) ids_.resize(most);
     size_ = 0;
   }
 
-  // A new id gets the number size() had before.
+  // Returns the id's number. A new id gets the value that size() had before.
   std::uint32_t Add(std::int64_t id) {
     const auto bits = static_cast<std::uint64_t>(id);
     const std::size_t mask = slots_.size() - 1;

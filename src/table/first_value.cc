@@ -13,7 +13,7 @@
 namespace kvstore {
 namespace {
 
-// Draw number `index` of a row, in [-1, 1).
+// Returns a row's random number `index`, in [-1, 1).
 double Draw(std::uint64_t row_state, std::int64_t index) {
   return static_cast<double>(kernels::SplitMix64(row_state, index) >> 11) * 0x1p-52 - 1;
 }

@@ -13,7 +13,7 @@
 namespace kvstore {
 namespace {
 
-// A process can have only so many mappings.
+// Smaller sizes come from the heap, since a process can have only so many mappings.
 constexpr std::size_t kSmallestMapping = std::size_t{64} << 10;
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
 
@@ -47,7 +47,7 @@ void GrowingMemory::Grow(std::size_t bytes) {
   if (mapped && addresses_are_scarce) {
     data_ = Checked(mremap(data_, capacity_, bytes, MREMAP_MAYMOVE), bytes);
   } else if (mapped) {
-    // Onto a mapping of our own, since ThreadSanitizer does not notice one that mremap makes.
+    // The target is mapped first, since ThreadSanitizer misses a mapping that mremap makes.
     data_ = Checked(mremap(data_, capacity_, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, Zeros(bytes)),
                     bytes);
   } else {
@@ -56,7 +56,7 @@ void GrowingMemory::Grow(std::size_t bytes) {
     std::free(std::exchange(data_, larger));
   }
   capacity_ = bytes;
-  // Only advice, which a kernel may refuse.
+  // This is only advice, so a refusal is ignored.
   if (huge) madvise(data_, capacity_, MADV_HUGEPAGE);
 }
 

@@ -4,8 +4,9 @@
 
 namespace kvstore {
 
-// One run of memory, zeros at first, that grows without a second copy of itself. A large one is
-// moved by the page table, and has huge pages, which random access needs. Throws Error.
+// A zero-filled allocation that grows without holding a second copy of itself: a large one is moved
+// with mremap, and has huge pages, which random access needs. RecordStore keeps its records and
+// index in it. Not thread-safe. Throws Error.
 class GrowingMemory {
  public:
   GrowingMemory() = default;

@@ -20,7 +20,7 @@ constexpr Number kNone = RecordStore::kNone;
 // a quarter at most are then expired.
 constexpr std::size_t kSweptPerId = 4;
 constexpr std::size_t kSweptAtLeast = 16;
-// Finding the oldest takes a pass over all, so an eviction frees this share of the limit more.
+// Finding the oldest takes a full pass, so an eviction frees this extra share of the limit.
 constexpr double kEvictedShare = 1.0 / 32;
 
 class Update {
@@ -79,7 +79,7 @@ class Update {
     if (tile.full()) Apply(tile);
   }
 
-  // Counts the sightings of an id that has no row.
+  // Counts the pushes that name an id with no row, and returns whether it has earned one.
   bool Admits(std::int64_t id, std::uint32_t sightings) {
     if (options_.admit_after == 1) return true;
     Number number = candidates_.Find(id);
@@ -108,7 +108,7 @@ class Update {
     return number;
   }
 
-  // The id's record, stamped, and made if need be. None if that is refused.
+  // Stamps and returns the id's record, creating it if need be. Returns kNone if there is no room.
   Number Claim(RecordStore& store, std::int64_t id) {
     if (const Number number = store.Find(id); number != kNone) {
       NewHead(id).Store(store.Change(number));
@@ -119,7 +119,7 @@ class Update {
     const std::size_t most = evicts ? ceiling_.bytes : std::min(limit_, ceiling_.bytes);
     const auto fits = [&] { return partition_.Cost() + store.CostOfRecord() <= most; };
     if (!fits() && options_.max_age != 0 && !std::exchange(purged_, true)) {
-      // Erasing renumbers rows.
+      // Erasing renumbers rows, so the pending tiles are applied first.
       ApplyTiles();
       Purge();
     }
@@ -206,7 +206,7 @@ class Update {
   RecordStore& candidates_;
   const std::vector<std::byte> fresh_state_;
   const std::size_t limit_;
-  // Rows whose state has not been used yet, and the others.
+  // One tile collects the rows whose state has not been used yet, and the other the rest.
   RowTile fresh_;
   RowTile seasoned_;
   bool purged_ = false;

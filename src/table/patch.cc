@@ -8,7 +8,7 @@ namespace {
 
 using Number = RecordStore::Number;
 
-// Each kind's numbers and then its records follow.
+// The start of a patch. After it come, for each kind, the record numbers and then the records.
 struct PatchHead {
   Partition::Counters counters;
   std::array<Number, 2> sizes;

@@ -5,24 +5,25 @@
 
 #include "table/partition.h"
 
-// A patch brings a copy of a partition up to date, by the records that have changed. Both have one
-// layout, and number their records alike.
+// A patch brings a follower's copy of a partition up to date, by the records that have changed.
+// Both copies have one layout, and number their records alike. The primary's lane makes patches and
+// the follower's lane applies them, each on its own thread.
 namespace kvstore {
 
 struct PatchSection {
   // The copy is to have the first `size` records.
   RecordStore::Number size;
-  // Of those that it lacks or has in another state. Any from `size` on are left out.
+  // The records that the copy lacks or has in another state. Numbers from `size` on are left out.
   std::span<const RecordStore::Number> numbers;
 };
 
-// With a section for each Partition::Kind.
+// `sections` has one entry for each Partition::Kind.
 Buffer MakePatch(const Partition& source, const std::array<PatchSection, 2>& sections,
                  BufferPool& pool);
-// For a copy that is as the source was before these changes.
+// Makes the patch for a copy that is as `source` was before `changes`.
 Buffer MakePatch(const Partition& source, const Partition::Changes& changes, BufferPool& pool);
 
-// `patch` is aligned for its numbers. Returns false, having changed nothing, if it is malformed.
+// `patch` must be aligned to four bytes. Returns false, having changed nothing, if it is malformed.
 bool ApplyPatch(const Buffer& patch, Partition& copy);
 
 }  // namespace kvstore

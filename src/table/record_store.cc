@@ -115,7 +115,7 @@ void RecordStore::Overwrite(Number size, std::span<const Number> numbers,
   Reserve(size);
   const Number kept = std::min(size, size_);
   for (Number number = kept; number < size_; ++number) Unindex(number);
-  // The index is searched by the old ids, so none may change before it has let go of them all.
+  // The index is searched by the old ids, so all are unindexed before any record is overwritten.
   std::vector<Number> renamed;
   for (std::size_t i = 0; i < numbers.size(); ++i) {
     if (i + kPrefetchDistance < numbers.size() && numbers[i + kPrefetchDistance] < size) {

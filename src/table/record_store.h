@@ -11,9 +11,12 @@
 #include "table/growing_memory.h"
 #include "updater/row_copy.h"
 
+// The storage of a partition: fixed-size records side by side with no gaps, under a hash index of
+// their ids. Partition owns the stores, and patches and checkpoints reach them through it. A store
+// has no lock, and running out of memory throws.
 namespace kvstore {
 
-// How each record begins. It may lie at any multiple of four bytes.
+// The start of every record. It is aligned only to four bytes, so it is accessed by memcpy.
 struct RecordHead {
   std::int64_t id;
   // The partition's clock when a push last named the id.
@@ -27,16 +30,14 @@ struct RecordHead {
   void Store(std::byte* record) const { std::memcpy(record, this, sizeof(*this)); }
 };
 
-// Records of one size, side by side with no gaps, and a hash index of their ids. Running out of
-// memory throws.
 class RecordStore {
  public:
   using Number = std::uint32_t;
   static constexpr Number kNone = ~Number{0};
-  // Its slots have 4 bytes, and at least three in eight are used.
+  // The index's slots have 4 bytes, and at least three in eight are used.
   static constexpr std::size_t kMostIndexBytesPerRecord = 11;
 
-  // A store's size, and some of its records. Of two with one number, the first counts.
+  // A store's earlier size and records. If a number appears twice, its first record counts.
   struct Images {
     Number size = 0;
     std::vector<Number> numbers;
@@ -50,7 +51,7 @@ class RecordStore {
   std::size_t stride() const { return stride_; }
   std::size_t CostOfRecord() const { return stride_ + kMostIndexBytesPerRecord; }
   Number size() const { return size_; }
-  // Good until the next record is added.
+  // The pointer is valid until the next record is added.
   std::byte* At(Number number) const { return records_.data() + number * stride_; }
   RecordHead HeadAt(Number number) const { return RecordHead::Of(At(number)); }
 
@@ -59,17 +60,18 @@ class RecordStore {
   template <typename Visit>
   void ForEachLookup(std::span<const std::int64_t> ids, const Visit& visit) const;
 
-  // Until it is told of none, the next three note in `before` what they overwrite.
+  // Makes Change, Add and Erase save what they overwrite in `before`, until it is called with null.
   void NoteChangesIn(Images* before);
   std::byte* Change(Number number);
-  // The id is not there yet. The rest of the record is left to the caller.
+  // The id must be new. The caller fills in the rest of the record.
   Number Add(RecordHead head);
-  // The last record takes its place.
+  // The last record moves into the erased one's place.
   void Erase(Number number);
 
   // Adds whole records, whose ids are not there yet.
   void Append(std::span<const std::byte> records);
-  // Takes the size and the records that are below it. They include all that the store lacks.
+  // Resizes the store to `size`, and writes those of the records whose numbers are below that. They
+  // must include every record that the store lacks.
   void Overwrite(Number size, std::span<const Number> numbers, const std::byte* records);
 
  private:
@@ -78,14 +80,14 @@ class RecordStore {
 
   static Slot HashOf(std::int64_t id) { return static_cast<Slot>(Scramble(id)); }
   Slot* slots() const { return reinterpret_cast<Slot*>(index_.data()); }
-  // The first record that could have this hash.
+  // Returns the first record that could have this hash, or kNone, without reading any record.
   Number Guess(Slot hash) const {
     for (Slot i = hash & mask_;; i = (i + 1) & mask_) {
       const Slot slot = slots()[i];
       if (slot == 0 || (slot ^ hash) <= mask_) return (slot & mask_) - 1;
     }
   }
-  // That which names the record, or else the empty one that ends the search.
+  // Returns the slot that names the record, or else the empty slot that ends the search.
   Slot* SlotOf(Number number) const;
   void Index(Number begin, Number end);
   void Unindex(Number number);
@@ -99,8 +101,8 @@ class RecordStore {
   Images* before_ = nullptr;
 };
 
-// A lookup misses the cache twice, in the index and in the record, so three stages run side by
-// side.
+// A lookup misses the cache twice, in the index and in the record, so it is a pipeline of three
+// stages: prefetch the slot, prefetch the record, and visit.
 template <typename Visit>
 void RecordStore::ForEachLookup(std::span<const std::int64_t> ids, const Visit& visit) const {
   constexpr std::size_t kLag = kPrefetchDistance;

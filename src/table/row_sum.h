@@ -12,14 +12,16 @@
 #include "table/distinct_ids.h"
 #include "updater/row_tile.h"
 
+// The payloads of row pushes and pulls, and the summing of rows by id. A worker's lane sums the
+// repeated ids of a call, and a server's lane the pushes of a round. A RowSum is for one thread.
 namespace kvstore {
 
-// The type in which a push of `key`'s rows travels. The codec is not kTwoBit.
+// Returns the type in which a push of `key`'s rows travels. The codec must not be kTwoBit.
 DType WireTypeOf(const KeySpec& key, Codec codec);
 
 // A view of a payload that holds ids, and then a row for each.
 struct PackedRows {
-  // Nothing if the size is wrong.
+  // Returns nothing if the payload's size is wrong.
   static std::optional<PackedRows> Parse(const Buffer& payload, DType dtype, std::int64_t width);
 
   std::span<const std::int64_t> ids;
@@ -27,7 +29,7 @@ struct PackedRows {
   DType dtype;
 };
 
-// The payload of a pull.
+// Views the payload of a pull as its ids.
 inline std::span<const std::int64_t> IdsIn(const Buffer& payload) {
   return {reinterpret_cast<const std::int64_t*>(payload.data), payload.size / sizeof(std::int64_t)};
 }
@@ -36,7 +38,7 @@ inline std::span<const std::int64_t> IdsIn(const Buffer& payload) {
 // and must stay where it is. It keeps its memory from batch to batch.
 class RowSum {
  public:
-  // Forgets all, and makes room for `most` calls of Add.
+  // Forgets all rows, and makes room for `most` calls of Add.
   void Reset(const KeySpec& key, std::size_t most);
   // `dtype` is the compute type, or for float32 a half type.
   void Add(std::int64_t id, const std::byte* row, DType dtype) {
@@ -48,14 +50,14 @@ class RowSum {
     }
     if (!is_new || dtype != dtype_) Accumulate(number, is_new, row, dtype);
   }
-  // A whole round, in rank order.
+  // Resets, and sums a whole round. `pushes` are in rank order.
   void SumPushes(const KeySpec& key, std::span<const PackedRows> pushes);
 
-  // Good until the next Reset.
+  // The result is valid until the next Reset.
   RowGradients gradients(int contributors) const {
     return {distinct_.ids(), rows_, sightings_, contributors};
   }
-  // As PackedRows of `dtype`.
+  // Returns the sums as a payload that PackedRows can parse, with rows of `dtype`.
   Buffer Pack(DType dtype, BufferPool& pool) const;
 
  private:
@@ -67,7 +69,7 @@ class RowSum {
   DistinctIds distinct_;
   std::vector<const std::byte*> rows_;
   std::vector<std::uint32_t> sightings_;
-  // Has a place for each row, of which only those are touched that need one.
+  // Has room for every row, but only rows that are summed or widened are written to it.
   Buffer sums_;
 };
 

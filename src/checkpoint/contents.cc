@@ -12,7 +12,7 @@
 namespace kvstore::checkpoint {
 namespace {
 
-// `pieces` have one name, and are sorted.
+// Returns why `pieces`, which have one name and are sorted, are not exactly the key's blocks.
 std::optional<std::string> FindFlaw(const std::vector<Piece>& pieces) {
   const KeySpec& key = *pieces.front().key;
   std::uint32_t next = 0;

@@ -9,9 +9,11 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/part_reader.h"
 
+// Opens the files of one save, and checks that they make a whole checkpoint. Checkpoint::Open and
+// PublishSave call it, and it blocks their thread on storage.
 namespace kvstore::checkpoint {
 
-// Each key's blocks, in order.
+// Maps each key's name to its saved blocks, in order.
 using Contents = std::map<std::string, std::vector<Piece>>;
 
 absl::StatusOr<std::string> ReadBlob(const std::string& directory, const FileRecord& record);

@@ -6,6 +6,8 @@
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 
+// The errors that this folder's readers and writers share, and the guard with which its entry
+// points turn exceptions into statuses. Any thread may call these.
 namespace kvstore::checkpoint {
 
 inline constexpr const char* kRestoreRemedy = "Restore it from a copy, or use another checkpoint.";

@@ -55,7 +55,8 @@ absl::Status CheckNames(const Checkpoint& source) {
   return absl::OkStatus();
 }
 
-// Those that the main file has room for, and whose tensors' names no key has, get no files.
+// Writes files for the tables that cannot go in the main file, because it has no room for them or a
+// key has the name of one of their tensors.
 absl::StatusOr<std::vector<ExportedTable>> PlaceTables(const Checkpoint& source,
                                                        const TableExporter& exporter,
                                                        std::uint64_t file_bytes,

@@ -6,6 +6,8 @@
 
 #include "absl/status/status.h"
 
+// Exports a checkpoint as plain safetensors, for other programs. `kvctl checkpoint export` calls it
+// on its main thread, and it blocks on storage.
 namespace kvstore {
 
 struct ExportOptions {

@@ -137,7 +137,7 @@ bool StagedFile::IsTemporaryName(const std::string& name) {
 
 StagedFile::~StagedFile() {
   if (!fd_.valid()) return;
-  // NFS would keep an open file under another name.
+  // Close before unlinking, or NFS would keep the open file under another name.
   fd_ = UniqueFd();
   unlink(temporary_.c_str());
 }
@@ -228,7 +228,7 @@ absl::StatusOr<std::vector<std::string>> ListDirectory(const std::string& path) 
 
 absl::Status SyncDirectory(const std::string& path) {
   const UniqueFd fd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  // EINVAL: this file system has no such call, as some network ones have not.
+  // EINVAL means that the file system cannot sync a directory, as some network ones cannot.
   if (fd.valid() && (fsync(fd.get()) == 0 || errno == EINVAL)) return absl::OkStatus();
   return FileError(errno, "sync the directory", path);
 }

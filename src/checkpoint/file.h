@@ -10,15 +10,17 @@
 #include "absl/status/statusor.h"
 #include "base/unique_fd.h"
 
+// File operations for checkpoints, with atomic replacement and errors that name a remedy. The rest
+// of this folder and kvctl call them. They block, so a server uses its checkpoint thread.
 namespace kvstore::checkpoint {
 
-// "cannot ACTION 'PATH'", with the cause and a remedy.
+// Returns the error "cannot ACTION 'PATH'", with the cause and a remedy.
 absl::Status FileError(int error_number, const std::string& action, const std::string& path);
 
-// 16 hexadecimal digits, for a name that no other process chooses.
+// Returns 16 random hexadecimal digits, for a name that no other process chooses.
 std::string RandomDigits();
 
-// A new path in `directory`, for something that is not whole.
+// Returns a new path in `directory`, for a file or folder that is still being written.
 std::string TemporaryPath(const std::string& directory);
 
 // A file of a checkpoint. Thread-safe.
@@ -73,7 +75,7 @@ class StagedFile {
   std::uint64_t gathered_offset_ = 0;
 };
 
-// Room on a disk. It has no name, so it goes with its process.
+// A temporary file that is unlinked at once, so that it disappears with its process.
 class ScratchFile {
  public:
   static absl::StatusOr<ScratchFile> Create(const std::string& directory);
@@ -93,10 +95,10 @@ class ScratchFile {
 absl::Status WriteWholeFile(const std::string& staging, const std::string& target,
                             const std::string& contents);
 
-// True only if nothing has that name. NFS remembers a miss, so before it believes one, this has the
-// host check the directories above with the server.
+// Returns true only if nothing has that name. NFS caches a failed lookup, so after one this
+// refreshes the parent directories from the server and looks again.
 bool IsAbsent(const std::string& path);
-// False for a symbolic link to one.
+// Returns false for a symbolic link to a directory.
 bool IsRealDirectory(const std::string& path);
 absl::StatusOr<std::vector<std::string>> ListDirectory(const std::string& path);
 absl::Status SyncDirectory(const std::string& path);

@@ -112,7 +112,7 @@ absl::StatusOr<Generation> Generation::Begin(const std::string& path) {
           "'%s' has the last generation's number. Save to another path.", all->back().Directory()));
     }
     if (mkdir(made.Directory().c_str(), 0777) != 0) return FileError(errno, "write in", path);
-    // ENOENT: a higher save has removed the folder already.
+    // ENOENT means that a higher save has already removed the folder.
     if (mkdir(made.Staging().c_str(), 0777) != 0 && errno != ENOENT) {
       absl::Status failure = FileError(errno, "write in", path);
       made.Remove();
@@ -150,7 +150,7 @@ absl::Status Generation::CheckUnsealed() const {
 
 absl::Status Generation::Seal() const {
   if (!IsRealDirectory(Directory())) return absl::OkStatus();
-  // Removing it in place would race with a writer that adds files.
+  // The staging directory is renamed first: emptying it in place would race with a writer.
   const std::string sealed = PathOf("sealed");
   if (rename(Staging().c_str(), sealed.c_str()) != 0 && errno != ENOENT) {
     return FileError(errno, "end the unfinished save in", Directory());
@@ -169,7 +169,7 @@ void Generation::RemoveFilesExcept(const std::vector<std::string>& kept) const {
 
 void Generation::Remove() const {
   if (!IsRealDirectory(Directory()) || !Seal().ok()) return;
-  // First, so that a folder which is half removed is no generation.
+  // The manifest goes first, so that a half-removed folder does not count as a generation.
   if (unlink(ManifestPath(Directory()).c_str()) != 0 && errno != ENOENT) return;
   RemoveFilesExcept({});
   rmdir(Directory().c_str());

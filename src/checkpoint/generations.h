@@ -5,7 +5,8 @@
 
 #include "absl/status/statusor.h"
 
-// The names in a checkpoint's directory, and the life of each save's folder.
+// The names in a checkpoint's directory, and the life of each save's folder. The writer, the reader
+// and the history call it, on the thread that saves or loads.
 //
 // Every file of a save, the top manifest too, is written in the folder's staging directory and
 // renamed into place. Sealing the folder takes that directory away, so that a writer which was
@@ -16,7 +17,7 @@ namespace kvstore::checkpoint {
 absl::Status CheckPath(const std::string& path);
 std::string ManifestPath(const std::string& path);
 
-// These names sort by generation.
+// Whether `name` is that of a save's folder. Such names sort by generation.
 bool IsFolderName(const std::string& name);
 
 // A file is named after its contents, so writing one again replaces it with the same bytes.
@@ -26,11 +27,11 @@ bool IsDataFileName(const std::string& name);
 
 class Generation {
  public:
-  // Checks both, which may have come from the wire.
+  // Checks both arguments, which may have come from the wire.
   static absl::StatusOr<Generation> At(const std::string& path, const std::string& folder);
-  // From the lowest to the highest.
+  // Returns the generations at `path`, from the lowest to the highest.
   static absl::StatusOr<std::vector<Generation>> List(const std::string& path);
-  // An unsealed one above all others.
+  // Creates an unsealed generation above all others.
   static absl::StatusOr<Generation> Begin(const std::string& path);
 
   const std::string& folder() const { return folder_; }
@@ -38,14 +39,14 @@ class Generation {
   std::string Staging() const { return Directory() + "/staging"; }
   std::string PathOf(const std::string& file) const { return Directory() + "/" + file; }
 
-  // Whether it has its own copy of the manifest, as only a published one does. True if in doubt.
+  // Whether the folder has its own manifest, as only a published one does. True if in doubt.
   bool HasManifest() const;
 
   absl::Status CheckUnsealed() const;
   // Once this has succeeded, no data is added to the folder and no manifest comes from it.
   absl::Status Seal() const;
 
-  // These leave whatever a save would not have written.
+  // These two leave alone any file that a save would not have written.
   void RemoveFilesExcept(const std::vector<std::string>& kept) const;
   void Remove() const;
 

@@ -23,7 +23,7 @@ std::vector<std::string> FilesOf(const Manifest& manifest) {
   return names;
 }
 
-// Without links or a final slash.
+// Returns the path without symbolic links or a final slash.
 fs::path RealPath(const std::string& path) {
   std::error_code ignored;
   return fs::canonical(path, ignored);
@@ -37,7 +37,7 @@ bool IsOwnCopy(const std::string& path, const Manifest& manifest) {
                              [&](const std::string& name) { return !IsAbsent(path + "/" + name); });
 }
 
-// The generation's manifest, unless damage shows without reading the arrays.
+// Returns the generation's manifest, unless damage shows without reading the arrays.
 std::optional<Manifest> IfWhole(const Generation& generation) {
   absl::StatusOr<Manifest> manifest = ReadManifest(generation.Directory());
   if (!manifest.ok() || !ReadBlob(generation.Directory(), manifest->blob).ok()) return std::nullopt;
@@ -88,7 +88,7 @@ absl::Status RecordPublished(const Generation& generation, const Manifest& manif
   const std::string directory = generation.Directory();
   if (!IsRealDirectory(directory)) return absl::OkStatus();
   if (const absl::StatusOr<Manifest> own = ReadManifest(directory); !own.ok() || *own != manifest) {
-    // Whoever writes it writes the same bytes, so it needs no staging directory.
+    // Every writer of this copy writes the same bytes, so it needs no staging directory.
     KV_RETURN_IF_ERROR(
         WriteWholeFile(directory, ManifestPath(directory), EncodeManifest(manifest)));
   }
@@ -104,7 +104,7 @@ void Prune(const Manifest& newest, const std::vector<Generation>& lower, int kee
     if (std::ssize(distinct) >= keep || !generation->HasManifest()) {
       generation->Remove();
     } else if (std::optional<Manifest> whole = IfWhole(*generation)) {
-      // Files are named after their contents.
+      // Files are named after their contents, so equal names mean an identical save.
       if (FilesOf(*whole) == FilesOf(distinct.back())) {
         repeats.push_back(&*generation);
       } else {

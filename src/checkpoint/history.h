@@ -7,7 +7,8 @@
 #include "checkpoint/generations.h"
 #include "checkpoint/manifest.h"
 
-// The generations that a checkpoint's directory keeps.
+// Finds and prunes the generations that a checkpoint's directory keeps. The writer, the reader and
+// kvctl call it, on the thread that saves or loads.
 //
 // A folder gets a copy of its manifest only after it has been published, so an unfinished save
 // never has one. With that copy the folder is a checkpoint by itself. The newest may lack it: after
@@ -21,11 +22,11 @@ struct Published {
   std::string directory;
 };
 
-// The newest generation of the checkpoint at `path`, or the one whose folder, or a copy of whose
-// folder, `path` is. NotFound if there is no manifest.
+// Finds the newest generation of the checkpoint at `path`. If `path` is a generation's folder, or a
+// copy of one, finds that generation. Returns NotFound if there is no manifest.
 absl::StatusOr<Published> FindPublished(const std::string& path);
 
-// The published generations at `path`, from the highest to the lowest, whole or not.
+// Returns the published generations at `path`, from the highest to the lowest, whole or not.
 std::vector<Generation> ListPublished(const std::string& path);
 
 // Fails if `path` is a generation's folder, where a save would overwrite that one's manifest.

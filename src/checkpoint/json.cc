@@ -10,7 +10,7 @@ namespace kvstore::checkpoint {
 namespace {
 
 constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-// Json::dump recurses, and a manifest's checksum needs it.
+// The depth is limited because Json::dump, which a manifest's checksum needs, recurses.
 constexpr std::size_t kMaxDepth = 16;
 
 template <typename T>

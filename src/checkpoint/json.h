@@ -13,10 +13,11 @@
 #include "nlohmann/json.hpp"
 #include "simdjson.h"
 
+// Strict reading and fast writing of the JSON in manifests and part headers, which call it on any
+// thread. Reading throws Malformed, or Json::exception if the text is not JSON.
+//
 // A part's header has some twenty values for each key, and nlohmann's trees would be most of the
 // cost of a save or a load. So simdjson reads JSON, and headers are written as text.
-//
-// Reading is strict. It throws Malformed, or Json::exception if the text is not JSON.
 
 namespace kvstore::checkpoint {
 
@@ -66,7 +67,7 @@ Shape AsShape(JsonValue value);
 // The following write what Json::dump would: no white space, and members in the order of their
 // names.
 
-// Each name with the JSON text of its value.
+// Pairs each member's name with the JSON text of its value.
 using JsonMembers = std::vector<std::pair<std::string_view, std::string>>;
 std::string ObjectText(JsonMembers members);
 

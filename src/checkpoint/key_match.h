@@ -11,22 +11,23 @@
 
 namespace kvstore {
 
-// A store's keys, compared with a checkpoint's by name.
+// Compares a store's keys with a checkpoint's by name, so that Load can report the differences and
+// refuse another model's checkpoint. Workers and the servers' loaders call it, on any thread.
 struct KeyMatch {
   // The names may repeat, in any order.
   static KeyMatch Of(std::vector<std::string> in_store, std::vector<std::string> saved);
-  // False for a front end's own records, which every checkpoint of that front end has.
+  // Whether a key is compared. A front end's own records are not: all of its checkpoints have them.
   static bool Counts(const std::string& name) { return !name.starts_with("kvstore."); }
 
   // True if the store has keys, and the checkpoint has none of them.
   bool IsUnrelated() const { return matched == 0 && !missing.empty(); }
-  // A sentence about the checkpoint at `path`, with some names from each side.
+  // Returns a sentence about the checkpoint at `path`, with some names from each side.
   std::string Describe(const std::string& path) const;
   // Fails if IsUnrelated.
   absl::Status CheckRelated(const std::string& path) const;
 
   std::size_t matched = 0;
-  // These are sorted. The first are only in the store, and the second only in the checkpoint.
+  // The sorted names that only the store has, and those that only the checkpoint has.
   std::vector<std::string> missing;
   std::vector<std::string> unexpected;
 };

@@ -40,14 +40,14 @@ std::vector<FileRecord> AsRecords(JsonValue value) {
   return records;
 }
 
-// Of the compact form with sorted members, so that an editor's line ends and indents do no harm.
+// Hashes the compact, sorted form, so that an editor's line ends and indents do no harm.
 std::string ChecksumOfContents(const Json& document) {
   return ChecksumOf(BytesOf(document.dump()));
 }
 
 absl::StatusOr<Manifest> DecodeManifest(const std::string& file, const std::string& text) {
   Require(!text.empty(), "it is empty");
-  // An editor that saves UTF-16 puts them there.
+  // NUL bytes usually mean that an editor has saved the file as UTF-16.
   Require(text.find('\0') == std::string::npos, "it holds NUL bytes, so it is not JSON in UTF-8");
   const JsonDocument parsed(text);
   const JsonValue document = parsed.root();

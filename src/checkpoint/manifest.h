@@ -6,12 +6,14 @@
 
 #include "absl/status/statusor.h"
 
+// The manifest, which lists a save's files, and the receipts from which it is put together. The
+// writer encodes them and the reader decodes them, on any thread.
 namespace kvstore::checkpoint {
 
 struct FileRecord {
   std::string name;
   std::uint64_t bytes = 0;
-  // Of the whole blob, or of a part's header, which holds those of its arrays.
+  // The checksum of the whole blob, or of a part's header, which holds those of its arrays.
   std::string checksum;
 
   bool operator==(const FileRecord&) const = default;
@@ -27,10 +29,10 @@ struct Manifest {
 };
 
 std::string EncodeManifest(const Manifest& manifest);
-// NotFound if the checkpoint at `path` has none.
+// Returns NotFound if the checkpoint at `path` has no manifest.
 absl::StatusOr<Manifest> ReadManifest(const std::string& path);
 
-// One writer's share of the manifest.
+// A receipt is one writer's share of the manifest.
 std::string EncodeReceipt(const std::string& folder, const std::vector<FileRecord>& parts);
 absl::StatusOr<std::vector<FileRecord>> DecodeReceipt(const std::string& folder,
                                                       const std::string& receipt);

@@ -28,7 +28,7 @@ template <typename Word>
 bool AnyAbove(Word infinity, std::span<const std::byte> bytes, const std::byte* mask) {
   static constexpr Word kMagnitude = std::numeric_limits<Word>::max() >> 1;
   Word result = 0;
-  // The one call is compiled for the widest vectors that this CPU has.
+  // A ForEach of one iteration compiles the inner loop for the widest vectors that this CPU has.
   ForEach(1, [=, &result](std::int64_t /*call*/) {
     Word differences = 0;
     for (std::size_t i = 0; i < bytes.size() / sizeof(Word); ++i) {

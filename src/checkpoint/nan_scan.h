@@ -10,8 +10,8 @@
 
 namespace kvstore::checkpoint {
 
-// Looks for NaN in one array of a block that an optimizer trains. In other blocks, and in a
-// table's expired rows, it finds none.
+// Looks for NaN in one array of a block that an optimizer trains. It ignores other blocks, and a
+// table's expired rows. The part writer and Checkpoint::Verify use it, on their own thread.
 class NanScan {
  public:
   // `block` outlives this.
@@ -20,8 +20,8 @@ class NanScan {
   // The bytes of an element, or of a table's record.
   std::size_t stride() const { return stride_; }
 
-  // `bytes` hold whole elements or records. Returns a clause such as "key 'w' has NaN in its
-  // value".
+  // `bytes` must hold whole elements or records. If they have a NaN, returns a clause such as "key
+  // 'w' has NaN in its value".
   std::optional<std::string> Find(std::span<const std::byte> bytes) const;
 
  private:
@@ -32,8 +32,8 @@ class NanScan {
   const DType dtype_;
   const std::size_t stride_;
   const bool applies_;
-  // For some of a table's records: zeros over their heads, whose bits may look like NaN, and ones
-  // elsewhere. With it, one vector loop serves rows of any width.
+  // A mask for a batch of a table's records: zeros over their heads, whose bits may look like NaN,
+  // and ones elsewhere. With it, one vector loop serves rows of any width.
   std::vector<std::byte> mask_;
 };
 

@@ -181,7 +181,7 @@ bool HaveSameLayout(const KeySpec& a, const KeySpec& b) {
 }
 
 std::size_t HeaderBytesBound(const StoredBlock& block) {
-  // A byte of a name can become \377, in a JSON string, in another.
+  // A name's byte can be escaped three times over: as \377, in a JSON string, inside another.
   constexpr std::size_t kEscapedByte = 8;
   constexpr std::size_t kEntry = 256;
   constexpr std::size_t kNumber = 21;

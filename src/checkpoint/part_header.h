@@ -12,8 +12,9 @@
 #include "protocol/key_spec.h"
 #include "table/partition.h"
 
-// A part is a safetensors file with one tensor for each array of each block. Its metadata
-// describes the blocks.
+// Encodes and decodes the header of a part, which is a safetensors file with one tensor for each
+// array of each block, and metadata that describes the blocks. The part writer and reader call it,
+// on any thread.
 
 namespace kvstore::checkpoint {
 
@@ -21,10 +22,10 @@ namespace kvstore::checkpoint {
 inline constexpr std::size_t kChunkBytes = std::size_t{1} << 20;
 
 struct StoredArray {
-  // From the start of the file.
+  // The offset from the start of the file.
   std::uint64_t offset = 0;
   std::uint64_t bytes = 0;
-  // Those of its chunks, joined.
+  // The checksums of the array's chunks, concatenated.
   std::string checksums;
 };
 
@@ -32,7 +33,7 @@ struct StoredArray {
 struct StoredPartition {
   std::vector<std::int64_t> state_widths;
   Partition::Counters counters;
-  // Those that have not expired.
+  // The number of rows that have not expired.
   std::uint64_t live_rows = 0;
 };
 
@@ -42,8 +43,9 @@ struct StoredBlock {
   std::string rule;
   std::int64_t step = 0;
   std::uint64_t rounds = 0;
-  // Indexed as below: the value exists, and the master has an entry. A table has one for each
-  // Partition::Kind instead.
+  // A dense block's arrays are indexed by kValueArray and the constants after it. The value always
+  // exists, and the master has an entry even if it does not. A table's are indexed by
+  // Partition::Kind.
   std::vector<std::optional<StoredArray>> arrays;
   std::optional<StoredPartition> partition;
 
@@ -57,7 +59,7 @@ inline constexpr std::size_t kMasterArray = 1;
 inline constexpr std::size_t kFirstStateArray = 2;
 
 DType ArrayDType(const KeySpec& key, std::size_t array);
-// Not for a table.
+// `key` must not be a table.
 std::size_t ArrayBytes(const KeySpec& key, std::uint32_t block, std::size_t array);
 std::string TensorName(const KeySpec& key, std::uint32_t block, std::size_t array);
 
@@ -66,7 +68,7 @@ bool HaveSameType(const KeySpec& a, const KeySpec& b);
 // Whether two specs of one name have the same type, shape, blocks and table options.
 bool HaveSameLayout(const KeySpec& a, const KeySpec& b);
 
-// At least what `block` adds to a header.
+// Returns an upper bound on what `block` adds to a header.
 std::size_t HeaderBytesBound(const StoredBlock& block);
 
 // Sets the arrays' offsets. No block may come twice.

@@ -12,6 +12,8 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/part_header.h"
 
+// Opens a part file, and reads its arrays with their checksums verified. Checkpoint and the checks
+// of a save call it. Reads block, and several threads may read one Piece.
 namespace kvstore::checkpoint {
 
 // A saved block, and the open part that holds it.

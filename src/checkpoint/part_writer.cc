@@ -44,7 +44,7 @@ absl::Status BadBlock(const SavedBlock& block, const std::string& cause) {
                       block.block, block.key->Label(), cause));
 }
 
-// By key and number, so that the files do not depend on the caller's order.
+// Sorts by key and block, so that the files do not depend on the caller's order.
 absl::StatusOr<std::vector<const SavedBlock*>> Sorted(std::span<const SavedBlock> blocks) {
   std::vector<const SavedBlock*> sorted;
   for (const SavedBlock& block : blocks) {
@@ -126,7 +126,7 @@ absl::StatusOr<StoredBlock> Describe(const SavedBlock& block, const Progress& pr
     KV_RETURN_IF_ERROR(ForEachChunk(buffer, progress, [&](std::size_t offset, Bytes chunk) {
       stored->arrays[array]->checksums += ChecksumOf(chunk);
       if (options.allow_nan) return absl::OkStatus();
-      // The records that end in this chunk, while it is in the cache.
+      // Scan the records that end in this chunk, while it is in the cache.
       const std::size_t start = offset / scan.stride() * scan.stride();
       const std::size_t end = (offset + chunk.size()) / scan.stride() * scan.stride();
       const std::optional<std::string> nan = scan.Find({buffer.data + start, end - start});
@@ -149,7 +149,7 @@ absl::StatusOr<FileRecord> WriteFile(const Generation& generation, int writer,
       StagedFile::Create(generation.Staging(), generation.PathOf(record.name));
   KV_RETURN_IF_ERROR(file.status());
   KV_RETURN_IF_ERROR(file->WriteAt(0, BytesOf(*header)));
-  // In the file's order, so that small arrays are written together.
+  // The arrays are written in the file's order, so that small ones are gathered into one write.
   std::vector<std::pair<std::uint64_t, Buffer>> arrays;
   for (std::size_t i = 0; i < blocks.size(); ++i) {
     for (std::size_t array = 0; array < stored[i].arrays.size(); ++array) {

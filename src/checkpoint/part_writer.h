@@ -8,6 +8,8 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/writer.h"
 
+// Writes one server's blocks as part files. WritePart calls it, on a server's checkpoint thread or
+// on the thread that saves a local store.
 namespace kvstore::checkpoint {
 
 // Checks `blocks`, and writes them durably in as many files as their headers need.

@@ -4,10 +4,12 @@
 
 #include "absl/status/statusor.h"
 
+// Interprets a checkpoint's path as a user has typed it. KVStore's Save and Load and kvctl call it,
+// on the user's thread.
 namespace kvstore::checkpoint {
 
-// For a path as a user gave it: replaces a leading `~` or `~user` by that home, and refuses a URL,
-// which would otherwise name a local folder such as `s3:`.
+// Replaces a leading `~` or `~user` by that home directory, and refuses a URL, which would
+// otherwise name a local folder such as `s3:`.
 absl::StatusOr<std::string> ExpandPath(const std::string& path);
 
 }  // namespace kvstore::checkpoint

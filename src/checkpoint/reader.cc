@@ -128,7 +128,7 @@ struct Checkpoint::State {
     return Checkpoint(std::make_shared<const State>(std::move(state)));
   }
 
-  // Guarded, for a function that reads arrays.
+  // Like Guarded, but a DataLoss error also names an earlier generation, if one is kept.
   template <typename Function>
   auto Reading(const Function& function) const -> decltype(function()) {
     auto result = Guarded(function);
@@ -147,7 +147,7 @@ struct Checkpoint::State {
         is_table ? "table" : "key", name));
   }
 
-  // The pieces from which that block can be made.
+  // Returns the saved blocks of `layout`'s key, after checking that `block` can be made from them.
   absl::StatusOr<std::span<const Piece>> PiecesFor(const KeySpec& layout, std::uint32_t block,
                                                    bool is_table) const {
     absl::StatusOr<std::span<const Piece>> pieces = PiecesOf(layout.name(), is_table);
@@ -177,7 +177,7 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path) {
       const Published tried = *std::exchange(found, checkpoint::FindPublished(path));
       if (!found.ok() || found->manifest != tried.manifest) continue;
       if (!absl::IsNotFound(opened.status()) && !absl::IsDataLoss(opened.status())) return opened;
-      // A program may take NotFound to mean that it has never saved, and begin anew.
+      // This must not be NotFound, which a program may take to mean that it has never saved.
       return checkpoint::NamingEarlier(absl::DataLossError(opened.status().message()), path,
                                        tried.manifest.folder);
     }

@@ -14,26 +14,28 @@
 #include "table/partition.h"
 #include "updater/block_image.h"
 
+// Reads a published checkpoint. A server's checkpoint thread, the local store's Load, the export
+// and kvctl use it. Its calls block on storage.
 namespace kvstore {
 
 struct SavedKey {
-  // As it was split.
+  // The key, split into blocks as it was when it was saved.
   KeySpec spec;
-  // The most of any block.
+  // The highest number of rounds of any of its blocks.
   std::uint64_t rounds = 0;
   // The optimizers that have run on its blocks, and the range of their steps.
   std::set<std::string> rules;
   std::int64_t min_step = 0;
   std::int64_t max_step = 0;
-  // Of the value, the master and the state, or of a table's records.
+  // The bytes of the value, the master and the state, or of a table's records.
   std::uint64_t stored_bytes = 0;
-  // Of a table: the rows that have not expired, and the size of the largest row's record.
+  // For a table, the rows that have not expired, and the size of the largest row's record.
   std::uint64_t rows = 0;
   std::size_t record_bytes = 0;
   // What Partition::Cost would give for each saved partition.
   std::vector<std::uint64_t> partition_costs;
 
-  // One of the `rules` that Trains, or "".
+  // Returns one of `rules` for which Trains is true, or "".
   std::string TrainedBy() const;
   std::uint64_t ValueBytes() const {
     return spec.table() ? rows * spec.row_bytes() : spec.nbytes();
@@ -57,11 +59,11 @@ class Checkpoint {
 
   const std::string& path() const;
   const std::string& blob() const;
-  // The generation that was opened.
+  // The folder of the generation that was opened.
   const std::string& folder() const;
-  // In the order of their names.
+  // The keys are sorted by name.
   const std::vector<SavedKey>& keys() const;
-  // Null if there is none.
+  // Returns null if the checkpoint has no such key.
   const SavedKey* Find(const std::string& name) const;
 
   // Block `block` of `layout`, verified, in fresh aligned buffers. `layout` has a saved key's name,
@@ -73,7 +75,7 @@ class Checkpoint {
   // Gives `sink` a key's whole value in order, verified, at most 1 MiB at a time.
   absl::Status StreamValue(const std::string& name, const Sink& sink) const;
 
-  // The two above are not for tables, and these two are for nothing else.
+  // Read and StreamValue are for dense keys, and the next two for tables.
 
   // Partition `block` of `table`, verified. `table` has a saved one's name, type and dim. If all
   // its options are the same, the partition is as it was saved; otherwise see repartition.h.
@@ -85,8 +87,8 @@ class Checkpoint {
   // Verifies what Open has not: every array, and every record of a table. If all is intact
   // but a trained key has NaN, fails with FailedPrecondition.
   absl::Status Verify() const;
-  // The same for one block as it was saved, in about 1 MiB of memory. It does not look for NaN or
-  // for a repeated id.
+  // Verifies one block as it was saved, in about 1 MiB of memory. It does not look for NaN or for a
+  // repeated id.
   absl::Status VerifyBlock(const SavedKey& key, std::uint32_t block) const;
 
  private:

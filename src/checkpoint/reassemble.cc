@@ -19,7 +19,7 @@ struct Overlap {
   std::size_t start_in_piece;
   std::size_t start_in_block;
   std::size_t count;
-  // State means nothing to another optimizer.
+  // False if the saved state is of another optimizer than the first overlapping block's.
   bool has_usable_state;
 
   bool Has(std::size_t array) const {
@@ -62,7 +62,7 @@ void MapPages([[maybe_unused]] const Buffer& buffer) {
 #endif
 }
 
-// Null if no piece has that array. The master needs `value`.
+// Reads one array of the block, which is null if no piece has it. The master needs `value`.
 absl::StatusOr<Buffer> Gather(const std::vector<Overlap>& overlaps, const KeySpec& layout,
                               std::uint32_t block, std::size_t array, const Buffer& value) {
   if (std::ranges::none_of(overlaps, [&](const Overlap& overlap) { return overlap.Has(array); })) {

@@ -8,6 +8,8 @@
 #include "protocol/key_spec.h"
 #include "updater/block_image.h"
 
+// Builds a dense block from saved blocks that may have been split differently. Only
+// Checkpoint::Read calls it, on the thread that loads.
 namespace kvstore::checkpoint {
 
 // Makes a block of `layout` from `pieces`, which are all the saved blocks of that key, as

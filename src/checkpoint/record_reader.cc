@@ -15,7 +15,7 @@ RecordReader::RecordReader(const Piece& piece, Partition::Kind kind)
 bool RecordReader::NextBatch() {
   buffer_.erase(buffer_.begin(),
                 buffer_.begin() + static_cast<std::ptrdiff_t>(ids_.size() * stride_));
-  // Whole chunks, so that none is read twice.
+  // Read whole chunks, so that none is read and verified twice.
   const std::uint64_t end = piece_.arrays[kind_]->bytes;
   while (buffer_.size() < stride_ && offset_ < end) {
     const std::size_t bytes = std::min(kChunkBytes, end - offset_);

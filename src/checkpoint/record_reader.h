@@ -12,18 +12,19 @@
 
 namespace kvstore::checkpoint {
 
-// Reads one kind of a saved partition's records in order, about a chunk at a time. Verifies all but
-// that no id comes twice. Throws Error.
+// Reads a saved partition's rows or candidates in order, about a chunk at a time. It verifies
+// everything except that no id comes twice. Checkpoint and Repartition each create their own, on
+// the thread that loads. Throws Error.
 class RecordReader {
  public:
   RecordReader(const Piece& piece, Partition::Kind kind);
 
-  // False at the end.
+  // Returns false when no records are left.
   bool NextBatch();
 
   std::span<const std::int64_t> ids() const { return ids_; }
   const std::byte* record(std::size_t i) const { return buffer_.data() + i * stride_; }
-  // By the options that were saved.
+  // Whether record `i` has expired under the options that were saved.
   bool HasExpired(std::size_t i) const;
 
   [[noreturn]] void RefuseRepeated(std::int64_t id) const;
@@ -37,7 +38,7 @@ class RecordReader {
   const std::size_t stride_;
   std::uint64_t offset_ = 0;
   std::uint64_t live_ = 0;
-  // The batch, and then the start of the next record.
+  // Holds the batch, and then the start of the next record.
   std::vector<std::byte> buffer_;
   std::vector<std::int64_t> ids_;
 };

@@ -20,7 +20,7 @@ std::span<const Piece> Overlapping(std::span<const Piece> pieces, std::uint32_t 
   return pieces.subspan(first, last - first + 1);
 }
 
-// The lead's, with any slots that others have added to that rule.
+// Returns the layout of `lead`, with any slots that the other pieces have added for that rule.
 RowLayout JoinLayouts(const Piece& lead, std::span<const Piece> pieces) {
   RowLayout layout = lead.Layout();
   std::vector<std::int64_t>& widths = layout.state_widths;
@@ -39,7 +39,7 @@ void TakeRecords(const Piece& piece, Partition::Kind kind, std::uint32_t block,
                  Partition& partition) {
   const KeySpec& table = partition.spec();
   const TableOptions& saved = *piece.key->table();
-  // They decide the order of later records. But under a higher max_age they would come back.
+  // Expired records decide the order of later ones, but a higher max_age would revive them.
   const bool keeps_expired =
       saved.partitions == table.table()->partitions && saved.max_age == table.table()->max_age;
   const bool is_useless = kind == Partition::kCandidates && table.table()->admit_after == 1;
@@ -80,7 +80,7 @@ Partition Repartition(std::span<const Piece> pieces, const std::shared_ptr<const
   counters = lead.partition->counters;
   counters.refusals = 0;
   for (const Piece& piece : sources) {
-    // Counted once, where the piece begins, so that the table's total stays.
+    // A piece's refusals count only in the partition where it begins, so that the total is kept.
     if (FirstHashOf(piece.block, pieces.size()) >= FirstHashOf(block, table->num_blocks())) {
       counters.refusals += piece.partition->counters.refusals;
     }

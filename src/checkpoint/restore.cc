@@ -11,7 +11,7 @@
 namespace kvstore {
 namespace {
 
-// For a key that the store does not have.
+// Chooses the layout of a key that the store does not have.
 KeySpec NewLayout(const SavedKey& saved, int servers) {
   if (!saved.spec.table()) return saved.spec;
   TableOptions options = *saved.spec.table();

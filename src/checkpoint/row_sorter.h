@@ -12,25 +12,25 @@
 
 namespace kvstore::checkpoint {
 
-// Sorts more rows than memory holds, by id: in runs that go to a scratch file, which it then
-// merges. Throws Error.
+// An external merge sort of rows by id, for tables that are larger than memory. TableExporter uses
+// it, on one thread. Throws Error.
 class RowSorter {
  public:
-  // Takes about `memory_bytes`, or in merging 16 KiB or a row for each run if that is more.
+  // Uses about `memory_bytes`. The merge needs at least 16 KiB, or one row, for each run.
   RowSorter(const std::string& scratch_directory, std::size_t value_bytes,
             std::size_t memory_bytes);
 
   void Add(std::int64_t id, const std::byte* value);
-  // Comes between the last Add and the first Take.
+  // Call this between the last Add and the first Take.
   void Finish();
-  // Copies out the lowest row that is left, of which there is one. Returns its id.
+  // Copies out the remaining row with the lowest id, and returns that id. One must remain.
   std::int64_t Take(std::byte* value);
 
  private:
   // An id, and the number of a pending row or of a run.
   using Entry = std::pair<std::int64_t, std::size_t>;
 
-  // Rows, each an id and a value.
+  // A sorted run of rows in the scratch file, each an id and a value.
   struct Run {
     // What is still to be read from the file.
     std::uint64_t offset;

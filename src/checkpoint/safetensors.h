@@ -10,8 +10,9 @@
 #include "absl/status/statusor.h"
 #include "kvstore/ndarray.h"
 
-// A safetensors file is a little-endian 64-bit length, that much JSON, and then the tensors' bytes
-// with no gaps. "Header" here is the first two.
+// Encodes and decodes safetensors headers, for part files and exports, on any thread. Such a file
+// is a little-endian 64-bit length, that much JSON, and then the tensors' bytes with no gaps.
+// "Header" here means the length and the JSON.
 
 namespace kvstore::checkpoint {
 
@@ -20,12 +21,12 @@ inline constexpr std::size_t kLengthBytes = 8;
 inline constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
 
 struct Tensor {
-  // UTF-8, and unique in the file.
+  // The name is UTF-8, and unique in the file.
   std::string name;
   DType dtype = DType::kFloat32;
   Shape shape;
   std::uint64_t bytes = 0;
-  // From the start of the file.
+  // The offset from the start of the file.
   std::uint64_t offset = 0;
 };
 

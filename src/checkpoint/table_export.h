@@ -14,27 +14,29 @@
 #include "checkpoint/safetensors.h"
 #include "checkpoint/table_folder.h"
 
+// Writes a checkpoint's tables as safetensors of ids and vectors, sorted by id. Only
+// ExportCheckpoint calls it, on its own thread.
 namespace kvstore::checkpoint {
 
 struct ExportedTable {
   struct File {
-    // From the main file's directory.
+    // The path is relative to the main file's directory.
     std::string path;
     std::int64_t first_id = 0;
   };
 
   const SavedKey* key;
-  // In the order of their ids. None if the rows are in the main file.
+  // The files in the order of their ids. Empty if the rows are in the main file.
   std::vector<File> files;
 };
 
-// The ids and the vectors of so many rows.
+// Returns the two tensors, of ids and of vectors, that hold `rows` rows.
 std::array<Tensor, 2> RowTensors(const KeySpec& table, std::uint64_t rows);
 
-// For the main file. Empty if there are none.
+// Returns the main file's metadata, which is empty if there are no tables.
 Metadata DescribeTables(std::span<const ExportedTable> tables);
 
-// Writes tables' live rows in the order of their ids. May also fail by throwing Error.
+// Leaves out expired rows. Its calls may also fail by throwing Error.
 class TableExporter {
  public:
   TableExporter(Checkpoint source, std::string scratch_directory, const ExportOptions& options)
@@ -44,7 +46,7 @@ class TableExporter {
 
   absl::Status WriteWhole(const SavedKey& table, const Tensor& ids, const Tensor& vectors,
                           StagedFile& file) const;
-  // `number` tells the table's files from the others'.
+  // `number` goes into the files' names, to tell them from other tables' files.
   absl::StatusOr<ExportedTable> WriteFiles(const SavedKey& table, std::size_t number,
                                            TableFolder& folder) const;
 

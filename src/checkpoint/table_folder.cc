@@ -37,7 +37,7 @@ absl::StatusOr<StagedFile> TableFolder::AddFile(const std::string& name) {
 
 absl::Status TableFolder::CommitWith(StagedFile& main_file) {
   if (!path_.empty()) {
-    // First, so that little time passes between the two renames.
+    // The main file is synced first, so that little time passes between the two renames.
     KV_RETURN_IF_ERROR(main_file.Sync());
     KV_RETURN_IF_ERROR(SyncDirectory(path_));
     const std::string path = directory_ + "/" + name_;
@@ -63,7 +63,7 @@ bool TableFolder::IsEarlier(const std::string& name) const {
          IsRealDirectory(directory_ + "/" + name);
 }
 
-// What an export would not have written stays, under the folder's name.
+// Files that an export would not have written are kept, and the folder with them.
 absl::Status TableFolder::Remove(const std::string& path) const {
   const std::string doomed = TemporaryPath(directory_);
   if (rename(path.c_str(), doomed.c_str()) != 0) return FileError(errno, "remove", path);

@@ -9,7 +9,8 @@ namespace kvstore::checkpoint {
 
 // The folder of an export's large tables, beside its main file. Each export has a new one, so that
 // one rename, of the file that names it, replaces the whole export. It has a temporary name
-// whenever it is not whole, and is removed unless it is committed.
+// whenever it is not whole, and is removed unless it is committed. ExportCheckpoint owns it, on one
+// thread.
 class TableFolder {
  public:
   TableFolder(std::string directory, const std::string& main_name);
@@ -19,9 +20,9 @@ class TableFolder {
 
   const std::string& name() const { return name_; }
 
-  // Makes the folder if need be. Takes a name that starts with kFilePrefix.
+  // Creates the folder if need be. `name` must start with kFilePrefix.
   absl::StatusOr<StagedFile> AddFile(const std::string& name);
-  // Commits both durably, and removes the folders of earlier exports to that file.
+  // Commits the folder and the main file durably, and removes earlier exports' folders.
   absl::Status CommitWith(StagedFile& main_file);
 
   static constexpr const char* kFilePrefix = "table";

@@ -6,16 +6,17 @@
 #include "checkpoint/part_header.h"
 #include "kvstore/table.h"
 
-// The members that a table adds to a part's metadata. Reading throws as json.h says.
+// The members that a table adds to a part's metadata. Only part_header.cc calls these, on any
+// thread. Reading throws as json.h says.
 
 namespace kvstore::checkpoint {
 
-// All but the type.
+// Writes every option except the type.
 JsonMembers FromTableOptions(const TableOptions& options);
 // Leaves the ranges to CheckTableOptions.
 TableOptions AsTableOptions(JsonValue entry, DType dtype);
 
-// All but the step.
+// Writes every counter except the step.
 JsonMembers FromPartition(const StoredPartition& partition);
 StoredPartition AsPartition(JsonValue entry, std::int64_t step);
 

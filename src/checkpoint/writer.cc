@@ -59,7 +59,7 @@ absl::Status RecordPrevious(const std::string& path, const Generation& next) {
   if (manifest.folder >= next.folder()) return absl::OkStatus();
   const absl::Status recorded =
       RecordPublished(ValueOrThrow(Generation::At(path, manifest.folder)), manifest);
-  // Then another call has recorded or removed it meanwhile.
+  // NotFound means that another call has recorded or removed the folder meanwhile.
   return absl::IsNotFound(recorded) ? absl::OkStatus() : recorded;
 }
 
@@ -75,7 +75,7 @@ absl::Status ReplaceManifest(const std::string& path, const Generation& generati
   KV_RETURN_IF_ERROR(
       WriteWholeFile(generation.Staging(), generation.PathOf(manifest.blob.name), blob));
   KV_RETURN_IF_ERROR(SyncDirectory(generation.Directory()));
-  // Before the rename: or a lower save could publish after it, and then be removed.
+  // Lower saves are sealed before the rename, or one could publish after it and then be removed.
   for (const Generation& earlier : lower) KV_RETURN_IF_ERROR(earlier.Seal());
   KV_RETURN_IF_ERROR(SyncDirectory(path));
   KV_RETURN_IF_ERROR(RecordPrevious(path, generation));
@@ -134,7 +134,7 @@ absl::Status Publish(const std::string& path, const std::string& folder,
 
   const absl::Status replaced = ReplaceManifest(path, *generation, *lower, *manifest, blob);
   if (!replaced.ok()) {
-    // An earlier call, whose reply was lost, may have done it.
+    // An earlier call, whose reply was lost, may already have published this manifest.
     const absl::StatusOr<Manifest> published = ReadManifest(path);
     if (!published.ok() || *published != *manifest) return Explained(*generation, replaced);
   }
@@ -147,7 +147,7 @@ absl::Status Publish(const std::string& path, const std::string& folder,
 absl::Status Discard(const std::string& path, const std::string& folder) {
   const absl::StatusOr<Generation> generation = Generation::At(path, folder);
   KV_RETURN_IF_ERROR(generation.status());
-  // First, so that it cannot be published after the manifest is read.
+  // Seal first, so that the folder cannot be published after the manifest is read.
   KV_RETURN_IF_ERROR(generation->Seal());
   const absl::StatusOr<Manifest> published = ReadManifest(path);
   if (published.ok() ? published->folder == folder : !absl::IsNotFound(published.status())) {

@@ -16,10 +16,12 @@
 #include "table/partition.h"
 #include "updater/block_image.h"
 
-// A save is BeginSave on one server, WritePart on all, and PublishSave on one. `path` is the user's
-// checkpoint, a directory that every server sees. Each call blocks on storage, is thread-safe and
-// throws nothing. Whenever one fails, or its process is killed or frozen, `path` holds the earlier
-// checkpoint or a later one, whole.
+// Writes a checkpoint. A save is BeginSave on one server, WritePart on all, and PublishSave on one,
+// each on the server's checkpoint thread; the local store calls all three itself. `path` is the
+// user's checkpoint, a directory that every server sees.
+//
+// Each call blocks on storage, is thread-safe and throws nothing. Whenever one fails, or its
+// process is killed or frozen, `path` holds the earlier checkpoint or a later one, whole.
 //
 //   InvalidArgument     a bad path, folder, block, receipt or blob
 //   ResourceExhausted   the disk is full
@@ -39,9 +41,9 @@ struct SavedBlock {
   std::shared_ptr<const KeySpec> key;
   std::uint32_t block = 0;
   BlockImage image;
-  // Pushes or skips of the furthest worker.
+  // The number of pushes and skips of the worker that has made the most.
   std::uint64_t rounds = 0;
-  // Of a table, in place of the image.
+  // A table's block has this in place of the image.
   std::optional<Partition> partition;
 };
 
@@ -53,7 +55,7 @@ inline bool Trains(const std::string& rule) { return !rule.empty() && rule != "a
 // Returns the folder's name.
 absl::StatusOr<std::string> BeginSave(const std::string& path);
 
-// For a server that is about to write or publish: waits up to `patience` until this host sees the
+// For a server that is about to write or publish: waits up to `timeout` until this host sees the
 // folder and the files of `receipts`, which another host made. The next step reports what it lacks.
 void AwaitSave(const std::string& path, const std::string& folder,
                const std::vector<std::string>& receipts, Duration timer, const Progress& progress);

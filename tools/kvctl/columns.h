@@ -3,11 +3,13 @@
 #include <string>
 #include <vector>
 
+// Lays out text tables for a terminal. The status and checkpoint commands call it, on kvctl's main
+// thread.
 namespace kvctl {
 
 using Row = std::vector<std::string>;
 
-// A line for each row. They have as many cells as the first, in UTF-8.
+// Returns a line for each row. All rows have the same number of cells, in UTF-8.
 std::string Align(const std::vector<Row>& rows);
 
 }  // namespace kvctl

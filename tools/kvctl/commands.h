@@ -7,14 +7,14 @@
 
 #include "absl/status/status.h"
 
-// Each command gets the operands that the table in main.cc names, of which it may lack one in
-// brackets, and prints its own result.
+// kvctl's commands, which main.cc calls on the main thread. Each gets the operands that the table
+// in main.cc names, of which one in brackets may be absent, and prints its own result.
 
 namespace kvctl {
 
 struct Arguments {
   std::vector<std::string> operands;
-  // The value of the command's option, if it has one and that was given. At least 1.
+  // The value of the command's option, which is at least 1, if that was given.
   std::optional<std::uint32_t> option;
   // Whether its flag was given.
   bool flag = false;

@@ -22,9 +22,9 @@ struct Command {
   Words operands;
   std::string summary;
   absl::Status (*run)(const Arguments&);
-  // If it has one. It takes a whole number.
+  // The name of the command's option, which takes a whole number, or empty if it has none.
   std::string option;
-  // If it has one. It takes nothing.
+  // The name of the command's flag, which takes no value, or empty if it has none.
   std::string flag;
 
   std::string Synopsis() const {

@@ -18,7 +18,7 @@ using kvstore::Instant;
 
 constexpr kvstore::Duration kTimeToAnswer = std::chrono::seconds(5);
 
-// Unlike a reader it does not join, and so is answered before the job has started too.
+// Asks the scheduler for its report without joining the job, so it works before the job starts.
 class StatusRequest final : private kvstore::EventLoop::Handler {
  public:
   explicit StatusRequest(const kvstore::Config& config)

@@ -18,7 +18,7 @@ using Report = nlohmann::ordered_json;
 
 constexpr std::size_t kEventsShown = 8;
 
-// A key's or a host's name must not steer the terminal. The report is valid UTF-8.
+// Escapes control characters, so that a name cannot steer the terminal. The report is valid UTF-8.
 std::string WithoutControls(const std::string& text) {
   std::string shown;
   for (std::size_t i = 0; i < text.size(); ++i) {
@@ -63,7 +63,7 @@ struct Column {
   std::string (*format)(const Report&) = Plain;
 };
 
-// Nothing if the job has no such node.
+// Returns an empty string if the job has no node of these roles.
 std::string NodeTable(const Report& report, const Row& roles, std::vector<Column> columns) {
   columns.insert(columns.begin(), {{"ROLE", "role"},
                                    {"RANK", "rank"},

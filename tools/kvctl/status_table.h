@@ -4,9 +4,10 @@
 
 #include "nlohmann/json_fwd.hpp"
 
+// Formats the scheduler's JSON report for a terminal. `kvctl status` calls it, on the main thread.
 namespace kvctl {
 
-// The scheduler's report, for a terminal. Throws if it lacks a field.
+// Throws if the report lacks a field.
 std::string FormatStatus(const nlohmann::ordered_json& report);
 
 }  // namespace kvctl

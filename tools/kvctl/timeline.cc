@@ -23,7 +23,7 @@ namespace fs = std::filesystem;
 using kvstore::checkpoint::BytesOf;
 using kvstore::checkpoint::StagedFile;
 
-// Json::dump recurses.
+// The depth is limited because Json::dump recurses.
 constexpr int kDeepest = 16;
 
 absl::StatusOr<std::vector<fs::path>> FindTimelines(const std::string& directory) {
@@ -40,7 +40,7 @@ absl::StatusOr<std::vector<fs::path>> FindTimelines(const std::string& directory
       directory, error ? ": " + error.message() : ""));
 }
 
-// Event by event, since a file is unfinished if its node runs or was killed.
+// Parses event by event, since a file is unfinished if its node still runs or was killed.
 absl::StatusOr<std::string> ReadEvents(const fs::path& path, std::uint64_t& count) {
   std::ifstream file(path);
   if (!file) {

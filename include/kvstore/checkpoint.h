@@ -8,13 +8,13 @@ namespace kvstore {
 struct SaveOptions {
   // How many generations stay at the path, with the new one. At least 1.
   int keep = 2;
-  // Otherwise NaN in a key that an optimizer trains, or in that optimizer's state, fails the save.
+  // Unless this is set, NaN in a key that an optimizer trains, or in its state, fails the save.
   bool allow_nan = false;
 };
 
 struct LoadOptions {
-  // Otherwise the load fails if the store has keys and the checkpoint has none of them. If this
-  // worker has no keys yet, its pushes fail until it has made one that was loaded.
+  // Unless this is set, the load fails if the store has keys and the checkpoint has none of them.
+  // If this worker has no keys yet, its pushes fail until it has made one that was loaded.
   bool allow_unrelated = false;
 };
 
@@ -22,9 +22,9 @@ struct LoadOptions {
 // their own records.
 struct LoadResult {
   std::string blob;
-  // This worker has made them, and the checkpoint lacks them. They keep their values.
+  // The keys that this worker has made and the checkpoint lacks. They keep their values.
   std::vector<std::string> missing_keys;
-  // The checkpoint has them, and this worker has not made them so far. They are in the store now.
+  // The checkpoint's keys that this worker has not made so far. The load adds them to the store.
   std::vector<std::string> unexpected_keys;
 };
 

@@ -19,7 +19,7 @@ KVSTORE_API Device gpu(int index);
 // Where an array's elements are: with the CPU, or on a GPU that exists.
 class Device {
  public:
-  // The CPU.
+  // The default device is the CPU.
   constexpr Device() = default;
 
   constexpr bool is_gpu() const { return index_ >= 0; }
@@ -37,7 +37,8 @@ class Device {
 
 constexpr Device cpu() { return {}; }
 
-// 0 without a driver, or in a build without CUDA. Neither this nor gpu() survives a later fork.
+// Returns 0 without a driver, or in a build without CUDA. After this or gpu() has been called, a
+// forked child cannot use GPUs.
 KVSTORE_API int NumGpus();
 
 // "cpu", "gpu(0)" and so on.

@@ -4,7 +4,7 @@
 #include "kvstore/export.h"
 #include "kvstore/ndarray.h"
 
-// From dlpack/dlpack.h, which those who look inside include themselves.
+// dlpack/dlpack.h defines this. Include that header to use its members.
 struct DLManagedTensor;
 
 // Arrays to and from other libraries, with no copy. `stream` is the one in which the other library

@@ -29,7 +29,7 @@ class KVSTORE_API InterruptScope {
 
   std::function<bool()> interrupted_;
   InterruptScope* outer_;
-  // From the first wait that sleeps.
+  // This is first set when a wait is about to sleep.
   std::chrono::steady_clock::time_point next_check_;
   bool fired_ = false;
 };

@@ -28,7 +28,7 @@ class Storage;
 // Bad arguments throw kInvalidArgument, and too little memory kResourceExhausted.
 class KVSTORE_API NDArray {
  public:
-  // No array: shape {0}.
+  // An empty array, of shape {0}.
   NDArray() = default;
 
   // The elements are not initialised.
@@ -46,9 +46,9 @@ class KVSTORE_API NDArray {
   // threads, where its deleter must not block. Access that bypasses this array and its views is not
   // guarded: call Wait first.
   static NDArray Wrap(void* data, Shape shape, DType dtype, std::shared_ptr<void> owner = nullptr);
-  // The same for memory on `device`, which the caller works on in `stream`. Whatever uses the array
-  // follows what that stream holds at the time of the call, and what it is given after an operation
-  // follows that operation. After a transfer, first call ReadOnStream, WriteOnStream or Wait.
+  // Wraps memory on `device`, which the caller works on in `stream`. The library's work on the
+  // array runs after what that stream holds at the time of the call, and the stream's later work
+  // runs after an operation. After a transfer, first call ReadOnStream, WriteOnStream or Wait.
   // `owner` is also kept until the library's queued work on the array has ended.
   static NDArray Wrap(void* data, Shape shape, DType dtype, Device device, GpuStream stream,
                       std::shared_ptr<void> owner = nullptr);
@@ -88,14 +88,14 @@ class KVSTORE_API NDArray {
   // The stream that Wrap was given, or else the library's own for this GPU.
   GpuStream stream() const;
 
-  // For an array on any device.
+  // Copies the elements of an array on any device.
   template <typename T>
   std::vector<T> ToVector() const {
     const NDArray on_cpu = To(cpu());
     const std::span<const T> elements = on_cpu.Read<T>();
     return {elements.begin(), elements.end()};
   }
-  // The only element, of any type.
+  // Returns the only element of an array of any type.
   double Item() const;
 
   NDArray Copy() const;

@@ -36,7 +36,7 @@ KVSTORE_API NDArray Minimum(const NDArray& a, double b);
 KVSTORE_API NDArray Greater(const NDArray& a, const NDArray& b);
 KVSTORE_API NDArray Greater(const NDArray& a, double b);
 
-// The same in place. If `b` overlaps `a`, it counts with the values it had before the call.
+// These work in place. If `b` overlaps `a`, it counts with the values it had before the call.
 KVSTORE_API NDArray& operator+=(NDArray& a, const NDArray& b);
 KVSTORE_API NDArray& operator+=(NDArray& a, double b);
 KVSTORE_API NDArray& operator-=(NDArray& a, const NDArray& b);
@@ -48,7 +48,7 @@ KVSTORE_API NDArray& operator/=(NDArray& a, double b);
 
 KVSTORE_API NDArray operator-(const NDArray& a);
 KVSTORE_API NDArray Abs(const NDArray& a);
-// For floating-point types.
+// These three need a floating-point type.
 KVSTORE_API NDArray Sqrt(const NDArray& a);
 KVSTORE_API NDArray Exp(const NDArray& a);
 KVSTORE_API NDArray Log(const NDArray& a);
@@ -61,7 +61,7 @@ KVSTORE_API double Norm(const NDArray& a);
 KVSTORE_API NDArray Sum(const NDArray& a, int axis);
 // The int64 position of the first maximum along the last axis. A NaN counts as the maximum.
 KVSTORE_API NDArray ArgMax(const NDArray& a);
-// Along the last axis, for floating-point types.
+// Normalises along the last axis. It needs a floating-point type.
 KVSTORE_API NDArray Softmax(const NDArray& a);
 
 // In these two, `indices` is of an integer type, and an index out of range is refused. On a GPU
@@ -80,7 +80,7 @@ struct MatMulOptions {
 
 // The product of two floating-point matrices.
 KVSTORE_API NDArray MatMul(const NDArray& a, const NDArray& b, MatMulOptions options = {});
-// The same, written over the elements of `out`, which may overlap the factors.
+// Like MatMul, but writes over the elements of `out`, which may overlap the factors.
 KVSTORE_API void MatMulInto(const NDArray& out, const NDArray& a, const NDArray& b,
                             MatMulOptions options = {});
 // Sets how many threads OpenBLAS uses, for the whole process; at first, one per core. Call it while

@@ -41,10 +41,10 @@ typedef struct KVStoreOption {
 // One update of one block of a key. What it points to is valid during the call only.
 typedef struct KVStoreUpdateArgs {
   size_t struct_size;
-  // Followed by a NUL, which key_size does not count.
+  // The key's name. It is followed by a NUL, which key_size does not count.
   const char* key;
   size_t key_size;
-  // Of the block's first element within the key.
+  // The index of the block's first element within the key.
   int64_t offset;
   // Counts this block's updates by this updater, from 1.
   int64_t step;
@@ -56,7 +56,7 @@ typedef struct KVStoreUpdateArgs {
   int32_t ndim;
   const int64_t* shape;
   int64_t size;
-  // To be changed in place.
+  // The updater changes the weight in place.
   void* weight;
   // The sum, or the mean, of the round's pushes. The updater may use it as scratch space.
   void* gradient;

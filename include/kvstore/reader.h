@@ -14,9 +14,9 @@ namespace kvstore {
 struct KeyInfo {
   std::string name;
   DType dtype;
-  // Of a table, {0, dim}.
+  // A table's shape is {0, dim}.
   Shape shape;
-  // It is one block, because it is small or was made unsplit, and so is read atomically.
+  // Whether the key is one block, because it is small or unsplit, and so is read atomically.
   bool whole;
   bool table;
 };
@@ -33,13 +33,13 @@ class KVSTORE_API Reader {
   Reader(const Reader&) = delete;
   Reader& operator=(const Reader&) = delete;
 
-  // In the order of their names.
+  // Returns the job's keys, sorted by name.
   std::vector<KeyInfo> Keys();
 
   // Like KVStore::Pull, but blocks to look up a key the first time. Each block is read atomically,
   // and the blocks of a split key may be of different updates.
   Future Pull(const Key& key, const NDArray& out);
-  // The same for KVStore::PullRows. Each row is read atomically.
+  // Like KVStore::PullRows, with the same lookup as Pull. Each row is read atomically.
   Future PullRows(const Key& key, const NDArray& ids, const NDArray& out);
 
   // These two need a key that is whole, and return the version that they have read into `out`: the

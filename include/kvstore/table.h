@@ -22,21 +22,21 @@ enum class WhenFull {
 struct TableOptions {
   // The elements in a row.
   std::int64_t dim = 0;
-  // Not a half type.
+  // The rows' element type, which cannot be a half type.
   DType dtype = DType::kFloat32;
   RowInit init = RowInit::kZeros;
   double scale = 0.01;
   std::uint64_t seed = 0;
 
-  // A row is made by the push that is this many to name its id. Earlier gradients are dropped.
+  // A row is created once this many pushes have named its id. Earlier gradients are dropped.
   int admit_after = 1;
-  // Unless 0, a row is evicted when this many updates of the table in a row have not named it.
+  // Unless 0, a row is evicted when this many consecutive updates of the table have not named it.
   std::int64_t max_age = 0;
   // Unless 0, limits the memory of one copy of the table, over all servers.
   std::uint64_t max_bytes = 0;
   WhenFull when_full = WhenFull::kRefuse;
 
-  // The pieces in which servers share the table out. By default 8 for each server, and at least 16.
+  // How many pieces the table is split into. By default 8 for each server, and at least 16.
   int partitions = 0;
 
   bool operator==(const TableOptions&) const = default;

@@ -15,17 +15,17 @@ namespace kvstore {
 // seen as float32. After PushRows they are matrices instead, with a row for each of `ids`.
 struct UpdateArgs {
   std::string_view key;
-  // Of the block's first element within the key.
+  // The index of the block's first element within the key.
   std::int64_t offset;
   // Counts this block's updates by this updater, from 1.
   std::int64_t step;
   // The updater's defaults, overridden by what the worker set.
   const Options& hyperparameters;
-  // To be changed in place.
+  // The updater changes the weight in place.
   NDArray weight;
   // The sum, or the mean, of the round's pushes. The updater may use it as scratch space.
   NDArray gradient;
-  // To be changed in place; zeros at first. The store owns it: keep nothing elsewhere.
+  // The updater changes these in place; they are zeros at first. Keep no state anywhere else.
   std::vector<NDArray> state;
   // How many workers' pushes `gradient` is made of.
   int contributors = 1;

@@ -27,7 +27,7 @@ struct Message {
 // returned, the van touches no buffer that it was given; it may drop what it has not yet sent.
 class KVSTORE_API Van {
  public:
-  // Chosen by the van, and never reused by it.
+  // A connection's number, which the van chooses and never reuses.
   using Connection = std::uint64_t;
 
   // What Poll calls. A receiver may call Connect, Send and Disconnect on the van.

@@ -44,7 +44,7 @@ std::optional<AllocatedTask> FindAllocatedTask() {
   return std::nullopt;
 }
 
-absl::StatusOr<Part> PartOf(const AllocatedTask& task, int num_servers, int num_workers) {
+absl::StatusOr<TaskRole> RoleOfTask(const AllocatedTask& task, int num_servers, int num_workers) {
   const int nodes = num_servers + num_workers;
   const int count = task.count.value_or(nodes + 1);
   if ((count != nodes && count != nodes + 1) || task.index >= count) {
@@ -56,9 +56,9 @@ absl::StatusOr<Part> PartOf(const AllocatedTask& task, int num_servers, int num_
         num_workers, nodes + 1, nodes));
   }
   const int place = task.index - (count - nodes);
-  if (place < 0) return Part{Role::kScheduler};
-  return place < num_servers ? Part{Role::kServer, place}
-                             : Part{Role::kWorker, place - num_servers};
+  if (place < 0) return TaskRole{Role::kScheduler};
+  return place < num_servers ? TaskRole{Role::kServer, place}
+                             : TaskRole{Role::kWorker, place - num_servers};
 }
 
 std::optional<int> FindTonyRank(Role role) {

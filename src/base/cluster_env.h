@@ -18,7 +18,7 @@ struct AllocatedTask {
   std::optional<int> count;
 };
 
-struct Part {
+struct TaskRole {
   Role role = Role::kWorker;
   int rank = 0;
 };
@@ -28,7 +28,7 @@ std::optional<AllocatedTask> FindAllocatedTask();
 
 // The first task is the scheduler, unless the count leaves no room for one. Then come the servers,
 // and then the workers.
-absl::StatusOr<Part> PartOf(const AllocatedTask& task, int num_servers, int num_workers);
+absl::StatusOr<TaskRole> RoleOfTask(const AllocatedTask& task, int num_servers, int num_workers);
 
 // Returns TonY's TASK_INDEX, if its JOB_NAME is this role.
 std::optional<int> FindTonyRank(Role role);

@@ -59,23 +59,23 @@ absl::Status CheckMayBlock() {
 
 std::shared_ptr<Completion> Completion::All(std::span<const std::shared_ptr<Completion>> parts) {
   if (parts.size() == 1) return parts.front();
-  struct Tally {
+  struct Countdown {
     std::mutex mutex;
     std::size_t left = 0;
     absl::Status status;
   };
   auto whole = std::make_shared<Completion>();
-  auto tally = std::make_shared<Tally>();
-  tally->left = parts.size();
+  auto countdown = std::make_shared<Countdown>();
+  countdown->left = parts.size();
   if (parts.empty()) whole->Finish(absl::OkStatus());
   for (const auto& part : parts) {
-    part->OnDone([whole, tally](const absl::Status& status) {
+    part->OnDone([whole, countdown](const absl::Status& status) {
       {
-        const std::lock_guard lock(tally->mutex);
-        tally->status.Update(status);
-        if (--tally->left > 0) return;
+        const std::lock_guard lock(countdown->mutex);
+        countdown->status.Update(status);
+        if (--countdown->left > 0) return;
       }
-      whole->Finish(tally->status);
+      whole->Finish(countdown->status);
     });
   }
   return whole;

@@ -77,7 +77,7 @@ class Variables {
   }
 
   const absl::Status& status() const { return status_; }
-  void Complain(const absl::Status& complaint) { status_.Update(complaint); }
+  void NoteError(const absl::Status& error) { status_.Update(error); }
 
   std::optional<std::string> Text(const char* name) const {
     const char* inherited = std::getenv(name);
@@ -223,16 +223,16 @@ void WarnOfUnknownVariables() {
 
 // Takes the role from the cluster manager if DMLC_ROLE is unset. The job's size must be set too, or
 // every program under srun would get a role.
-std::optional<Part> ReadAllocatedPart(Variables& variables) {
+std::optional<TaskRole> ReadTaskRole(Variables& variables) {
   if (variables.Text("DMLC_ROLE")) return std::nullopt;
   const std::optional<AllocatedTask> task = FindAllocatedTask();
   if (!task) return std::nullopt;
   const std::optional<int> servers = variables.Integer("DMLC_NUM_SERVER", 1, kMaxNodesPerRole);
   const std::optional<int> workers = variables.Integer("DMLC_NUM_WORKER", 1, kMaxNodesPerRole);
   if (!servers || !workers) return std::nullopt;
-  const absl::StatusOr<Part> part = PartOf(*task, *servers, *workers);
-  variables.Complain(part.status());
-  return part.ok() ? std::optional(*part) : std::nullopt;
+  const absl::StatusOr<TaskRole> assigned = RoleOfTask(*task, *servers, *workers);
+  variables.NoteError(assigned.status());
+  return assigned.ok() ? std::optional(*assigned) : std::nullopt;
 }
 
 void ReadSchedulerAddress(Variables& variables, Config& config) {
@@ -298,9 +298,9 @@ const char* NameOf(WorkerPolicy policy) {
 absl::StatusOr<std::optional<Role>> ReadRole(const Options& overrides) {
   Variables variables(overrides);
   const std::optional<Role> role = variables.RoleOf("DMLC_ROLE");
-  const std::optional<Part> part = ReadAllocatedPart(variables);
+  const std::optional<TaskRole> assigned = ReadTaskRole(variables);
   KV_RETURN_IF_ERROR(variables.status());
-  return part ? part->role : role;
+  return assigned ? assigned->role : role;
 }
 
 absl::StatusOr<Duration> ReadTimeout(const Options& overrides) {
@@ -320,15 +320,15 @@ absl::StatusOr<std::optional<int>> ReadWorkerThreads(const Options& overrides) {
 absl::StatusOr<Config> ReadConfig(const Options& overrides) {
   WarnOfUnknownVariables();
   Variables variables(overrides);
-  const std::optional<Part> part = ReadAllocatedPart(variables);
-  if (!part) variables.Require("DMLC_ROLE", "worker, server or scheduler");
+  const std::optional<TaskRole> assigned = ReadTaskRole(variables);
+  if (!assigned) variables.Require("DMLC_ROLE", "worker, server or scheduler");
   variables.Require("DMLC_NUM_WORKER", "the job's number of workers");
   variables.Require("DMLC_NUM_SERVER", "the job's number of servers");
   variables.Require("DMLC_PS_ROOT_URI", "the scheduler's host");
   variables.Require("DMLC_PS_ROOT_PORT", "the scheduler's port");
 
   Config config;
-  config.role = part ? part->role : variables.RoleOf("DMLC_ROLE").value_or(config.role);
+  config.role = assigned ? assigned->role : variables.RoleOf("DMLC_ROLE").value_or(config.role);
   config.num_workers = variables.Integer("DMLC_NUM_WORKER", 1, kMaxNodesPerRole).value_or(1);
   config.num_servers = variables.Integer("DMLC_NUM_SERVER", 1, kMaxNodesPerRole).value_or(1);
   config.scheduler.host = variables.Host("DMLC_PS_ROOT_URI").value_or("");
@@ -349,12 +349,12 @@ absl::StatusOr<Config> ReadConfig(const Options& overrides) {
       break;
   }
   if (!config.rank && config.role != Role::kScheduler)
-    config.rank = part ? part->rank : FindTonyRank(config.role);
+    config.rank = assigned ? assigned->rank : FindTonyRank(config.role);
   const std::optional<std::string> secret = variables.Text("KVSTORE_SECRET");
   config.secret = secret ? *secret : variables.FileText("KVSTORE_SECRET_FILE").value_or("");
   config.encrypt = variables.Flag("KVSTORE_ENCRYPT");
   if (config.encrypt == true && config.secret.empty()) {
-    variables.Complain(absl::InvalidArgumentError(
+    variables.NoteError(absl::InvalidArgumentError(
         "KVSTORE_ENCRYPT is set, but there is no secret to encrypt with. Give every node the same "
         "KVSTORE_SECRET, or start the job with kvlaunch."));
   }

@@ -54,8 +54,8 @@ Buffer AllocateBuffer(std::size_t size) {
   return {static_cast<std::byte*>(owner.get()), size, std::move(owner)};
 }
 
-struct BufferPool::Shelves {
-  struct Shelf {
+struct BufferPool::FreeLists {
+  struct FreeList {
     // The most recently used buffer is last.
     std::vector<void*> idle;
     // How many buffers at the front of `idle` have been unused since the last trim.
@@ -64,10 +64,10 @@ struct BufferPool::Shelves {
 
   void* Take(std::size_t capacity) {
     std::unique_lock lock(mutex);
-    if (Shelf& shelf = by_size[capacity]; !shelf.idle.empty()) {
-      void* used = shelf.idle.back();
-      shelf.idle.pop_back();
-      shelf.untouched = std::min(shelf.untouched, shelf.idle.size());
+    if (FreeList& list = by_size[capacity]; !list.idle.empty()) {
+      void* used = list.idle.back();
+      list.idle.pop_back();
+      list.untouched = std::min(list.untouched, list.idle.size());
       return used;
     }
     lock.unlock();
@@ -87,19 +87,19 @@ struct BufferPool::Shelves {
   const std::shared_ptr<MemorySource> source;
   std::mutex mutex;
   absl::flat_hash_map<void*, Memory> from_heap;
-  absl::flat_hash_map<std::size_t, Shelf> by_size;
+  absl::flat_hash_map<std::size_t, FreeList> by_size;
 };
 
 BufferPool::BufferPool(std::shared_ptr<MemorySource> source)
-    : shelves_(std::make_shared<Shelves>(std::move(source))) {}
+    : lists_(std::make_shared<FreeLists>(std::move(source))) {}
 
 Buffer BufferPool::Take(std::size_t size) {
   const std::size_t capacity = SizeClass(size);
-  std::shared_ptr<void> owner(shelves_->Take(capacity), [shelves = shelves_, capacity](void* used) {
-    if (shelves->source && !shelves->source->CanReuse({static_cast<std::byte*>(used), capacity}))
+  std::shared_ptr<void> owner(lists_->Take(capacity), [lists = lists_, capacity](void* used) {
+    if (lists->source && !lists->source->CanReuse({static_cast<std::byte*>(used), capacity}))
       return;
-    const std::lock_guard lock(shelves->mutex);
-    shelves->by_size[capacity].idle.push_back(used);
+    const std::lock_guard lock(lists->mutex);
+    lists->by_size[capacity].idle.push_back(used);
   });
   return {static_cast<std::byte*>(owner.get()), size, std::move(owner)};
 }
@@ -112,17 +112,17 @@ Buffer BufferPool::CopyOf(const Buffer& source) {
 
 void BufferPool::Trim(Idle idle) {
   std::size_t freed = 0;
-  std::unique_lock lock(shelves_->mutex);
-  for (auto& [size, shelf] : shelves_->by_size) {
+  std::unique_lock lock(lists_->mutex);
+  for (auto& [size, list] : lists_->by_size) {
     const std::size_t capacity = size;
     const auto end = idle == Idle::kNow
-                         ? shelf.idle.end()
-                         : shelf.idle.begin() + static_cast<std::ptrdiff_t>(shelf.untouched);
+                         ? list.idle.end()
+                         : list.idle.begin() + static_cast<std::ptrdiff_t>(list.untouched);
     const auto kept = std::remove_if(
-        shelf.idle.begin(), end, [&](void* memory) { return shelves_->Release(memory, capacity); });
+        list.idle.begin(), end, [&](void* memory) { return lists_->Release(memory, capacity); });
     freed += end - kept;
-    shelf.idle.erase(kept, end);
-    shelf.untouched = shelf.idle.size();
+    list.idle.erase(kept, end);
+    list.untouched = list.idle.size();
   }
   lock.unlock();
 #ifdef __GLIBC__

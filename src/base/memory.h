@@ -61,8 +61,8 @@ class BufferPool {
   static std::size_t FootprintOf(std::size_t size);
 
  private:
-  struct Shelves;
-  std::shared_ptr<Shelves> shelves_;
+  struct FreeLists;
+  std::shared_ptr<FreeLists> lists_;
 };
 
 }  // namespace kvstore

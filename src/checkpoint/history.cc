@@ -118,8 +118,8 @@ void Prune(const Manifest& newest, const std::vector<Generation>& lower, int kee
   }
 }
 
-absl::Status NamingEarlier(const absl::Status& failure, const std::string& path,
-                           const std::string& folder) {
+absl::Status WithEarlierGeneration(const absl::Status& failure, const std::string& path,
+                                   const std::string& folder) {
   for (const Generation& generation : ListPublished(path)) {
     if ((!folder.empty() && generation.folder() >= folder) || !IfWhole(generation)) continue;
     return {failure.code(),

@@ -43,7 +43,7 @@ void Prune(const Manifest& newest, const std::vector<Generation>& lower, int kee
 
 // Adds to `failure` how to load the highest generation at `path` that looks whole, if there is
 // one. Unless `folder` is empty, only those below it are considered.
-absl::Status NamingEarlier(const absl::Status& failure, const std::string& path,
-                           const std::string& folder);
+absl::Status WithEarlierGeneration(const absl::Status& failure, const std::string& path,
+                                   const std::string& folder);
 
 }  // namespace kvstore::checkpoint

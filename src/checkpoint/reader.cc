@@ -134,7 +134,7 @@ struct Checkpoint::State {
     auto result = Guarded(function);
     const absl::Status& status = checkpoint::StatusIn(result);
     if (!absl::IsDataLoss(status)) return result;
-    return checkpoint::NamingEarlier(status, path, folder);
+    return checkpoint::WithEarlierGeneration(status, path, folder);
   }
 
   absl::StatusOr<std::span<const Piece>> PiecesOf(const std::string& name, bool is_table) const {
@@ -178,12 +178,13 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path) {
       if (!found.ok() || found->manifest != tried.manifest) continue;
       if (!absl::IsNotFound(opened.status()) && !absl::IsDataLoss(opened.status())) return opened;
       // This must not be NotFound, which a program may take to mean that it has never saved.
-      return checkpoint::NamingEarlier(absl::DataLossError(opened.status().message()), path,
-                                       tried.manifest.folder);
+      return checkpoint::WithEarlierGeneration(absl::DataLossError(opened.status().message()), path,
+                                               tried.manifest.folder);
     }
     const absl::Status failure =
         absl::IsNotFound(found.status()) ? checkpoint::NoManifest(path) : found.status();
-    return absl::IsDataLoss(failure) ? checkpoint::NamingEarlier(failure, path, "") : failure;
+    return absl::IsDataLoss(failure) ? checkpoint::WithEarlierGeneration(failure, path, "")
+                                     : failure;
   });
 }
 
@@ -280,7 +281,7 @@ absl::Status Checkpoint::Verify() const {
       if (first) nans.push_back(*std::move(first));
     }
     if (nans.empty()) return absl::OkStatus();
-    return checkpoint::NamingEarlier(
+    return checkpoint::WithEarlierGeneration(
         absl::FailedPreconditionError(absl::StrFormat(
             "the files at '%s' match their checksums, but %s%s. Use a checkpoint from before the "
             "training diverged.",

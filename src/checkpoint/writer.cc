@@ -93,8 +93,8 @@ void TidyPublished(const std::string& path, const Generation& generation) {
 }
 
 void Await(const std::string& path, const std::string& folder,
-           const std::vector<std::string>& receipts, Duration timer, const Progress& progress) {
-  const auto deadline = std::chrono::steady_clock::now() + timer;
+           const std::vector<std::string>& receipts, Duration timeout, const Progress& progress) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
   const auto await = [&](const std::string& name) {
     while (IsAbsent(name) && std::chrono::steady_clock::now() < deadline &&
            (!progress || progress())) {
@@ -175,8 +175,9 @@ absl::StatusOr<std::string> BeginSave(const std::string& path) {
 }
 
 void AwaitSave(const std::string& path, const std::string& folder,
-               const std::vector<std::string>& receipts, Duration timer, const Progress& progress) {
-  Catching([&] { checkpoint::Await(path, folder, receipts, timer, progress); }).IgnoreError();
+               const std::vector<std::string>& receipts, Duration timeout,
+               const Progress& progress) {
+  Catching([&] { checkpoint::Await(path, folder, receipts, timeout, progress); }).IgnoreError();
 }
 
 absl::StatusOr<std::string> WritePart(const std::string& path, const std::string& folder,

@@ -58,7 +58,8 @@ absl::StatusOr<std::string> BeginSave(const std::string& path);
 // For a server that is about to write or publish: waits up to `timeout` until this host sees the
 // folder and the files of `receipts`, which another host made. The next step reports what it lacks.
 void AwaitSave(const std::string& path, const std::string& folder,
-               const std::vector<std::string>& receipts, Duration timer, const Progress& progress);
+               const std::vector<std::string>& receipts, Duration timeout,
+               const Progress& progress);
 
 // Writes `blocks`, which may be none, durably. Each server gives its own `writer` number, and may
 // call again with it. Returns a small receipt for PublishSave.

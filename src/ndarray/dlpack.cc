@@ -81,7 +81,7 @@ void DeleteExport(DLManagedTensor* tensor) {
   // The consumer lets go while its kernels may still be queued. A GPU that has failed runs none.
   Catching([&] {
     ArrayAccess::Streams(exported->array)
-        .Note(exported->consumer.Record(), Access::kWrite, /*followed=*/false);
+        .RecordUse(exported->consumer.Record(), Access::kWrite, /*followed=*/false);
   }).IgnoreError();
 }
 

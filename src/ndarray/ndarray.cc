@@ -62,7 +62,7 @@ std::byte* AcquireOnStream(const NDArray& array, DType dtype, Access access) {
   RequireElementType(array, dtype);
   StreamOrder& order = StreamsOf(array);
   std::byte* elements = ArrayAccess::Acquire(array, access);
-  order.FollowVisitors(order.home(), access);
+  order.WaitForOtherStreams(order.home(), access);
   return elements;
 }
 

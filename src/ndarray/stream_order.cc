@@ -6,7 +6,7 @@
 
 namespace kvstore {
 
-void StreamOrder::FollowVisitors(const Stream& user, Access access) {
+void StreamOrder::WaitForOtherStreams(const Stream& user, Access access) {
   const std::lock_guard lock(mutex_);
   for (Use& use : uses_) {
     if (!use.Precedes(access) || use.end.stream() == user) continue;
@@ -26,7 +26,7 @@ void StreamOrder::ListUnfinished(Access access, QueuedWork& work) {
   }
 }
 
-void StreamOrder::Note(const Event& end, Access access, bool followed) {
+void StreamOrder::RecordUse(const Event& end, Access access, bool followed) {
   const std::lock_guard lock(mutex_);
   uses_.push_back({end, access, followed || end.stream() == home_});
   // Two threads may get here in another order than they recorded their events.

@@ -21,14 +21,14 @@ class StreamOrder {
   StreamOrder(const Stream& home, bool borrowed) : home_(home), borrowed_(borrowed) {}
 
   const Stream& home() const { return home_; }
-  bool WantsNote(const Stream& user) const { return borrowed_ || user != home_; }
+  bool MustRecordUse(const Stream& user) const { return borrowed_ || user != home_; }
 
   // Makes `user` wait for the conflicting work of all other streams except the home stream.
-  void FollowVisitors(const Stream& user, Access access);
+  void WaitForOtherStreams(const Stream& user, Access access);
   // Adds the events of all unfinished work that conflicts with `access`.
   void ListUnfinished(Access access, QueuedWork& work);
   // Records a use that ends at `end`. `followed` says that the home stream already waits for it.
-  void Note(const Event& end, Access access, bool followed);
+  void RecordUse(const Event& end, Access access, bool followed);
 
   // Keeps `owner` until the uses that a free in the home stream would not wait for have ended.
   void KeepWhileUsed(const std::shared_ptr<void>& owner);

@@ -9,28 +9,28 @@ namespace kvstore {
 
 Work::~Work() {
   // This fails only if the GPU has, which its next call reports.
-  if (!visits_.empty()) Catching([&] { End(); }).IgnoreError();
+  if (!usages_.empty()) Catching([&] { End(); }).IgnoreError();
 }
 
 Address Work::Use(const NDArray& array, Access access) {
   const Address address = {array.device(), ArrayAccess::Acquire(array, access)};
   if (!array.device().is_gpu() || array.size() == 0) return address;
   StreamOrder& order = ArrayAccess::Streams(array);
-  order.FollowVisitors(stream_, access);
-  if (!order.WantsNote(stream_)) return address;
+  order.WaitForOtherStreams(stream_, access);
+  if (!order.MustRecordUse(stream_)) return address;
   if (order.home() != stream_ && std::ranges::count(followed_, order.home()) == 0)
     stream_.WaitFor(followed_.emplace_back(order.home()).Record());
-  visits_.push_back({ArrayAccess::Bytes(array).owner, &order, access});
+  usages_.push_back({ArrayAccess::Bytes(array).owner, &order, access});
   return address;
 }
 
 Event Work::End() {
   Event end = stream_.Record();
-  for (const Visit& visit : visits_) {
-    if (followed_at_once_ && visit.order->home() != stream_) visit.order->home().WaitFor(end);
-    visit.order->Note(end, visit.access, followed_at_once_);
+  for (const Usage& usage : usages_) {
+    if (followed_at_once_ && usage.order->home() != stream_) usage.order->home().WaitFor(end);
+    usage.order->RecordUse(end, usage.access, followed_at_once_);
   }
-  visits_.clear();
+  usages_.clear();
   return end;
 }
 

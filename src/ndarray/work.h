@@ -47,7 +47,7 @@ class Work {
   Event End();
 
  private:
-  struct Visit {
+  struct Usage {
     std::shared_ptr<void> keeper;
     StreamOrder* order;
     Access access;
@@ -55,7 +55,7 @@ class Work {
 
   const Stream stream_;
   const bool followed_at_once_ = true;
-  absl::InlinedVector<Visit, 2> visits_;
+  absl::InlinedVector<Usage, 2> usages_;
   // The home streams that `stream_` has already been made to wait for.
   absl::InlinedVector<Stream, 1> followed_;
 };

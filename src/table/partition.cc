@@ -149,7 +149,7 @@ void Partition::Undo(const Changes& changes) {
   }
   counters_ = changes.counters;
   for (const Kind kind : kKinds) {
-    const RecordStore::Images& before = changes.before[kind];
+    const RecordStore::UndoLog& before = changes.before[kind];
     MutableRecords(kind).Overwrite(before.size, before.numbers, before.records.data());
   }
 }

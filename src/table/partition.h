@@ -60,7 +60,7 @@ class Partition {
   // What an update has overwritten.
   struct Changes {
     Counters counters;
-    std::array<RecordStore::Images, 2> before;
+    std::array<RecordStore::UndoLog, 2> before;
     // If the update changed the layout, the whole partition as it was before.
     std::shared_ptr<const Partition> replaced;
   };

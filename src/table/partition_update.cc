@@ -41,7 +41,7 @@ class Update {
         // The layout may keep state that this rule has none of.
         fresh_(StepFor(/*has_new_state=*/rule.traits().num_states > 0 && !fresh_state_.empty()),
                pool),
-        seasoned_(StepFor(/*has_new_state=*/false), pool) {}
+        existing_(StepFor(/*has_new_state=*/false), pool) {}
 
   void Run() {
     rows_.ForEachLookup(gradients_.ids, [this](std::size_t i, Number number) { Take(i, number); });
@@ -71,30 +71,30 @@ class Update {
     if (lives) {
       NewHead(id).Store(rows_.Change(number));
     } else {
-      number = Admits(id, gradients_.sightings[i]) ? MakeRow(id) : kNone;
+      number = Admits(id, gradients_.occurrences[i]) ? MakeRow(id) : kNone;
       if (number == kNone) return;
     }
-    RowTile& tile = is_fresh ? fresh_ : seasoned_;
+    RowTile& tile = is_fresh ? fresh_ : existing_;
     tile.Add(id, number, gradients_.rows[i]);
     if (tile.full()) Apply(tile);
   }
 
   // Counts the pushes that name an id with no row, and returns whether it has earned one.
-  bool Admits(std::int64_t id, std::uint32_t sightings) {
+  bool Admits(std::int64_t id, std::uint32_t occurrences) {
     if (options_.admit_after == 1) return true;
     Number number = candidates_.Find(id);
     std::uint32_t earlier = 0;
     if (number != kNone && !partition_.HasExpired(candidates_.HeadAt(number))) {
       std::memcpy(&earlier, candidates_.At(number) + sizeof(RecordHead), sizeof(earlier));
     }
-    sightings += earlier;
-    if (std::cmp_greater_equal(sightings, options_.admit_after)) {
+    occurrences += earlier;
+    if (std::cmp_greater_equal(occurrences, options_.admit_after)) {
       if (number != kNone) candidates_.Erase(number);
       return true;
     }
     number = Claim(candidates_, id);
     if (number != kNone) {
-      std::memcpy(candidates_.At(number) + sizeof(RecordHead), &sightings, sizeof(sightings));
+      std::memcpy(candidates_.At(number) + sizeof(RecordHead), &occurrences, sizeof(occurrences));
     }
     return false;
   }
@@ -146,7 +146,7 @@ class Update {
   }
   void ApplyTiles() {
     Apply(fresh_);
-    Apply(seasoned_);
+    Apply(existing_);
   }
 
   // A record that the update under way has stamped is ahead of the clock.
@@ -208,7 +208,7 @@ class Update {
   const std::size_t limit_;
   // One tile collects the rows whose state has not been used yet, and the other the rest.
   RowTile fresh_;
-  RowTile seasoned_;
+  RowTile existing_;
   bool purged_ = false;
 };
 

@@ -70,7 +70,7 @@ void RecordStore::Reserve(std::size_t size) {
   Index(0, size_);
 }
 
-void RecordStore::NoteChangesIn(Images* before) {
+void RecordStore::NoteChangesIn(UndoLog* before) {
   before_ = before;
   if (before_ != nullptr) before_->size = size_;
 }

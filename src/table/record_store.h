@@ -38,7 +38,7 @@ class RecordStore {
   static constexpr std::size_t kMostIndexBytesPerRecord = 11;
 
   // A store's earlier size and records. If a number appears twice, its first record counts.
-  struct Images {
+  struct UndoLog {
     Number size = 0;
     std::vector<Number> numbers;
     std::vector<std::byte> records;
@@ -61,7 +61,7 @@ class RecordStore {
   void ForEachLookup(std::span<const std::int64_t> ids, const Visit& visit) const;
 
   // Makes Change, Add and Erase save what they overwrite in `before`, until it is called with null.
-  void NoteChangesIn(Images* before);
+  void NoteChangesIn(UndoLog* before);
   std::byte* Change(Number number);
   // The id must be new. The caller fills in the rest of the record.
   Number Add(RecordHead head);
@@ -98,7 +98,7 @@ class RecordStore {
   GrowingMemory records_;
   GrowingMemory index_;
   Slot mask_ = 0;
-  Images* before_ = nullptr;
+  UndoLog* before_ = nullptr;
 };
 
 // A lookup misses the cache twice, in the index and in the record, so it is a pipeline of three

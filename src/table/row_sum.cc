@@ -28,7 +28,7 @@ void RowSum::Reset(const KeySpec& key, std::size_t most) {
   row_bytes_ = width_ * SizeOf(dtype_);
   distinct_.Reset(most);
   rows_.clear();
-  sightings_.clear();
+  occurrences_.clear();
   if (sums_.size < most * row_bytes_) sums_ = AllocateBuffer(2 * most * row_bytes_);
 }
 
@@ -46,7 +46,7 @@ void RowSum::Accumulate(std::uint32_t number, bool is_new, const std::byte* row,
     }
   });
   rows_[number] = place;
-  if (!is_new) ++sightings_[number];
+  if (!is_new) ++occurrences_[number];
 }
 
 void RowSum::SumPushes(const KeySpec& key, std::span<const PackedRows> pushes) {

@@ -46,7 +46,7 @@ class RowSum {
     const bool is_new = number == rows_.size();
     if (is_new) {
       rows_.push_back(row);
-      sightings_.push_back(1);
+      occurrences_.push_back(1);
     }
     if (!is_new || dtype != dtype_) Accumulate(number, is_new, row, dtype);
   }
@@ -55,7 +55,7 @@ class RowSum {
 
   // The result is valid until the next Reset.
   RowGradients gradients(int contributors) const {
-    return {distinct_.ids(), rows_, sightings_, contributors};
+    return {distinct_.ids(), rows_, occurrences_, contributors};
   }
   // Returns the sums as a payload that PackedRows can parse, with rows of `dtype`.
   Buffer Pack(DType dtype, BufferPool& pool) const;
@@ -68,7 +68,7 @@ class RowSum {
   std::size_t row_bytes_ = 0;
   DistinctIds distinct_;
   std::vector<const std::byte*> rows_;
-  std::vector<std::uint32_t> sightings_;
+  std::vector<std::uint32_t> occurrences_;
   // Has room for every row, but only rows that are summed or widened are written to it.
   Buffer sums_;
 };

@@ -19,7 +19,7 @@ struct RowGradients {
   std::span<const std::int64_t> ids;
   std::span<const std::byte* const> rows;
   // For each id, how many of the round's pushes named it.
-  std::span<const std::uint32_t> sightings;
+  std::span<const std::uint32_t> occurrences;
   int contributors = 1;
 };
 

@@ -43,9 +43,9 @@ void RingWriter::Commit(std::size_t size) {
 void RingWriter::SetSleeping(bool sleeping) { memory_.control->writer_sleeps.store(sleeping); }
 
 // Releases the ring up to the oldest loan. The loans share it, so it outlives the reader.
-class RingReader::InflightTransfers {
+class RingReader::LoanTracker {
  public:
-  InflightTransfers(RingMemory memory, Doorbell doorbell)
+  LoanTracker(RingMemory memory, Doorbell doorbell)
       : memory_(std::move(memory)), doorbell_(std::move(doorbell)) {}
 
   void Advance(std::uint64_t read) {
@@ -91,17 +91,15 @@ class RingReader::InflightTransfers {
 
 class RingReader::Loan {
  public:
-  Loan(std::shared_ptr<InflightTransfers> inflight, std::uint64_t begin, std::uint64_t end,
+  Loan(std::shared_ptr<LoanTracker> tracker, std::uint64_t begin, std::uint64_t end,
        std::shared_ptr<void> kept)
-      : inflight_(std::move(inflight)),
-        number_(inflight_->Open(begin, end)),
-        kept_(std::move(kept)) {}
-  ~Loan() { inflight_->Close(number_); }
+      : tracker_(std::move(tracker)), number_(tracker_->Open(begin, end)), kept_(std::move(kept)) {}
+  ~Loan() { tracker_->Close(number_); }
   Loan(const Loan&) = delete;
   Loan& operator=(const Loan&) = delete;
 
  private:
-  std::shared_ptr<InflightTransfers> inflight_;
+  std::shared_ptr<LoanTracker> tracker_;
   std::uint64_t number_;
   std::shared_ptr<void> kept_;
 };
@@ -109,7 +107,7 @@ class RingReader::Loan {
 RingReader::RingReader(RingMemory memory, Doorbell doorbell)
     : control_(memory.control),
       data_(memory.data),
-      inflight_(std::make_shared<InflightTransfers>(std::move(memory), std::move(doorbell))) {}
+      tracker_(std::make_shared<LoanTracker>(std::move(memory), std::move(doorbell))) {}
 
 std::optional<std::span<std::byte>> RingReader::Unread() {
   const std::uint64_t written = control_->written.load();
@@ -123,11 +121,11 @@ std::optional<std::span<std::byte>> RingReader::Unread() {
 
 void RingReader::Consume(std::size_t size) {
   read_ += size;
-  inflight_->Advance(read_);
+  tracker_->Advance(read_);
 }
 
 std::shared_ptr<void> RingReader::Lend(std::size_t size, std::shared_ptr<void> also_kept) {
-  auto loan = std::make_shared<Loan>(inflight_, read_, read_ + size, std::move(also_kept));
+  auto loan = std::make_shared<Loan>(tracker_, read_, read_ + size, std::move(also_kept));
   read_ += size;
   return loan;
 }

@@ -84,12 +84,12 @@ class RingReader {
   void SetSleeping(bool sleeping);
 
  private:
-  class InflightTransfers;
+  class LoanTracker;
   class Loan;
 
   RingControl* control_;
   std::byte* data_;
-  std::shared_ptr<InflightTransfers> inflight_;
+  std::shared_ptr<LoanTracker> tracker_;
   std::uint64_t read_ = 0;
 };
 

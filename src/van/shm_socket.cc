@@ -49,7 +49,7 @@ class AbstractAddress {
 };
 
 // A message for sendmsg or recvmsg, with one byte and room for one descriptor.
-struct FileEnvelope {
+struct FdMessage {
   char version = kLayoutVersion;
   iovec payload = {.iov_base = &version, .iov_len = 1};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control = {};
@@ -99,23 +99,23 @@ std::shared_ptr<ShmSocket> ShmSocket::Connect(const std::string& name) {
 }
 
 void ShmSocket::SendFile(int file) {
-  FileEnvelope envelope;
-  cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+  FdMessage message;
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_len = CMSG_LEN(sizeof(file));
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
   std::memcpy(CMSG_DATA(rights), &file, sizeof(file));
-  if (TEMP_FAILURE_RETRY(sendmsg(fd(), &envelope.header, MSG_NOSIGNAL)) < 0) {
+  if (TEMP_FAILURE_RETRY(sendmsg(fd(), &message.header, MSG_NOSIGNAL)) < 0) {
     ThrowUnreachable(ErrnoText(errno));
   }
 }
 
 std::optional<UniqueFd> ShmSocket::ReceiveFile() {
-  FileEnvelope envelope;
-  const ssize_t size = TEMP_FAILURE_RETRY(recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC));
+  FdMessage message;
+  const ssize_t size = TEMP_FAILURE_RETRY(recvmsg(fd(), &message.header, MSG_CMSG_CLOEXEC));
   if (size < 0 && errno == EAGAIN) return {};
-  UniqueFd file = size > 0 ? envelope.TakeFile() : UniqueFd();
-  if (!file.valid() || envelope.version != kLayoutVersion) {
+  UniqueFd file = size > 0 ? message.TakeFile() : UniqueFd();
+  if (!file.valid() || message.version != kLayoutVersion) {
     throw Error(ErrorCode::kFailedPrecondition,
                 "no usable shared memory came from the peer. Run one version of kvstore on every "
                 "node, and check the limit on open files (ulimit -n).");
@@ -123,29 +123,29 @@ std::optional<UniqueFd> ShmSocket::ReceiveFile() {
   return file;
 }
 
-ssize_t ShmSocket::ReceiveRings() {
-  std::array<char, 256> rings;
-  FileEnvelope envelope;
-  envelope.payload = {rings.data(), rings.size()};
-  const ssize_t size = TEMP_FAILURE_RETRY(recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC));
-  if (UniqueFd file = size > 0 ? envelope.TakeFile() : UniqueFd(); file.valid())
+ssize_t ShmSocket::ReceiveWakeups() {
+  std::array<char, 256> wakeups;
+  FdMessage message;
+  message.payload = {wakeups.data(), wakeups.size()};
+  const ssize_t size = TEMP_FAILURE_RETRY(recvmsg(fd(), &message.header, MSG_CMSG_CLOEXEC));
+  if (UniqueFd file = size > 0 ? message.TakeFile() : UniqueFd(); file.valid())
     later_file_ = std::move(file);
   return size;
 }
 
 bool ShmSocket::Drain() {
-  const ssize_t size = ReceiveRings();
+  const ssize_t size = ReceiveWakeups();
   return size > 0 || (size < 0 && errno == EAGAIN);
 }
 
 UniqueFd ShmSocket::TakeLaterFile() {
   // The bound is more than the socket holds, and stops a peer that never ceases to send.
-  for (int i = 0; i < 4096 && !later_file_.valid() && ReceiveRings() > 0; ++i) {
+  for (int i = 0; i < 4096 && !later_file_.valid() && ReceiveWakeups() > 0; ++i) {
   }
   return std::move(later_file_);
 }
 
-void ShmSocket::Ring() {
+void ShmSocket::WakePeer() {
   const std::lock_guard lock(mutex_);
   // If this fails, the peer has wake-up bytes unread or is gone.
   if (socket_.valid()) TEMP_FAILURE_RETRY(send(fd(), "", 1, MSG_NOSIGNAL));

@@ -31,12 +31,12 @@ class ShmSocket {
   UniqueFd TakeLaterFile();
 
   // Wakes the peer. Any thread may call this, unlike the rest. Does nothing after Close.
-  void Ring();
+  void WakePeer();
   void Close();
 
  private:
   // Reads some wake-up bytes, and keeps any descriptor among them. Returns what recv does.
-  ssize_t ReceiveRings();
+  ssize_t ReceiveWakeups();
 
   std::mutex mutex_;  // Keeps the doorbell from using a closed and reused descriptor.
   UniqueFd socket_;

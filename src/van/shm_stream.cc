@@ -18,14 +18,14 @@ constexpr std::size_t kBytesPerFlush = kRingBytes / 2;
 
 // Some of a message's bytes, and their offset in its layout.
 template <typename Byte>
-struct Stretch {
+struct Extent {
   std::span<Byte> bytes;
   std::uint64_t offset;
 
   std::uint64_t end() const { return offset + bytes.size(); }
 };
 
-void CopyOverlap(const Stretch<const std::byte>& from, const Stretch<std::byte>& to) {
+void CopyOverlap(const Extent<const std::byte>& from, const Extent<std::byte>& to) {
   const std::uint64_t begin = std::max(from.offset, to.offset);
   const std::uint64_t end = std::min(from.end(), to.end());
   if (begin >= end) return;
@@ -89,7 +89,7 @@ std::size_t ShmSender::WritePiece(Message& message) {
   const ShmLayout layout = LayoutOf(message);
   const std::size_t size = NextPieceSize(layout);
   if (size == 0) return 0;
-  const Stretch<std::byte> piece = {{ring_.Begin(), size}, offset_};
+  const Extent<std::byte> piece = {{ring_.Begin(), size}, offset_};
   CopyOverlap({std::as_bytes(std::span(&layout, 1)), 0}, piece);
   CopyOverlap({std::as_bytes(std::span(message.header)), sizeof(layout)}, piece);
   CopyOverlap({{message.body.data, message.body.size}, layout.body_offset()}, piece);
@@ -154,7 +154,7 @@ ShmReceiver::Progress ShmReceiver::ReadFromArena(const ShmLayout& layout, Messag
 ShmReceiver::Progress ShmReceiver::ReceivePiece(std::span<std::byte> unread, Placer place) {
   auto& [layout, offset, header, body] = *partial_;
   const std::size_t size = std::min({unread.size(), layout.total() - offset, kPieceBytes});
-  const Stretch<const std::byte> piece = {unread.first(size), offset};
+  const Extent<const std::byte> piece = {unread.first(size), offset};
   CopyOverlap(piece, {std::as_writable_bytes(std::span(header)), sizeof(layout)});
   if (piece.end() > layout.body_offset()) {
     if (!body) body.emplace(layout.body_size, place(header, layout.body_size), pool_);

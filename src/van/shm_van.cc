@@ -28,10 +28,10 @@ constexpr int kAcceptsPerCheck = 64;
 
 struct ShmLink {
   explicit ShmLink(Van::Connection connection) : connection(connection) {}
-  ~ShmLink() { HangUp(); }
+  ~ShmLink() { Close(); }
 
   // Lent bodies share ownership of the socket, so it must be closed explicitly.
-  void HangUp() {
+  void Close() {
     watch.reset();
     sender.reset();
     if (socket) socket->Close();
@@ -44,8 +44,8 @@ struct ShmLink {
   std::optional<ShmSender> sender;
   std::optional<ShmReceiver> receiver;
   std::optional<std::string> loss;  // The loss is reported once the ring is empty.
-  bool shown = false;               // Whether the receiver knows of the connection.
-  bool forgotten = false;  // It is erased only at the end of a Poll, which may be using it.
+  bool announced = false;           // Whether the receiver knows of the connection.
+  bool removed = false;  // It is erased only at the end of a Poll, which may be using it.
 };
 
 class ShmVan final : public Van {
@@ -62,7 +62,7 @@ class ShmVan final : public Van {
 
   Connection Connect(const std::string& address) override {
     ShmLink& link = AddLink();
-    link.shown = true;
+    link.announced = true;
     try {
       // The rings are made first, since a peer that accepts and then gets none cannot tell why.
       const UniqueFd file = ShmSegment::CreateFile();
@@ -83,7 +83,7 @@ class ShmVan final : public Van {
   }
 
   void Disconnect(Connection connection) override {
-    if (ShmLink* link = Find(connection)) Forget(*link);
+    if (ShmLink* link = Find(connection)) Remove(*link);
   }
 
   bool Poll(Receiver& receiver) override {
@@ -99,7 +99,7 @@ class ShmVan final : public Van {
       worked |= Serve(*links_[i], receiver);
     }
     if (links_.size() != by_connection_.size()) {
-      std::erase_if(links_, [](const std::unique_ptr<ShmLink>& link) { return link->forgotten; });
+      std::erase_if(links_, [](const std::unique_ptr<ShmLink>& link) { return link->removed; });
     }
     return worked;
   }
@@ -107,7 +107,7 @@ class ShmVan final : public Van {
   int PrepareToSleep() override {
     sleeping_ = true;
     for (const std::unique_ptr<ShmLink>& link : links_) {
-      if (link->forgotten || link->loss) return -1;
+      if (link->removed || link->loss) return -1;
       if (link->sender && !(link->sender->Sleep() && link->receiver->Sleep())) return -1;
     }
     return poller_.fd();
@@ -135,19 +135,19 @@ class ShmVan final : public Van {
   }
 
   void OpenRings(ShmLink& link, RingMemory outgoing, RingMemory incoming) {
-    const Doorbell doorbell = [socket = link.socket] { socket->Ring(); };
+    const Doorbell doorbell = [socket = link.socket] { socket->WakePeer(); };
     link.sender.emplace(RingWriter(std::move(outgoing), doorbell), arena_, link.socket);
     link.receiver.emplace(RingReader(std::move(incoming), doorbell), pool_, link.socket);
   }
 
   static void Lose(ShmLink& link, std::string reason) {
-    link.HangUp();
+    link.Close();
     link.loss = std::move(reason);
   }
 
-  void Forget(ShmLink& link) {
-    link.HangUp();
-    link.forgotten = true;
+  void Remove(ShmLink& link) {
+    link.Close();
+    link.removed = true;
     by_connection_.erase(link.connection);
   }
 
@@ -180,7 +180,7 @@ class ShmVan final : public Van {
         Attach(link, std::move(socket));
         ReceiveRings(link);
       } catch (const Error& error) {
-        TurnAway(link, error);
+        Reject(link, error);
       }
     }
   }
@@ -192,30 +192,30 @@ class ShmVan final : public Van {
         OpenRings(link, std::move(segment.to_dialer), std::move(segment.to_listener));
       }
     } catch (const Error& error) {
-      TurnAway(link, error);
+      Reject(link, error);
     }
   }
 
   // The receiver has not seen the connection and the peer learns no cause, so only the log has it.
-  void TurnAway(ShmLink& link, const Error& cause) {
+  void Reject(ShmLink& link, const Error& cause) {
     LOG(WARNING) << "A peer on this host must use the network van: " << cause.what();
-    Forget(link);
+    Remove(link);
   }
 
   // Returns whether anything happened.
   bool Serve(ShmLink& link, Receiver& receiver) {
     bool worked = link.sender && link.sender->Flush();
     const auto has_unread = [&] {
-      return !link.forgotten && link.receiver && link.receiver->HasUnread();
+      return !link.removed && link.receiver && link.receiver->HasUnread();
     };
     std::size_t bytes = 0;
     for (int i = 0; has_unread() && i < kRingMessagesPerTurn && bytes < kRingBytesPerTurn; ++i) {
       bytes += ReceiveOnce(link, receiver);
       worked = true;
     }
-    if (!link.loss || link.forgotten || has_unread()) return worked;
-    Forget(link);
-    if (link.shown) receiver.OnLost(link.connection, *link.loss);
+    if (!link.loss || link.removed || has_unread()) return worked;
+    Remove(link);
+    if (link.announced) receiver.OnLost(link.connection, *link.loss);
     return true;
   }
 
@@ -223,14 +223,14 @@ class ShmVan final : public Van {
   static std::size_t ReceiveOnce(ShmLink& link, Receiver& receiver) {
     ShmReceiver::Progress progress =
         link.receiver->Receive([&](std::string_view header, std::size_t size) {
-          link.shown = true;
+          link.announced = true;
           return receiver.Place(link.connection, header, size);
         });
     if (!progress.failure.empty()) {
       Lose(link, std::move(progress.failure));
       link.receiver.reset();
-    } else if (progress.message && !link.forgotten) {
-      link.shown = true;
+    } else if (progress.message && !link.removed) {
+      link.announced = true;
       receiver.OnMessage(link.connection, *std::move(progress.message));
     }
     return progress.bytes;

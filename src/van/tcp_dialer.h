@@ -38,7 +38,7 @@ class TcpDialer {
   // Only one of these is set: first the lookup, and then the attempt.
   std::optional<TimedLookup> lookup_;
   std::optional<Attempt> attempt_;
-  TcpMark welcome_ = {};
+  TcpMagic welcome_ = {};
   std::size_t welcome_size_ = 0;
 };
 

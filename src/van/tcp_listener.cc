@@ -26,26 +26,26 @@ UniqueFd AcceptFrom(const TcpSocket& listener) {
 }
 
 // Ignores the result: a new connection has room for four bytes, and a read reveals a closed one.
-void Say(TcpSocket& socket, TcpMark mark) {
-  iovec part = {mark.data(), mark.size()};
+void SendMagic(TcpSocket& socket, TcpMagic magic) {
+  iovec part = {magic.data(), magic.size()};
   socket.Write({&part, 1});
 }
 
 }  // namespace
 
-TcpListener::Silent::Silent(TcpSocket accepted, Poller& poller)
+TcpListener::SilentPeer::SilentPeer(TcpSocket accepted, Poller& poller)
     : socket(std::move(accepted)), watch(std::in_place, poller, socket.fd(), socket.fd()) {}
 
-TcpListener::Callers::Callers() : event_(MakeEvent()) {}
+TcpListener::AcceptQueue::AcceptQueue() : event_(MakeEvent()) {}
 
-void TcpListener::Callers::Add(TcpSocket caller) {
+void TcpListener::AcceptQueue::Add(TcpSocket socket) {
   const std::lock_guard lock(mutex_);
-  sockets_.push_back(std::move(caller));
+  sockets_.push_back(std::move(socket));
   any_ = true;
   eventfd_write(event_.get(), 1);
 }
 
-std::vector<TcpSocket> TcpListener::Callers::Take() {
+std::vector<TcpSocket> TcpListener::AcceptQueue::Take() {
   const std::lock_guard lock(mutex_);
   eventfd_t count = 0;
   eventfd_read(event_.get(), &count);
@@ -53,7 +53,7 @@ std::vector<TcpSocket> TcpListener::Callers::Take() {
   return std::exchange(sockets_, {});
 }
 
-TcpListener::TcpListener(const std::string& address, const std::shared_ptr<Callers>& first_lane)
+TcpListener::TcpListener(const std::string& address, const std::shared_ptr<AcceptQueue>& first_lane)
     : socket_(TcpSocket::Listen(ParseListenAddress(address))),
       address_(socket_.LocalAddress().ToString()),
       stop_event_(MakeEvent()),
@@ -69,9 +69,9 @@ TcpListener::~TcpListener() {
   thread_.join();
 }
 
-void TcpListener::OpenLane(int lane, const std::shared_ptr<Callers>& callers) {
+void TcpListener::OpenLane(int lane, const std::shared_ptr<AcceptQueue>& queue) {
   const std::lock_guard lock(mutex_);
-  lanes_.at(lane) = callers;
+  lanes_.at(lane) = queue;
 }
 
 void TcpListener::Run() {
@@ -94,15 +94,15 @@ void TcpListener::Accept() {
     const int error_number = errno;
     if (error_number == EAGAIN || error_number == ECONNABORTED) return;
     if ((error_number == EMFILE || error_number == ENFILE) && spare_.valid()) {
-      TurnAway();
+      Reject();
     } else {
       std::this_thread::sleep_for(kShortagePause);
     }
     ThrowExhausted("accept it", error_number);
   }
-  auto silent = std::make_unique<Silent>(TcpSocket(std::move(accepted)), poller_);
+  auto silent = std::make_unique<SilentPeer>(TcpSocket(std::move(accepted)), poller_);
   silent->socket.Tune();
-  Say(silent->socket, kTcpWelcome);
+  SendMagic(silent->socket, kTcpWelcome);
   const Poller::Tag tag = silent->socket.fd();
   silent_.emplace(tag, std::move(silent));
   if (const std::optional<Poller::Tag> oldest = pending_connections_.Enter(tag)) {
@@ -111,11 +111,11 @@ void TcpListener::Accept() {
   }
 }
 
-void TcpListener::TurnAway() {
+void TcpListener::Reject() {
   spare_ = UniqueFd();
   if (UniqueFd accepted = AcceptFrom(socket_); accepted.valid()) {
     TcpSocket unwanted(std::move(accepted));
-    Say(unwanted, kTcpOutOfDescriptors);
+    SendMagic(unwanted, kTcpOutOfDescriptors);
   }
   spare_ = UniqueFd(OpenEvent());
 }
@@ -124,7 +124,7 @@ void TcpListener::CheckSilent(Poller::Tag tag) {
   const auto found = silent_.find(tag);
   // The connection was closed to make room for another after the poller had reported it.
   if (found == silent_.end()) return;
-  Silent& silent = *found->second;
+  SilentPeer& silent = *found->second;
   std::uint8_t first = 0;
   iovec part = {&first, 1};
   const TcpSocket::Moved peeked = silent.socket.Read({&part, 1}, MSG_PEEK);
@@ -133,11 +133,11 @@ void TcpListener::CheckSilent(Poller::Tag tag) {
     const bool names_lane = first > kTcpLaneByte && first < kTcpLaneByte + kMostTcpLanes;
     const int lane = names_lane ? first - kTcpLaneByte : 0;
     const std::lock_guard lock(mutex_);
-    std::shared_ptr<Callers> callers = lanes_[lane].lock();
-    if (callers && names_lane) silent.socket.Read({&part, 1});
+    std::shared_ptr<AcceptQueue> queue = lanes_[lane].lock();
+    if (queue && names_lane) silent.socket.Read({&part, 1});
     // If this node lacks the lane, lane 0 gets the connection, and refuses it as malformed.
-    if (!callers) callers = lanes_.front().lock();
-    if (callers) callers->Add(std::move(silent.socket));
+    if (!queue) queue = lanes_.front().lock();
+    if (queue) queue->Add(std::move(silent.socket));
   }
   if (peeked.bytes == 0 && !peeked.end) return;
   silent_.erase(found);

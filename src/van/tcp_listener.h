@@ -24,16 +24,16 @@ namespace kvstore {
 class TcpListener {
  public:
   // The accepted connections that one lane has yet to take. Each has data to read. Thread-safe.
-  class Callers {
+  class AcceptQueue {
    public:
     // Throws Error.
-    Callers();
+    AcceptQueue();
 
     // A descriptor that is readable while the queue is not empty.
     int fd() const { return event_.get(); }
     // Whether the queue has a connection. Makes no system call.
     bool any() const { return any_.load(std::memory_order_relaxed); }
-    void Add(TcpSocket caller);
+    void Add(TcpSocket socket);
     std::vector<TcpSocket> Take();
 
    private:
@@ -44,7 +44,7 @@ class TcpListener {
   };
 
   // `first_lane` is open from the start. Throws Error.
-  TcpListener(const std::string& address, const std::shared_ptr<Callers>& first_lane);
+  TcpListener(const std::string& address, const std::shared_ptr<AcceptQueue>& first_lane);
   ~TcpListener();
   TcpListener(const TcpListener&) = delete;
   TcpListener& operator=(const TcpListener&) = delete;
@@ -52,11 +52,11 @@ class TcpListener {
   const std::string& address() const { return address_; }
 
   // The lane's connections go to `queue` while that lives.
-  void OpenLane(int lane, const std::shared_ptr<Callers>& callers);
+  void OpenLane(int lane, const std::shared_ptr<AcceptQueue>& queue);
 
  private:
-  struct Silent {
-    Silent(TcpSocket accepted, Poller& poller);
+  struct SilentPeer {
+    SilentPeer(TcpSocket accepted, Poller& poller);
 
     TcpSocket socket;
     std::optional<Poller::Watch> watch;
@@ -64,7 +64,7 @@ class TcpListener {
 
   void Run();
   void Accept();
-  void TurnAway();
+  void Reject();
   void CheckSilent(Poller::Tag tag);
 
   TcpSocket socket_;
@@ -75,13 +75,13 @@ class TcpListener {
   Poller poller_;
   Poller::Watch socket_watch_;
   Poller::Watch stop_watch_;
-  absl::flat_hash_map<Poller::Tag, std::unique_ptr<Silent>> silent_;
+  absl::flat_hash_map<Poller::Tag, std::unique_ptr<SilentPeer>> silent_;
   UniqueFd spare_;  // Closed to accept and reject a peer when descriptors have run out.
   PendingConnections pending_connections_ = PendingConnections::ForSilentPeers();
   RareLog refusals_{kRefusedConnection};
 
   std::mutex mutex_;
-  std::array<std::weak_ptr<Callers>, kMostTcpLanes> lanes_;
+  std::array<std::weak_ptr<AcceptQueue>, kMostTcpLanes> lanes_;
 
   std::thread thread_;
 };

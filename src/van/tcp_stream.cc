@@ -119,11 +119,11 @@ bool TcpAssembler::FeedPrefix(std::span<const std::byte>& bytes) {
   prefix_size_ += taken.size();
   const bool complete = prefix_size_ == sizeof(prefix_);
   // The magic is initialised to the right value, so a foreign peer fails at its first wrong byte.
-  if (prefix_.mark.front() == kZmqFirstByte) {
+  if (prefix_.magic.front() == kZmqFirstByte) {
     fault_ =
         "the peer speaks ZeroMQ, and this process the tcp van. Check the address that it was "
         "given, and give every node the same KVSTORE_VAN.";
-  } else if (prefix_.mark != kTcpMessage ||
+  } else if (prefix_.magic != kTcpMessage ||
              (complete && (prefix_.header_size > Message::kMaxHeaderBytes ||
                            prefix_.body_size > IncomingBody::kMaxBytes))) {
     fault_ =

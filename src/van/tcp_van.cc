@@ -48,8 +48,8 @@ struct TcpLink {
   std::optional<int> write_error;
   bool gathering = false;
   bool backed_up = false;  // The socket is full, and the poller reports when it has room.
-  bool shown = false;      // Whether the receiver knows of the connection.
-  bool forgotten = false;
+  bool announced = false;  // Whether the receiver knows of the connection.
+  bool removed = false;
 };
 
 std::string ExplainEnd(const TcpLink& link, int error_number) {
@@ -82,7 +82,7 @@ class TcpVan final : public Van {
 
   std::string Listen(const std::string& address) override {
     CHECK(!listener_) << "Listen was called twice";
-    listener_ = std::make_shared<TcpListener>(address, ExpectCallers());
+    listener_ = std::make_shared<TcpListener>(address, MakeAcceptQueue());
     return listener_->address();
   }
 
@@ -90,13 +90,13 @@ class TcpVan final : public Van {
     if (lane >= kMostTcpLanes) return nullptr;
     auto van = std::make_unique<TcpVan>(guarded_, lane);
     van->listener_ = listener_;
-    if (listener_) listener_->OpenLane(lane, van->ExpectCallers());
+    if (listener_) listener_->OpenLane(lane, van->MakeAcceptQueue());
     return van;
   }
 
   Connection Connect(const std::string& address) override {
     const std::shared_ptr<TcpLink> link = AddLink();
-    link->shown = true;
+    link->announced = true;
     link->sender = TcpSender(lane_);
     try {
       link->peer = ParseAddress(address);
@@ -118,13 +118,13 @@ class TcpVan final : public Van {
   }
 
   void Disconnect(Connection connection) override {
-    if (const std::shared_ptr<TcpLink> link = Find(connection)) Forget(*link);
+    if (const std::shared_ptr<TcpLink> link = Find(connection)) Remove(*link);
     std::erase_if(losses_, [&](const Loss& loss) { return loss.connection == connection; });
   }
 
   bool Poll(Receiver& receiver) override {
     bool worked = WriteGathered();
-    if (callers_ && callers_->any()) AdmitCallers();
+    if (accepted_ && accepted_->any()) TakeAccepted();
     // A node whose peers all use shared memory pays for no system call here.
     if (!links_.empty()) {
       for (const Poller::Tag tag : poller_.Ready()) {
@@ -147,10 +147,10 @@ class TcpVan final : public Van {
     std::string reason;
   };
 
-  const std::shared_ptr<TcpListener::Callers>& ExpectCallers() {
-    callers_ = std::make_shared<TcpListener::Callers>();
-    callers_watch_.emplace(poller_, callers_->fd(), kListenerTag);
-    return callers_;
+  const std::shared_ptr<TcpListener::AcceptQueue>& MakeAcceptQueue() {
+    accepted_ = std::make_shared<TcpListener::AcceptQueue>();
+    accepted_watch_.emplace(poller_, accepted_->fd(), kListenerTag);
+    return accepted_;
   }
 
   std::shared_ptr<TcpLink> AddLink() {
@@ -169,24 +169,24 @@ class TcpVan final : public Van {
     link.watch.emplace(poller_, link.socket->fd(), link.connection);
   }
 
-  void Show(TcpLink& link) {
-    if (!std::exchange(link.shown, true)) pending_connections_.Leave(link.connection);
+  void Announce(TcpLink& link) {
+    if (!std::exchange(link.announced, true)) pending_connections_.Leave(link.connection);
   }
 
-  void Forget(TcpLink& link) {
-    link.forgotten = true;
+  void Remove(TcpLink& link) {
+    link.removed = true;
     pending_connections_.Leave(link.connection);
     links_.erase(link.connection);
   }
 
   void Lose(TcpLink& link, std::string reason) {
-    if (link.shown) losses_.push_back({link.connection, std::move(reason)});
-    Forget(link);
+    if (link.announced) losses_.push_back({link.connection, std::move(reason)});
+    Remove(link);
   }
 
   // The receiver is not told of a connection that it has not seen, so that one is logged.
   void Refuse(TcpLink& link, const std::string& reason) {
-    if (!link.shown) refusals_.Note(absl::StrCat("at ", link.peer.ToString(), ", ", reason));
+    if (!link.announced) refusals_.Note(absl::StrCat("at ", link.peer.ToString(), ", ", reason));
     Lose(link, reason);
   }
 
@@ -200,8 +200,8 @@ class TcpVan final : public Van {
     return count > 0;
   }
 
-  void AdmitCallers() {
-    for (TcpSocket& socket : callers_->Take()) {
+  void TakeAccepted() {
+    for (TcpSocket& socket : accepted_->Take()) {
       const std::shared_ptr<TcpLink> link = AddLink();
       link->peer = socket.PeerAddress().value_or(Endpoint{.host = "a peer"});
       if (guarded_) link->assembler.ExpectGreetings(kGreetings, kMaxGreetingBytes);
@@ -250,7 +250,7 @@ class TcpVan final : public Van {
 
   bool Read(TcpLink& link, Receiver& receiver) {
     std::size_t bytes = 0;
-    for (int i = 0; i < kReadsPerTurn && bytes < kBytesPerTurn && !link.forgotten; ++i) {
+    for (int i = 0; i < kReadsPerTurn && bytes < kBytesPerTurn && !link.removed; ++i) {
       const std::span<std::byte> room = link.assembler.Room();
       const std::size_t ahead = link.assembler.ReadAhead(ahead_.size());
       std::array<iovec, 2> parts = {{{room.data(), room.size()}, {ahead_.data(), ahead}}};
@@ -270,15 +270,15 @@ class TcpVan final : public Van {
 
   void Deliver(TcpLink& link, std::span<const std::byte> bytes, Receiver& receiver) {
     const auto place = [&](std::string_view header, std::size_t size) {
-      Show(link);
+      Announce(link);
       return receiver.Place(link.connection, header, size);
     };
-    while (!link.forgotten) {
+    while (!link.removed) {
       std::optional<Message> message = link.assembler.Feed(bytes, place);
-      if (link.forgotten) return;
+      if (link.removed) return;
       if (!link.assembler.fault().empty()) Refuse(link, link.assembler.fault());
       if (!message) return;
-      Show(link);
+      Announce(link);
       receiver.OnMessage(link.connection, *std::move(message));
     }
   }
@@ -289,8 +289,8 @@ class TcpVan final : public Van {
   BufferPool pool_;
   // All lanes of a node share the listener.
   std::shared_ptr<TcpListener> listener_;
-  std::shared_ptr<TcpListener::Callers> callers_;
-  std::optional<Poller::Watch> callers_watch_;
+  std::shared_ptr<TcpListener::AcceptQueue> accepted_;
+  std::optional<Poller::Watch> accepted_watch_;
   absl::flat_hash_map<Connection, std::shared_ptr<TcpLink>> links_;
   Connection last_connection_ = kListenerTag;
   std::vector<Connection> gathering_;

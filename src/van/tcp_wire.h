@@ -11,12 +11,12 @@
 
 namespace kvstore {
 
-using TcpMark = std::array<char, 4>;
+using TcpMagic = std::array<char, 4>;
 
 // The last byte is the version of this format.
-inline constexpr TcpMark kTcpWelcome = {'K', 'V', 'W', 1};
-inline constexpr TcpMark kTcpOutOfDescriptors = {'K', 'V', 'D', 1};
-inline constexpr TcpMark kTcpMessage = {'K', 'V', 'M', 1};
+inline constexpr TcpMagic kTcpWelcome = {'K', 'V', 'W', 1};
+inline constexpr TcpMagic kTcpOutOfDescriptors = {'K', 'V', 'D', 1};
+inline constexpr TcpMagic kTcpMessage = {'K', 'V', 'M', 1};
 
 // A dialer's lane byte is kTcpLaneByte plus its lane, which is less than kMostTcpLanes.
 inline constexpr std::uint8_t kTcpLaneByte = 0x80;
@@ -26,7 +26,7 @@ inline constexpr int kMostTcpLanes = 64;
 inline constexpr char kZmqFirstByte = '\xff';
 
 struct TcpPrefix {
-  TcpMark mark = kTcpMessage;
+  TcpMagic magic = kTcpMessage;
   std::uint32_t header_size = 0;
   std::uint64_t body_size = 0;
 };

@@ -60,7 +60,7 @@ void CurveKeys::SecureDialer(zmq::socket_t& socket) const {
   SetKey(socket, ZMQ_CURVE_SECRETKEY, dialer.secret_key);
 }
 
-Doorkeeper::Doorkeeper(zmq::context_t& context, const Key256& admitted) : context_(context) {
+ZapHandler::ZapHandler(zmq::context_t& context, const Key256& admitted) : context_(context) {
   try {
     zmq::socket_t socket(context, zmq::socket_type::rep);
     socket.set(zmq::sockopt::linger, 0);
@@ -78,7 +78,7 @@ Doorkeeper::Doorkeeper(zmq::context_t& context, const Key256& admitted) : contex
   }
 }
 
-Doorkeeper::~Doorkeeper() {
+ZapHandler::~ZapHandler() {
   context_.shutdown();
   thread_.join();
 }

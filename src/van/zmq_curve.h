@@ -29,14 +29,14 @@ struct CurveKeys {
 
 // A context's ZAP handler, without which CURVE admits whoever knows the listener's public key. It
 // has a thread of its own, so that a node that is too busy to poll can still be dialled.
-class Doorkeeper {
+class ZapHandler {
  public:
   // Throws Error.
-  Doorkeeper(zmq::context_t& context, const Key256& admitted);
+  ZapHandler(zmq::context_t& context, const Key256& admitted);
   // Shuts the context down, so close its other sockets first.
-  ~Doorkeeper();
-  Doorkeeper(const Doorkeeper&) = delete;
-  Doorkeeper& operator=(const Doorkeeper&) = delete;
+  ~ZapHandler();
+  ZapHandler(const ZapHandler&) = delete;
+  ZapHandler& operator=(const ZapHandler&) = delete;
 
  private:
   zmq::context_t& context_;

@@ -82,22 +82,22 @@ std::optional<std::string> ZmqDialer::CheckLookup() {
 
 std::optional<std::string> ZmqDialer::CheckEvents() {
   while (const std::optional<ZmqSocket::Event> event = socket_.NextEvent()) {
-    if (inquiry_) continue;
+    if (probe_) continue;
     if (event->type == ZMQ_EVENT_CONNECT_RETRIED) return NobodyListensAt(address_);
     if (event->type == ZMQ_EVENT_HANDSHAKE_SUCCEEDED) {
       shook_hands_ = true;
-    } else if (auto loss = shook_hands_ ? ClosedBy(address_) : Inquire()) {
+    } else if (auto loss = shook_hands_ ? ClosedBy(address_) : StartProbe()) {
       return loss;
     }
   }
-  return inquiry_ ? inquiry_->Advance() : std::nullopt;
+  return probe_ ? probe_->Advance() : std::nullopt;
 }
 
-std::optional<std::string> ZmqDialer::Inquire() {
+std::optional<std::string> ZmqDialer::StartProbe() {
   // A handshake that ends this late has timed out: the peer kept silent, and did not refuse.
   if (Clock::now() - dialled_at_ >= kConnectTimeout * 9 / 10) return StrangerAt(address_);
   try {
-    inquiry_.emplace(address_, numeric_, keys_.has_value(), poller_, connection_);
+    probe_.emplace(address_, numeric_, keys_.has_value(), poller_, connection_);
   } catch (const Error& error) {
     return error.what();
   }

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "van/zmq_inquiry.h"
+#include "van/zmq_handshake_probe.h"
 #include "van/zmq_socket.h"
 
 namespace kvstore {
@@ -30,7 +30,7 @@ class ZmqDialer {
   // Each returns the reason if the connection is lost.
   std::optional<std::string> CheckLookup();
   std::optional<std::string> CheckEvents();
-  std::optional<std::string> Inquire();
+  std::optional<std::string> StartProbe();
   State Lose(std::string reason, Inbox& inbox) const;
 
   const std::optional<CurveKeys>& keys_;
@@ -43,7 +43,7 @@ class ZmqDialer {
   std::optional<TimedLookup> lookup_;
   std::vector<Frames> unsent_;  // Messages sent during the lookup.
   bool shook_hands_ = false;
-  std::optional<ZmqInquiry> inquiry_;
+  std::optional<ZmqHandshakeProbe> probe_;
 };
 
 }  // namespace kvstore

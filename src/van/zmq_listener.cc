@@ -52,7 +52,7 @@ bool ZmqListener::Collect(Inbox& inbox) {
   for (int count = 0; !dead.empty() || count < kMessagesPerTurn; ++count) {
     std::optional<Frames> frames = socket_.Receive();
     if (!frames) {
-      for (const std::string& routing_id : dead) HandleDeaths(routing_id, inbox);
+      for (const std::string& routing_id : dead) RemoveDeadPeer(routing_id, inbox);
       return false;
     }
     Accept(*std::move(frames), inbox);
@@ -76,11 +76,11 @@ void ZmqListener::Accept(Frames frames, Inbox& inbox) {
   frames.erase(frames.begin());
   if (ZmqKindOf(frames) != (is_new ? ZmqKind::kHello : ZmqKind::kMessage)) {
     Disconnect(peer.connection);
-    if (!peer.shown) return;
+    if (!peer.announced) return;
     inbox.push_back({.connection = peer.connection,
                      .loss = "the peer sent a malformed frame. Run one version on every node."});
   } else if (!is_new) {
-    peer.shown = true;
+    peer.announced = true;
     inbox.push_back({.connection = peer.connection, .frames = std::move(frames)});
   }
 }
@@ -103,10 +103,10 @@ std::vector<std::string> ZmqListener::Probe() {
   return dead;
 }
 
-void ZmqListener::HandleDeaths(const std::string& routing_id, Inbox& inbox) {
+void ZmqListener::RemoveDeadPeer(const std::string& routing_id, Inbox& inbox) {
   const Peer peer = peers_.extract(routing_id).mapped();
   --unexplained_closes_[peer.fd];
-  if (peer.shown && IsOpen(peer)) {
+  if (peer.announced && IsOpen(peer)) {
     inbox.push_back(
         {.connection = peer.connection, .loss = "the peer closed the connection or died"});
   }

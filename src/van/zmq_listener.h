@@ -36,13 +36,13 @@ class ZmqListener {
   struct Peer {
     Van::Connection connection = 0;
     int fd = -1;
-    bool shown = false;  // Whether one of its messages has gone to the inbox.
+    bool announced = false;  // Whether one of its messages has gone to the inbox.
   };
 
   void Accept(Frames frames, Inbox& inbox);
   // Probes the suspects, and returns the routing ids of the dead.
   std::vector<std::string> Probe();
-  void HandleDeaths(const std::string& routing_id, Inbox& inbox);
+  void RemoveDeadPeer(const std::string& routing_id, Inbox& inbox);
   bool IsOpen(const Peer& peer) const { return routing_ids_.contains(peer.connection); }
   bool IsSuspect(const Peer& peer) const;
 

@@ -22,7 +22,7 @@ constexpr std::size_t kBytesPerPoll = std::size_t{2} << 20;
 
 // libzmq mallocs each frame that it receives. glibc would give that memory back to the kernel at
 // once and fault it in again, unless it has seen a larger block freed; it learns up to 32 MiB.
-void TeachMallocToKeepFrames() {
+void RaiseMallocThreshold() {
   static std::once_flag once;
   std::call_once(once, [] {
     void* volatile block = std::malloc(std::size_t{31} << 20);
@@ -78,7 +78,7 @@ class ZmqVan final : public Van {
 
   std::string Listen(const std::string& address) override {
     CHECK(!listener_) << "Listen was called twice";
-    if (keys_ && !doorkeeper_) doorkeeper_.emplace(context_, keys_->dialer.public_key);
+    if (keys_ && !zap_handler_) zap_handler_.emplace(context_, keys_->dialer.public_key);
     listener_tag_ = NewId();
     listener_.emplace(context_, keys_, poller_, listener_tag_, address, [this] { return NewId(); });
     unchecked_.insert(listener_tag_);
@@ -178,7 +178,7 @@ class ZmqVan final : public Van {
   // The context is destroyed last, which waits until libzmq's thread has dropped every body.
   Context context_;
   std::optional<CurveKeys> keys_;
-  std::optional<Doorkeeper> doorkeeper_;
+  std::optional<ZapHandler> zap_handler_;
   Poller poller_;
   std::uint64_t last_id_ = 0;
   std::optional<ZmqListener> listener_;
@@ -193,7 +193,7 @@ class ZmqVan final : public Van {
 }  // namespace
 
 std::unique_ptr<Van> MakeZmqVan(const std::string& secret) {
-  TeachMallocToKeepFrames();
+  RaiseMallocThreshold();
   return std::make_unique<ZmqVan>(secret);
 }
 

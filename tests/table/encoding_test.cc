@@ -132,7 +132,7 @@ TEST(RowSum, SumsByIdInRankOrderAndInFloat32) {
                              RowsOf(third_ids, third, DType::kFloat32)};
   RowSum sum;
   sum.SumPushes(*MakeTable({.dim = 2}), pushes);
-  EXPECT_THAT(sum.gradients(3).sightings, ElementsAre(3, 1, 1));
+  EXPECT_THAT(sum.gradients(3).occurrences, ElementsAre(3, 1, 1));
   EXPECT_THAT(first, ElementsAre(1e8, 1, 5, 6));
 
   BufferPool pool;

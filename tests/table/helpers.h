@@ -44,7 +44,7 @@ inline std::vector<float> GradientOf(std::int64_t id, std::int64_t dim) {
 
 // One round of those gradients, for a float32 table.
 inline void Push(Partition& partition, const Rule& rule, const Ids& ids,
-                 Partition::Changes* changes = nullptr, std::uint32_t sightings = 1) {
+                 Partition::Changes* changes = nullptr, std::uint32_t occurrences = 1) {
   std::vector<std::vector<float>> gradients;
   std::vector<const std::byte*> rows;
   for (const std::int64_t id : ids) {
@@ -52,8 +52,8 @@ inline void Push(Partition& partition, const Rule& rule, const Ids& ids,
     rows.push_back(reinterpret_cast<const std::byte*>(gradients.back().data()));
   }
   BufferPool pool;
-  const std::vector all_sightings(ids.size(), sightings);
-  ThrowIfError(partition.Update(rule, {ids, rows, all_sightings}, pool, changes));
+  const std::vector all_occurrences(ids.size(), occurrences);
+  ThrowIfError(partition.Update(rule, {ids, rows, all_occurrences}, pool, changes));
 }
 
 inline std::vector<float> Pull(const Partition& partition, const Ids& ids) {

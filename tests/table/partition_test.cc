@@ -47,7 +47,7 @@ TEST(RecordStore, AgreesWithAMapUnderRandomChangesAndOverwrites) {
     Stamps expected;
     for (int round = 0; round < 60; ++round) {
       const Stamps earlier = expected;
-      RecordStore::Images before;
+      RecordStore::UndoLog before;
       store.NoteChangesIn(&before);
       const unsigned erasing_percent = round % 10 < 7 ? 30 : 100;
       for (int change = 0; change < range; ++change) {
@@ -118,7 +118,7 @@ class PlainTable {
     std::int64_t last_named = 0;
   };
   struct Candidate {
-    int sightings = 0;
+    int occurrences = 0;
     std::int64_t last_named = 0;
   };
 
@@ -135,7 +135,7 @@ class PlainTable {
   bool Admits(std::int64_t id) {
     if (rows_.contains(id)) return true;
     candidates_[id].last_named = clock_;
-    if (++candidates_[id].sightings < options_.admit_after) return false;
+    if (++candidates_[id].occurrences < options_.admit_after) return false;
     candidates_.erase(id);
     rows_[id].value = FirstValue(id);
     return true;
@@ -262,7 +262,7 @@ TEST(Partition, StateOfAnotherWidthStartsAfresh) {
 
 TEST(Partition, EachPushOfARoundCountsTowardsAdmission) {
   Partition partition(MakeTable({.dim = 1, .admit_after = 3}));
-  Push(partition, *Bind("add"), {1, 2}, nullptr, /*sightings=*/2);
+  Push(partition, *Bind("add"), {1, 2}, nullptr, /*occurrences=*/2);
   EXPECT_THAT(Pull(partition, {1, 2}), ElementsAre(0, 0));
   Push(partition, *Bind("add"), {2, 3});
   EXPECT_THAT(Pull(partition, {1, 2, 3}), ElementsAre(0, 2, 0));

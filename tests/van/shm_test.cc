@@ -35,7 +35,7 @@ struct RawPeer {
   std::shared_ptr<ShmSocket> socket;
   UniqueFd file = ShmSegment::CreateFile();
   ShmSegment segment = ShmSegment::Map(file.get());
-  RingWriter writer{segment.to_listener, [this] { socket->Ring(); }};
+  RingWriter writer{segment.to_listener, [this] { socket->WakePeer(); }};
 };
 
 class ShmVanTest : public testing::Test {
@@ -258,7 +258,7 @@ TEST_F(ShmVanTest, RefusesMemoryThatCouldFault) {
   ASSERT_EQ(fcntl(empty.get(), F_ADD_SEALS, F_SEAL_SHRINK), 0);
   for (const int file : {unsealed.get(), empty.get(), -1}) {
     const std::shared_ptr<ShmSocket> socket = ShmSocket::Connect(name);
-    file >= 0 ? socket->SendFile(file) : socket->Ring();
+    file >= 0 ? socket->SendFile(file) : socket->WakePeer();
     EXPECT_TRUE(PollUntil({&server}, [&] { return !socket->Drain(); }));
   }
   ExpectServerStillWorks();

@@ -19,11 +19,11 @@ absl::Status DrainServer(const Arguments& arguments) {
   google::InitGoogleLogging("kvctl");
   const absl::StatusOr<kvstore::Config> config = kvstore::ReadJobFile(arguments.operands[0], {});
   KV_RETURN_IF_ERROR(config.status());
-  kvstore::SchedulerClient member(*config, kvstore::ThisMachine());
-  KV_RETURN_IF_ERROR(member.Join({}).status());
+  kvstore::SchedulerClient scheduler(*config, kvstore::ThisMachine());
+  KV_RETURN_IF_ERROR(scheduler.Join({}).status());
   kvstore::proto::Control request;
   request.mutable_drain()->set_rank(rank);
-  KV_RETURN_IF_ERROR(member.Ask(request).status());
+  KV_RETURN_IF_ERROR(scheduler.Ask(request).status());
   std::cout << "server " << rank << " has left the job\n";
   return absl::OkStatus();
 }

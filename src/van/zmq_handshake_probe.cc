@@ -1,4 +1,4 @@
-#include "van/zmq_inquiry.h"
+#include "van/zmq_handshake_probe.h"
 
 #include <array>
 #include <cerrno>
@@ -16,15 +16,15 @@ constexpr std::size_t kMechanismEnd = 32;
 
 }  // namespace
 
-ZmqInquiry::ZmqInquiry(Endpoint address, const Endpoint& numeric, bool has_secret, Poller& poller,
-                       Poller::Tag tag)
+ZmqHandshakeProbe::ZmqHandshakeProbe(Endpoint address, const Endpoint& numeric, bool has_secret,
+                                     Poller& poller, Poller::Tag tag)
     : address_(std::move(address)),
       has_secret_(has_secret),
       socket_(TcpSocket::Dial(numeric)),
       watch_(poller, socket_.fd(), tag),
       deadline_(poller, tag) {}
 
-std::optional<std::string> ZmqInquiry::Advance() {
+std::optional<std::string> ZmqHandshakeProbe::Advance() {
   std::array<char, kMechanismEnd> bytes;
   iovec room = {bytes.data(), bytes.size()};
   const TcpSocket::Moved read = socket_.Read({&room, 1});
@@ -40,7 +40,7 @@ std::optional<std::string> ZmqInquiry::Advance() {
   return {};
 }
 
-std::string ZmqInquiry::Conclude() const {
+std::string ZmqHandshakeProbe::Conclude() const {
   const std::string_view mechanism = greeting_.c_str() + kMechanismAt;
   const bool peer_has_secret = mechanism == "CURVE";
   if (greeting_.front() != kGreetingStart.front() ||

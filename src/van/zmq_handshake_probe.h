@@ -11,11 +11,11 @@ namespace kvstore {
 // Finds out why a peer has closed during the handshake, which libzmq does not tell a dialer. It
 // dials again and reads the peer's greeting, which names its security mechanism (RFC 23). ZmqDialer
 // drives it, on the van's thread.
-class ZmqInquiry {
+class ZmqHandshakeProbe {
  public:
   // The poller reports `tag` when Advance has work. Throws Error.
-  ZmqInquiry(Endpoint address, const Endpoint& numeric, bool has_secret, Poller& poller,
-             Poller::Tag tag);
+  ZmqHandshakeProbe(Endpoint address, const Endpoint& numeric, bool has_secret, Poller& poller,
+                    Poller::Tag tag);
 
   // Returns the reason for the loss, once it is known.
   std::optional<std::string> Advance();

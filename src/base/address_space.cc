@@ -1,20 +1,16 @@
 #include "base/address_space.h"
 
-#include <fcntl.h>
 #include <malloc.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <cstdlib>
 
 #include "absl/strings/str_format.h"
 #include "base/memory_limits.h"
 #include "base/resources.h"
-#include "base/unique_fd.h"
 #include "kvstore/error.h"
 
 namespace kvstore {
@@ -29,14 +25,6 @@ std::atomic<void*> address_reserve = nullptr;
 
 void ReplaceReserve(void* next) {
   if (void* old = address_reserve.exchange(next)) munmap(old, kReserveBytes);
-}
-
-// Reads without a stream, which would allocate when memory may have run out.
-std::uint64_t MappedBytes() {
-  const UniqueFd file(open("/proc/self/statm", O_RDONLY | O_CLOEXEC));
-  std::array<char, 32> text = {};
-  if (read(file.get(), text.data(), text.size() - 1) <= 0) return 0;
-  return std::strtoull(text.data(), nullptr, 10) * getpagesize();
 }
 
 }  // namespace

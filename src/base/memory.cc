@@ -38,8 +38,7 @@ Memory Allocate(std::size_t size) {
 
 // Eight classes between powers of two waste at most an eighth.
 std::size_t SizeClass(std::size_t size) {
-  const std::size_t step = std::max(std::bit_floor(size) / 8, kAlignment);
-  return (size + step - 1) / step * step;
+  return RoundUp(size, std::max(std::bit_floor(size) / 8, kAlignment));
 }
 
 }  // namespace
@@ -134,8 +133,7 @@ void BufferPool::Trim(Idle idle) {
 std::size_t BufferPool::FootprintOf(std::size_t size) {
   const std::size_t capacity = SizeClass(size);
   // Shared memory comes in whole pages, and the heap aligns each buffer.
-  const std::size_t page = getpagesize();
-  return capacity >= SharedArena::kSmallestShared ? (capacity + page - 1) / page * page
+  return capacity >= SharedArena::kSmallestShared ? RoundUp(capacity, getpagesize())
                                                   : capacity + kAlignment;
 }
 

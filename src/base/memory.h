@@ -12,6 +12,10 @@ namespace kvstore {
 
 std::uint64_t PhysicalMemory();
 
+constexpr std::size_t RoundUp(std::size_t size, std::size_t unit) {
+  return (size + unit - 1) / unit * unit;
+}
+
 // Uninitialised memory, aligned for vector loads. Throws Error if there is none.
 Buffer AllocateBuffer(std::size_t size);
 

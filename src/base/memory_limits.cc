@@ -12,6 +12,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "base/fnv.h"
 #include "base/memory.h"
 #include "base/resources.h"
 #include "base/shared_arena.h"
@@ -47,13 +48,6 @@ std::optional<std::uint64_t> SumOfLines(const std::filesystem::path& path,
       sum = sum.value_or(0) + number;
   }
   return sum;
-}
-
-// FNV-1a, since all nodes must get the same number whatever they were compiled with.
-std::uint64_t Digest(std::string_view text) {
-  std::uint64_t hash = 0xcbf29ce484222325;
-  for (const char byte : text) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3;
-  return hash;
 }
 
 // A group is also bound by those above it. In a container, only the top one may be visible.
@@ -113,7 +107,7 @@ bool AddressesAreScarce() { return AddressSpaceLimit() / 4 < PhysicalMemory(); }
 std::uint64_t MachineId(const std::string& root) {
   std::string boot_id;
   std::ifstream(root + "/proc/sys/kernel/random/boot_id") >> boot_id;
-  return boot_id.empty() ? 0 : Digest(boot_id);
+  return boot_id.empty() ? 0 : Fnv1a(boot_id);
 }
 
 std::string FormatMebibytes(std::int64_t bytes) {

@@ -1,13 +1,18 @@
 #include "base/resources.h"
 
+#include <fcntl.h>
 #include <sched.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <cstdlib>
 #include <fstream>
 #include <limits>
 #include <thread>
+
+#include "base/unique_fd.h"
 
 namespace kvstore {
 namespace {
@@ -19,14 +24,21 @@ std::uint64_t SoftLimit(int resource) {
   return getrlimit(resource, &limit) == 0 ? limit.rlim_cur : kUnlimited;
 }
 
+// Returns a field of /proc/self/statm in bytes. A stream would allocate, and memory may be short.
+std::uint64_t StatmBytes(int field) {
+  const UniqueFd file(open("/proc/self/statm", O_RDONLY | O_CLOEXEC));
+  std::array<char, 64> text = {};
+  if (read(file.get(), text.data(), text.size() - 1) <= 0) return 0;
+  char* rest = text.data();
+  std::uint64_t pages = 0;
+  for (int i = 0; i <= field; ++i) pages = std::strtoull(rest, &rest, 10);
+  return pages * getpagesize();
+}
+
 }  // namespace
 
-std::uint64_t ResidentBytes() {
-  std::uint64_t mapped_pages = 0;
-  std::uint64_t resident_pages = 0;
-  std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
-  return resident_pages * getpagesize();
-}
+std::uint64_t MappedBytes() { return StatmBytes(0); }
+std::uint64_t ResidentBytes() { return StatmBytes(1); }
 
 std::size_t DescriptorLimit() { return SoftLimit(RLIMIT_NOFILE); }
 

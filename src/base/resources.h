@@ -4,11 +4,12 @@
 #include <cstdint>
 #include <string>
 
-// The operating system's limits on this process, and its resident size. Nodes use them to size
+// The operating system's limits on this process, and its memory use. Nodes use them to size
 // their threads, connections and mappings, and to report statistics. Any thread may call these.
 
 namespace kvstore {
 
+std::uint64_t MappedBytes();
 std::uint64_t ResidentBytes();
 // Returns the limit on open files (`ulimit -n`).
 std::size_t DescriptorLimit();

@@ -19,9 +19,7 @@ constexpr std::size_t kChunkBytes = std::size_t{64} << 20;
 
 std::size_t PageBytes() { return static_cast<std::size_t>(getpagesize()); }
 
-std::size_t WholePages(std::size_t size) {
-  return (size + PageBytes() - 1) / PageBytes() * PageBytes();
-}
+std::size_t WholePages(std::size_t size) { return RoundUp(size, PageBytes()); }
 
 std::atomic<std::uint64_t> bytes_in_process = 0;
 

@@ -17,6 +17,10 @@ inline absl::Status Damaged(const std::string& file, const std::string& cause) {
       absl::StrFormat("checkpoint file '%s' is damaged: %s. %s", file, cause, kRestoreRemedy));
 }
 
+inline std::string DescribeMissing(const std::string& file) {
+  return absl::StrFormat("checkpoint file '%s' is missing. %s", file, kRestoreRemedy);
+}
+
 inline absl::Status TooNew(const std::string& file, const std::string& cause) {
   return absl::FailedPreconditionError(absl::StrFormat(
       "checkpoint file '%s' %s. Upgrade kvstore to the release that saved it.", file, cause));

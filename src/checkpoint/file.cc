@@ -98,10 +98,7 @@ std::string TemporaryPath(const std::string& directory) {
 absl::StatusOr<InputFile> InputFile::Open(const std::string& path) {
   // Opening a pipe would otherwise wait for its writer.
   UniqueFd fd(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  if (!fd.valid() && errno == ENOENT) {
-    return absl::NotFoundError(
-        absl::StrFormat("checkpoint file '%s' is missing. %s", path, kRestoreRemedy));
-  }
+  if (!fd.valid() && errno == ENOENT) return absl::NotFoundError(DescribeMissing(path));
   struct stat info = {};
   if (!fd.valid() || fstat(fd.get(), &info) != 0) return FileError(errno, "read", path);
   if (!S_ISREG(info.st_mode)) return Damaged(path, "it is not a regular file");

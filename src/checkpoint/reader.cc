@@ -21,10 +21,7 @@ namespace checkpoint {
 namespace {
 
 absl::Status NoManifest(const std::string& path) {
-  if (!ListPublished(path).empty()) {
-    return absl::DataLossError(
-        absl::StrFormat("checkpoint file '%s' is missing. %s", ManifestPath(path), kRestoreRemedy));
-  }
+  if (!ListPublished(path).empty()) return absl::DataLossError(DescribeMissing(ManifestPath(path)));
   const absl::StatusOr<std::vector<Generation>> generations = Generation::List(path);
   if (generations.ok() && !generations->empty()) {
     return absl::NotFoundError(absl::StrFormat(

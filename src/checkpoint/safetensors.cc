@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "base/memory.h"
 #include "checkpoint/json.h"
 
 namespace kvstore::checkpoint {
@@ -61,7 +62,7 @@ absl::StatusOr<std::string> EncodeHeader(std::span<Tensor> tensors, const Metada
   }
 
   std::string header = std::string(kLengthBytes, '\0') + ObjectText(std::move(entries));
-  header.resize((header.size() + kLargestElement - 1) / kLargestElement * kLargestElement, ' ');
+  header.resize(RoundUp(header.size(), kLargestElement), ' ');
   if (header.size() > kMaxHeaderBytes) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "%d tensors need a header of %d bytes, but safetensors allows %d. Use fewer keys, or "

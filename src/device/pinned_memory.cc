@@ -123,8 +123,7 @@ class StagingSlabs final : public MemorySource {
 
   // Allocates whole pages, so that withdrawing one buffer affects no other.
   std::byte* Allocate(std::size_t size) override {
-    const auto page = static_cast<std::size_t>(getpagesize());
-    size = (size + page - 1) / page * page;
+    size = RoundUp(size, getpagesize());
     const std::lock_guard lock(mutex_);
     if (size > rest_.size()) {
       const std::size_t bytes = std::max(size, kPinnedAtOnce);

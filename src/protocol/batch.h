@@ -27,9 +27,7 @@ inline constexpr std::size_t kFullBatchBytes = std::size_t{128} << 10;
 inline constexpr std::size_t kLongestPackedBody = kFullBatchBytes + Tuning::kTravelsAlone;
 
 // Where the next payload goes in a body that has `size` bytes so far.
-inline std::size_t NextPayloadOffset(std::size_t size) {
-  return (size + kPayloadAlignment - 1) / kPayloadAlignment * kPayloadAlignment;
-}
+inline std::size_t NextPayloadOffset(std::size_t size) { return RoundUp(size, kPayloadAlignment); }
 
 // The size of the payload that answers a request.
 inline std::size_t AnswerBytes(const RequestRecord& request, const KeySpec& key) {

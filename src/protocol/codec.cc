@@ -22,10 +22,6 @@ enum TwoBitCode : std::uint8_t { kZero = 0, kNotFinite = 1, kMinus = 2, kPlus = 
 constexpr std::size_t kCodesInAByte = 4;
 constexpr std::size_t kCodesInATile = 4096;
 
-DType HalfTypeOf(Codec codec) {
-  return codec == Codec::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
-}
-
 struct Quantize {
   const float* values;
   float* residual;
@@ -85,6 +81,10 @@ void DecompressTwoBits(const std::byte* encoded, std::span<float> values) {
 }  // namespace
 
 const char* NameOf(Codec codec) { return kNames.at(static_cast<std::size_t>(codec)); }
+
+DType HalfTypeOf(Codec codec) {
+  return codec == Codec::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+}
 
 absl::StatusOr<Compression> Compression::Parse(const std::string& codec, const Options& options) {
   const auto known = std::ranges::find(kNames, codec);

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "kvstore/dtype.h"
 #include "kvstore/options.h"
 
 // Gradient compression: the encodings in which a push's float32 elements can travel. The worker's
@@ -15,6 +16,8 @@ namespace kvstore {
 enum class Codec : std::uint8_t { kNone, kFloat16, kBFloat16, kTwoBit };
 
 const char* NameOf(Codec codec);
+// `codec` must be kFloat16 or kBFloat16.
+DType HalfTypeOf(Codec codec);
 
 struct Compression {
   static absl::StatusOr<Compression> Parse(const std::string& codec, const Options& options);

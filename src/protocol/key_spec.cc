@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "absl/strings/str_format.h"
+#include "base/fnv.h"
 #include "base/status.h"
 #include "ndarray/access.h"
 #include "protocol/table_options.h"
@@ -11,9 +12,7 @@ namespace kvstore {
 
 KeyId KeyIdOf(const std::string& name) {
   // The hash is scrambled because placement needs evenly spread low bits.
-  std::uint64_t hash = 0xcbf29ce484222325;
-  for (const char c : name) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
-  hash = Scramble(hash);
+  const std::uint64_t hash = Scramble(Fnv1a(name));
   return IsScratch(hash) ? ~hash : hash;
 }
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/memory.h"
 #include "base/memory_limits.h"
 #include "kvstore/error.h"
 
@@ -16,10 +17,6 @@ namespace {
 // Smaller sizes come from the heap, since a process can have only so many mappings.
 constexpr std::size_t kSmallestMapping = std::size_t{64} << 10;
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
-
-std::size_t RoundUp(std::size_t bytes, std::size_t unit) {
-  return (bytes + unit - 1) / unit * unit;
-}
 
 std::byte* Checked(void* memory, std::size_t bytes) {
   if (memory != nullptr && memory != MAP_FAILED) return static_cast<std::byte*>(memory);

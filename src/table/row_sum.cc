@@ -10,8 +10,7 @@
 namespace kvstore {
 
 DType WireTypeOf(const KeySpec& key, Codec codec) {
-  if (codec == Codec::kNone) return key.dtype();
-  return codec == Codec::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+  return codec == Codec::kNone ? key.dtype() : HalfTypeOf(codec);
 }
 
 std::optional<PackedRows> PackedRows::Parse(const Buffer& payload, DType dtype,

@@ -14,10 +14,13 @@ constexpr std::size_t kGrowthFactor = 8;
 
 }  // namespace
 
-IncomingBody::IncomingBody(std::size_t size, Buffer placed, BufferPool& pool)
-    : size_(size), buffer_(std::move(placed)), pool_(&pool) {
-  CHECK(buffer_.size == 0 || buffer_.size == size) << "Place returned the wrong size";
+Buffer CheckPlaced(Buffer placed, std::size_t size) {
+  CHECK(placed.size == 0 || placed.size == size) << "Place returned the wrong size";
+  return placed;
 }
+
+IncomingBody::IncomingBody(std::size_t size, Buffer placed, BufferPool& pool)
+    : size_(size), buffer_(CheckPlaced(std::move(placed), size)), pool_(&pool) {}
 
 std::span<std::byte> IncomingBody::Room() {
   if (filled_ == buffer_.size && !complete()) Grow();

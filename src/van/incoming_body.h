@@ -4,10 +4,17 @@
 #include <cstdint>
 #include <limits>
 #include <span>
+#include <string_view>
 
+#include "absl/functional/function_ref.h"
 #include "base/memory.h"
 
 namespace kvstore {
+
+// Van::Receiver::Place, bound to one connection.
+using BodyPlacer = absl::FunctionRef<Buffer(std::string_view header, std::size_t size)>;
+// Returns `placed`, after checking that the receiver has given `size` bytes or none.
+Buffer CheckPlaced(Buffer placed, std::size_t size);
 
 // Collects a message's body as it arrives in pieces. The tcp and shm vans use it on their own
 // thread. The size is only the peer's claim, so beyond a modest amount the buffer grows with what

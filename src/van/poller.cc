@@ -67,9 +67,7 @@ Alarm::Alarm()
 }
 
 void Alarm::Set(Duration delay) {
-  const auto seconds = std::chrono::floor<std::chrono::seconds>(delay);
-  const std::chrono::nanoseconds rest = delay - seconds;
-  const itimerspec setting = {.it_value = {.tv_sec = seconds.count(), .tv_nsec = rest.count()}};
+  const itimerspec setting = {.it_value = ToTimespec(delay)};
   PCHECK(timerfd_settime(fd(), 0, &setting, nullptr) == 0);
   set_ = true;
 }

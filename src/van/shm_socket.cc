@@ -14,6 +14,7 @@
 #include "absl/strings/str_format.h"
 #include "base/close_on_fork.h"
 #include "base/status.h"
+#include "van/dialing.h"
 #include "van/poller.h"
 
 namespace kvstore {
@@ -23,7 +24,6 @@ namespace {
 constexpr char kLayoutVersion = 2;
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
-constexpr int kBacklog = 65535;  // The kernel lowers it to its own limit.
 
 UniqueFd OpenSocket() {
   UniqueFd opened = AdoptOrThrow(socket(AF_UNIX, SOCK_STREAM | kSocketFlags, 0), "a Unix socket");
@@ -163,7 +163,7 @@ std::string RandomShmName() {
 
 ShmListener::ShmListener(const std::string& name) : socket_(OpenSocket()), spare_(OpenSocket()) {
   const AbstractAddress address(name);
-  if (bind(fd(), address.get(), address.size()) != 0 || listen(fd(), kBacklog) != 0) {
+  if (bind(fd(), address.get(), address.size()) != 0 || listen(fd(), kListenBacklog) != 0) {
     throw Error(ErrorCode::kUnavailable,
                 absl::StrCat("cannot listen on a Unix socket: ", ErrnoText(errno),
                              ". Set KVSTORE_SHM=0 to do without shared memory."));

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "base/status.h"
-#include "glog/logging.h"
 #include "van/cold_copy.h"
 
 namespace kvstore {
@@ -30,12 +29,6 @@ void CopyOverlap(const Extent<const std::byte>& from, const Extent<std::byte>& t
   const std::uint64_t end = std::min(from.end(), to.end());
   if (begin >= end) return;
   std::memcpy(&to.bytes[begin - to.offset], &from.bytes[begin - from.offset], end - begin);
-}
-
-Buffer AskPlace(ShmReceiver::Placer place, const std::string& header, std::size_t size) {
-  Buffer placed = place(header, size);
-  CHECK(placed.size == 0 || placed.size == size) << "Place returned the wrong size";
-  return placed;
 }
 
 ShmReceiver::Progress Malformed() {
@@ -99,7 +92,7 @@ std::size_t ShmSender::WritePiece(Message& message) {
   return size;
 }
 
-ShmReceiver::Progress ShmReceiver::Receive(Placer place) {
+ShmReceiver::Progress ShmReceiver::Receive(BodyPlacer place) {
   const std::optional<std::span<std::byte>> unread = ring_.Unread();
   if (!unread) return Malformed();
   if (unread->empty()) return {};
@@ -118,7 +111,7 @@ ShmReceiver::Progress ShmReceiver::Receive(Placer place) {
 }
 
 ShmReceiver::Progress ShmReceiver::ReceiveWhole(const ShmLayout& layout,
-                                                std::span<std::byte> unread, Placer place) {
+                                                std::span<std::byte> unread, BodyPlacer place) {
   if (layout.total() > unread.size()) return Malformed();
   Message message;
   message.header.assign(reinterpret_cast<char*>(unread.data()) + sizeof(layout),
@@ -129,7 +122,8 @@ ShmReceiver::Progress ShmReceiver::ReceiveWhole(const ShmLayout& layout,
         Catching([&] { found = arena_.At(layout.arena_offset, layout.body_size); });
     if (!valid.ok()) return {.failure = std::string(valid.message())};
   }
-  if (layout.body_size > 0) message.body = AskPlace(place, message.header, layout.body_size);
+  if (layout.body_size > 0)
+    message.body = CheckPlaced(place(message.header, layout.body_size), layout.body_size);
   if (!found) return ReadFromArena(layout, std::move(message));
   Buffer& body = *found;
   if (message.body.size == body.size) {
@@ -151,7 +145,7 @@ ShmReceiver::Progress ShmReceiver::ReadFromArena(const ShmLayout& layout, Messag
   return {.bytes = layout.body_offset() + layout.body_size, .message = std::move(message)};
 }
 
-ShmReceiver::Progress ShmReceiver::ReceivePiece(std::span<std::byte> unread, Placer place) {
+ShmReceiver::Progress ShmReceiver::ReceivePiece(std::span<std::byte> unread, BodyPlacer place) {
   auto& [layout, offset, header, body] = *partial_;
   const std::size_t size = std::min({unread.size(), layout.total() - offset, kPieceBytes});
   const Extent<const std::byte> piece = {unread.first(size), offset};

@@ -4,9 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
-#include <string_view>
 
-#include "absl/functional/function_ref.h"
 #include "base/memory.h"
 #include "kvstore/van.h"
 #include "van/incoming_body.h"
@@ -25,7 +23,7 @@ struct ShmLayout {
   static constexpr std::uint64_t kInRing = ~std::uint64_t{0};
 
   static constexpr std::uint64_t Padded(std::uint64_t size) {
-    return (size + kRingAlignment - 1) / kRingAlignment * kRingAlignment;
+    return RoundUp(size, kRingAlignment);
   }
 
   std::uint64_t body_offset() const { return Padded(sizeof(ShmLayout) + header_size); }
@@ -71,8 +69,6 @@ class ShmSender {
 // Takes messages out of a ring.
 class ShmReceiver {
  public:
-  using Placer = absl::FunctionRef<Buffer(std::string_view header, std::size_t size)>;
-
   struct Progress {
     std::size_t bytes = 0;  // Taken from the ring or the arena.
     std::optional<Message> message;
@@ -86,7 +82,7 @@ class ShmReceiver {
   bool HasUnread() const { return ring_.HasUnread(); }
 
   // Reads one message, or one piece of a long one.
-  Progress Receive(Placer place);
+  Progress Receive(BodyPlacer place);
 
   // Returns false if Receive has work. Otherwise the doorbell rings when it has, until Wake.
   bool Sleep();
@@ -100,9 +96,9 @@ class ShmReceiver {
     std::optional<IncomingBody> body;
   };
 
-  Progress ReceiveWhole(const ShmLayout& layout, std::span<std::byte> unread, Placer place);
+  Progress ReceiveWhole(const ShmLayout& layout, std::span<std::byte> unread, BodyPlacer place);
   Progress ReadFromArena(const ShmLayout& layout, Message message);
-  Progress ReceivePiece(std::span<std::byte> unread, Placer place);
+  Progress ReceivePiece(std::span<std::byte> unread, BodyPlacer place);
 
   RingReader ring_;
   BufferPool pool_;

@@ -45,7 +45,7 @@ struct ShmLink {
   std::optional<ShmReceiver> receiver;
   std::optional<std::string> loss;  // The loss is reported once the ring is empty.
   bool announced = false;           // Whether the receiver knows of the connection.
-  bool removed = false;  // It is erased only at the end of a Poll, which may be using it.
+  bool removed = false;  // The link is erased only at the end of a Poll, which may be using it.
 };
 
 class ShmVan final : public Van {

@@ -94,7 +94,7 @@ std::size_t TcpAssembler::ReadAhead(std::size_t most) const {
   return std::min(most, prefix_.header_size - header_.size() + next_prefix);
 }
 
-std::optional<Message> TcpAssembler::Feed(std::span<const std::byte>& bytes, Placer place) {
+std::optional<Message> TcpAssembler::Feed(std::span<const std::byte>& bytes, BodyPlacer place) {
   if (!fault_.empty() || !FeedPrefix(bytes) || !FeedHeader(bytes)) return {};
   Message message;
   if (const std::size_t size = prefix_.body_size; size > 0) {

@@ -5,9 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 
-#include "absl/functional/function_ref.h"
 #include "kvstore/van.h"
 #include "van/incoming_body.h"
 #include "van/tcp_socket.h"
@@ -49,8 +47,6 @@ class TcpSender {
 // Reassembles messages from a connection's bytes, wherever the reads have cut them.
 class TcpAssembler {
  public:
-  using Placer = absl::FunctionRef<Buffer(std::string_view header, std::size_t size)>;
-
   // `pool` outlives this, and supplies the bodies that are not placed.
   explicit TcpAssembler(BufferPool& pool) : pool_(pool) {}
 
@@ -70,7 +66,7 @@ class TcpAssembler {
   }
 
   // Consumes `bytes` until it has a whole message or they run out.
-  std::optional<Message> Feed(std::span<const std::byte>& bytes, Placer place);
+  std::optional<Message> Feed(std::span<const std::byte>& bytes, BodyPlacer place);
 
   // Why the stream is unusable, or empty. After a fault, Feed returns no more messages.
   const std::string& fault() const { return fault_; }

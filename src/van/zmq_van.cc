@@ -11,6 +11,7 @@
 #include "base/thread.h"
 #include "glog/logging.h"
 #include "van/catalog.h"
+#include "van/incoming_body.h"
 #include "van/zmq_dialer.h"
 #include "van/zmq_listener.h"
 
@@ -161,9 +162,8 @@ class ZmqVan final : public Van {
     Message message = {.header = HeaderOf(frames)};
     if (const std::size_t size = BodySizeOf(frames); size > 0) {
       delivering_ = from;
-      Buffer placed = receiver.Place(from, message.header, size);
+      Buffer placed = CheckPlaced(receiver.Place(from, message.header, size), size);
       if (!delivering_) return;
-      CHECK(placed.size == 0 || placed.size == size) << "Place returned the wrong size";
       const absl::Status taken =
           Catching([&] { message.body = TakeBody(std::move(frames), std::move(placed)); });
       if (!taken.ok()) {

@@ -16,6 +16,8 @@ class ProgressTimer {
   // A step may rightly take long, whereas someone who has just started a job is watching it.
   static constexpr Duration kQuietInTraining = std::chrono::seconds(30);
   static constexpr Duration kQuietAtStartUp = std::chrono::seconds(2);
+  // A healthy worker can spend many seconds importing PyTorch before it dials the scheduler.
+  static constexpr Duration kQuietWhileNodesLoad = std::chrono::seconds(15);
 
   ProgressTimer() = default;
   explicit ProgressTimer(Instant now) : since_(now) {}

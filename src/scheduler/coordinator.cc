@@ -407,7 +407,7 @@ void Coordinator::OnTick(Instant now) {
 
 void Coordinator::CheckStartUp(Instant now) {
   const ProgressTimer::Action verdict =
-      start_up_.Check(now, config_.timeout, ProgressTimer::kQuietAtStartUp);
+      start_up_.Check(now, config_.timeout, ProgressTimer::kQuietWhileNodesLoad);
   if (verdict == ProgressTimer::Action::kGiveUp) {
     End({absl::DeadlineExceededError(absl::StrFormat(
             "the job did not start in %s: %s. Start the missing nodes with the same DMLC_* "

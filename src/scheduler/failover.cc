@@ -205,7 +205,7 @@ void Coordinator::CheckVacancies(Instant now) {
     if (slot.state() != proto::NodeSlot::DEAD) continue;
     ProgressTimer& timer = vacancies_.try_emplace(slot.rank(), now).first->second;
     const ProgressTimer::Action verdict =
-        timer.Check(now, config_.timeout, ProgressTimer::kQuietAtStartUp);
+        timer.Check(now, config_.timeout, ProgressTimer::kQuietWhileNodesLoad);
     if (verdict == ProgressTimer::Action::kKeepWaiting) continue;
     const std::string message = absl::StrFormat(
         "%s died %s ago, and nothing has taken its place. Start a worker with DMLC_WORKER_ID=%d, "

@@ -46,7 +46,8 @@ def test_frozen_node_is_named_long_before_the_timeout(job, victim):
 
 
 def test_node_killed_before_the_start_is_named(job):
-    scheduler = job.start("scheduler")
+    # It names the missing nodes after half of this.
+    scheduler = job.start("scheduler", KVSTORE_TIMEOUT=12)
     job.start("worker 0")
     job.start("server 1")
     scheduler.await_log("missing worker 1 and server 0")

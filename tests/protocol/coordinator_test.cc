@@ -67,7 +67,11 @@ TEST_F(CoordinatorTest, TakenRankAndAnotherStoreTypeAreRefused) {
 TEST_F(CoordinatorTest, SaysWhoIsMissingByRankWhereItCan) {
   Hello(1, Role::kServer, -1);
   Hello(2, Role::kWorker, -1);
-  coordinator_.OnTick(At(2s));
+  Heartbeat(1, 14s);
+  Heartbeat(2, 14s);
+  coordinator_.OnTick(At(14s));
+  EXPECT_TRUE(coordinator_.TakeEffects().warnings.empty()) << "a worker may still be loading";
+  coordinator_.OnTick(At(15s));
   EXPECT_THAT(coordinator_.TakeEffects().warnings,
               ElementsAre("waiting to start: missing 1 worker; joined: a server (host h, pid 1), a "
                           "worker (host h, pid 2)"));

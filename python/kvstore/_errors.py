@@ -1,4 +1,7 @@
+"""The package's exception, and the translation of the C++ library's messages for Python."""
+
 import enum
+import re
 
 
 class ErrorCode(enum.IntEnum):
@@ -41,3 +44,40 @@ class Error(RuntimeError):
 
 def invalid(message: str) -> Error:
     return Error(ErrorCode.INVALID_ARGUMENT, message)
+
+
+# The library's calls whose Python names are the same words in snake case.
+_CALLS = """
+    Allgather Allreduce Barrier Broadcast Close Connect CountRows Init Join Keys Load Pull PullRows
+    Push PushRows ReduceScatter Resume Save SaveEvery SetCompression SetOptimizer Skip WaitAll
+"""
+_PYTHON_SPELLINGS = {call: re.sub(r"\B(?=[A-Z])", "_", call).lower() for call in _CALLS.split()} | {
+    "InitTable": "table()",
+    "{.unsplit = true}": "unsplit=True",
+    "RowInit::kZeros": 'init="zeros"',
+    "WhenFull::kEvict": 'when_full="evict"',
+    "pass allow_nan": "pass allow_nan=True",
+    "pass allow_unrelated": "pass allow_unrelated=True",
+    "Reshape and AsType": "reshape and astype",
+    "one kind with To": "one kind",
+    "with Registry::AddUpdater": "with updaters=",
+    "with Registry::AddVan": "in C++",
+    "if (kvstore::RunServiceRole()) return 0;": "if kvstore.run_service_role(): sys.exit()",
+    "if (rank == 0)": "if rank == 0:",
+}
+_USERS_TEXT_OR_SPELLING = re.compile(
+    # The library quotes keys and paths, and an updater's `check` has its say after "refuses".
+    r"(?<!\w)'.*?'(?!\w)|(?<=') refuses .*"
+    # A single word that starts a sentence is plain English, as in "Save to another path."
+    r"|\. [A-Z][a-z]+ "
+    rf"|(?<!\w)(?:{'|'.join(map(re.escape, _PYTHON_SPELLINGS))})(?!\w)",
+    re.DOTALL,
+)
+
+
+def from_library(code: ErrorCode, message: str) -> Error:
+    """Makes the exception for a C++ error, naming Python's calls. The extension module calls it."""
+    # The text of ABORTED is the user's own: a traceback, or the reason that `abort` was given.
+    if code != ErrorCode.ABORTED:
+        message = _USERS_TEXT_OR_SPELLING.sub(lambda m: _PYTHON_SPELLINGS.get(m[0], m[0]), message)
+    return Error(code, message)

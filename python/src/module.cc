@@ -1,4 +1,5 @@
-// kvstore._core, which only the package around it uses. _core.pyi lists its contents.
+// Defines the extension module kvstore._core, and turns the library's exceptions into Python's.
+// Only the package around it imports it. _core.pyi lists its contents.
 
 #include <nanobind/stl/optional.h>
 #include <sys/resource.h>
@@ -12,12 +13,14 @@
 namespace kvstore::python {
 namespace {
 
+// nanobind calls this, with the GIL held, for each exception that leaves a bound function.
 void RaiseError(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const nb::object type = nb::module_::import_("kvstore._errors").attr("Error");
-    PyErr_SetObject(type.ptr(), type(static_cast<int>(error.code()), ToStr(error.what())).ptr());
+    const nb::object convert = nb::module_::import_("kvstore._errors").attr("from_library");
+    const nb::object raised = convert(static_cast<int>(error.code()), ToStr(error.what()));
+    PyErr_SetObject(raised.type().ptr(), raised.ptr());
   } catch (const std::bad_alloc&) {
     rlimit limit = {};
     if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) throw;

@@ -1,5 +1,5 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-# In the build folder, Python would import the link that is made below.
+# This runs in the source folder, since in the build folder Python would import the link made below.
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   OUTPUT_VARIABLE nanobind_cmake OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed)
@@ -7,12 +7,12 @@ if(failed)
   message(FATAL_ERROR "${Python_EXECUTABLE} has no nanobind. Install it there with pip, or name "
                       "another interpreter with -DPython_EXECUTABLE.")
 endif()
-# pip installs it at a new path for each build, which would defeat ccache.
+# pip installs nanobind at a new path for each build, which would defeat ccache.
 cmake_path(GET nanobind_cmake PARENT_PATH nanobind_root)
 file(CREATE_LINK ${nanobind_root} ${PROJECT_BINARY_DIR}/nanobind SYMBOLIC)
 find_package(nanobind CONFIG REQUIRED PATHS ${PROJECT_BINARY_DIR}/nanobind/cmake NO_DEFAULT_PATH)
 
-# The build's package is links to the sources, beside the extension.
+# In the build folder, the package consists of the extension and links to the sources.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/kvstore)
 file(GLOB stale ${package}/*.py)
 file(REMOVE ${package}/py.typed ${stale})

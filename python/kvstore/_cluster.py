@@ -1,3 +1,5 @@
+"""`Cluster`, which runs a whole job from one Python process."""
+
 import contextlib
 import functools
 import os
@@ -8,10 +10,9 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import TypeVar
 
-from kvstore import _core
-from kvstore._cluster_node import Node
 from kvstore._membership import describe, is_failure
-from kvstore._plan import Plan, Venue, reserve
+from kvstore._plan import NodeId, Plan, Rendezvous, reserve
+from kvstore._services import Services
 from kvstore._store import KVStore
 from kvstore._values import Config, Path
 
@@ -23,7 +24,7 @@ class Cluster:
 
     The scheduler and the servers are processes, and each worker is a store in this one. They end
     at `close`, or when the cluster is dropped or this process dies, and leave nothing behind. A
-    server that dies is not restarted.
+    server or scheduler that dies is restarted, as under kvlaunch.
 
     Args:
         type: One of `create`'s distributed types.
@@ -51,11 +52,10 @@ class Cluster:
         self._stores: list[KVStore] = []
         self._resources = contextlib.ExitStack()
         try:
-            reservation, venue = reserve("127.0.0.1")
+            reservation, rendezvous = reserve("127.0.0.1")
             self._resources.enter_context(reservation)
-            self._write_job_file(venue)
-            self._start_nodes(venue)
-            self._start_workers(venue)
+            self._write_job_file(rendezvous)
+            self._start_nodes(rendezvous)
         except BaseException as error:
             _end(self._pid, self._stores, self._resources, describe(error))
             raise
@@ -81,12 +81,13 @@ class Cluster:
 
     @property
     def server_pids(self) -> Sequence[int]:
-        """The servers' process ids, by rank."""
-        return tuple(node.process.pid for node in self._nodes[1:])
+        """The servers' process ids, by rank. A server that is restarted gets a new one."""
+        _scheduler, *servers = self._services.nodes.values()
+        return tuple(server.process.pid for server in servers)
 
     @property
     def job_file(self) -> str:
-        """For `connect`, in any of your processes on this machine."""
+        """The path to give to `connect`, in any of your processes on this machine."""
         return self._job_file
 
     def run(self, function: Callable[[KVStore], T]) -> list[T]:
@@ -109,38 +110,24 @@ class Cluster:
         if os.getpid() == self._pid:
             with self._resources:
                 self._for_each_store(KVStore.close)
-                # Killed sooner, a node could be mourned by the others, or lose an updater's output.
-                for node in self._nodes:
-                    node.await_exit()
+                self._services.stop(job_is_done=True)
 
-    def _write_job_file(self, venue: Venue) -> None:
+    def _write_job_file(self, rendezvous: Rendezvous) -> None:
         # A file without a name cannot be left behind.
         file = os.memfd_create("kvstore-job")
         self._resources.callback(os.close, file)
-        job = self._plan.job_variables(venue)
+        job = self._plan.job_variables(rendezvous)
         os.write(file, "".join(f"{name}={value}\n" for name, value in job.items()).encode())
         self._job_file = f"/proc/{self._pid}/fd/{file}"
 
-    def _start_nodes(self, venue: Venue) -> None:
-        self._nodes: list[Node] = []
-        servers = [("server", rank) for rank in range(self._plan.num_servers)]
-        for role, rank in [("scheduler", 0), *servers]:
-            self._nodes.append(Node(self._plan, venue, role, rank))
-            self._resources.callback(self._nodes[-1].stop)
-
-    def _start_workers(self, venue: Venue) -> None:
-        cancel = _core.Cancellation()
-
-        def check_nodes() -> None:
-            for node in reversed(self._nodes):
-                node.check_running()
-
-        try:
-            ranks = range(self._plan.num_workers)
-            calls = [functools.partial(self._plan.open_store, venue, r, cancel) for r in ranks]
-            self._stores += _in_threads(calls, check_nodes)
-        finally:
-            cancel.set()
+    def _start_nodes(self, rendezvous: Rendezvous) -> None:
+        servers = [NodeId("server", rank) for rank in range(self._plan.num_servers)]
+        self._services = Services(self._plan, rendezvous, [NodeId("scheduler"), *servers])
+        self._resources.callback(self._services.stop)
+        ranks = range(self._plan.num_workers)
+        self._stores += _in_threads(
+            [functools.partial(self._services.open_store, r) for r in ranks]
+        )
 
     def _for_each_store(self, work: Callable[[KVStore], T]) -> list[T]:
         try:
@@ -151,10 +138,11 @@ class Cluster:
             raise
 
 
-def _in_threads(
-    calls: Sequence[Callable[[], T]], check: Callable[[], None] = lambda: None
-) -> list[T]:
-    """Raises the first failure at once. An executor's threads would hold up the exit after that."""
+def _in_threads(calls: Sequence[Callable[[], T]]) -> list[T]:
+    """Makes each call on a thread, and raises the first failure without waiting for the others.
+
+    The threads are daemons, since a ThreadPoolExecutor's would then hold up the interpreter's exit.
+    """
     results: dict[int, T] = {}
     outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
@@ -172,7 +160,7 @@ def _in_threads(
         try:
             failure = outcomes.get(timeout=0.05)
         except queue.Empty:
-            check()
+            # The timeout lets Ctrl-C through even if the kernel gives it to another thread.
             continue
         if failure is not None:
             raise failure
@@ -181,6 +169,7 @@ def _in_threads(
 
 
 def _end(pid: int, stores: list[KVStore], resources: contextlib.ExitStack, reason: str) -> None:
+    """Fails the job and stops its processes, unless this is a fork of the process that owns it."""
     if os.getpid() == pid:
         with resources:
             for store in stores:

@@ -1,26 +1,44 @@
-"""A job that Python code hosts: on one machine, in Spark or in Ray."""
+"""Describes a job that Python code hosts, and the failures of its nodes.
 
+`Cluster`, Spark and Ray share these. Spark and Ray pickle them and send them to other machines.
+"""
+
+import logging
 import os
 import secrets
 import socket
+import time
 import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvstore import _core
 from kvstore._errors import Error, ErrorCode, invalid
+from kvstore._restart_policy import BAD_SET_UP, RestartPolicy, in_seconds
 from kvstore._store import KVStore
 from kvstore._values import Config, Path, PlainOption, check_choice, check_range, plain_options
 
 Variables = dict[str, PlainOption]
 
+# How long a secondary failure is held back, so that its cause can be reported in its place.
+ROOT_CAUSE_SECONDS = 3.0
+
+_LOG = logging.getLogger("kvstore")
 _TYPES = ("dist_sync", "dist_device_sync", "dist_async", "dist_ssp")
 # Left in the environment by another job, these would send a node to another address or rank.
 _UNSET = ("DMLC_NODE_HOST", "DMLC_USE_KUBERNETES", "KVSTORE_ADVERTISE", "KVSTORE_BIND", "PORT")
 _RANK_VARIABLES = {"server": "DMLC_SERVER_ID", "worker": "DMLC_WORKER_ID"}
 
 
-class Venue(NamedTuple):
+class NodeId(NamedTuple):
+    role: str
+    rank: int = 0
+
+    def __str__(self) -> str:
+        return self.role if self.role == "scheduler" else f"{self.role} {self.rank}"
+
+
+class Rendezvous(NamedTuple):
     """How to reach one attempt at a job. Its own secret keeps an earlier attempt's nodes out."""
 
     host: str
@@ -31,19 +49,21 @@ class Venue(NamedTuple):
         return f"{self.host}:{self.port}"
 
 
-def reserve(host: str) -> tuple[socket.socket, Venue]:
-    """While the socket is open, the kernel picks its port for no one else.
+def reserve(host: str) -> tuple[socket.socket, Rendezvous]:
+    """Picks the scheduler's port. The kernel gives it to no other while the socket is open.
 
-    Since it never listens, the scheduler, which sets SO_REUSEADDR too, can still bind it.
+    The socket never listens, so the scheduler, which sets SO_REUSEADDR too, can bind the port.
     """
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reservation.bind((host, 0))
     address, port = reservation.getsockname()
-    return reservation, Venue(address, port, secrets.token_hex(32))
+    return reservation, Rendezvous(address, port, secrets.token_hex(32))
 
 
 class Plan:
+    """A job's checked arguments, from which each node's variables follow."""
+
     def __init__(
         self,
         type: str,
@@ -64,24 +84,24 @@ class Plan:
         self.plugins = [os.fspath(plugin) for plugin in plugins]
         self.config = plain_options(config)
 
-    def job_variables(self, venue: Venue) -> Variables:
+    def job_variables(self, rendezvous: Rendezvous) -> Variables:
         return {
-            "DMLC_PS_ROOT_URI": venue.host,
-            "DMLC_PS_ROOT_PORT": str(venue.port),
+            "DMLC_PS_ROOT_URI": rendezvous.host,
+            "DMLC_PS_ROOT_PORT": str(rendezvous.port),
             "DMLC_NUM_WORKER": str(self.num_workers),
             "DMLC_NUM_SERVER": str(self.num_servers),
-            "KVSTORE_SECRET": venue.secret,
+            "KVSTORE_SECRET": rendezvous.secret,
             "KVSTORE_VAN": self.config.get("KVSTORE_VAN", os.environ.get("KVSTORE_VAN", "")),
         }
 
-    def variables(self, venue: Venue, role: str, rank: int = 0) -> Variables:
-        own = {"DMLC_ROLE": role} | (
-            {_RANK_VARIABLES[role]: str(rank)} if role != "scheduler" else {}
-        )
-        return {**dict.fromkeys(_UNSET, ""), **self.config, **self.job_variables(venue), **own}
+    def variables(self, rendezvous: Rendezvous, node: NodeId) -> Variables:
+        own = {"DMLC_ROLE": node.role}
+        if node.role in _RANK_VARIABLES:
+            own[_RANK_VARIABLES[node.role]] = str(node.rank)
+        return {**dict.fromkeys(_UNSET, ""), **self.config, **self.job_variables(rendezvous), **own}
 
-    def open_store(self, venue: Venue, rank: int, cancel: _core.Cancellation) -> KVStore:
-        variables = self.variables(venue, "worker", rank)
+    def open_store(self, rendezvous: Rendezvous, rank: int, cancel: _core.Cancellation) -> KVStore:
+        variables = self.variables(rendezvous, NodeId("worker", rank))
         return KVStore(_core.Store(self.type, _core.Registry(), variables, cancel))
 
 
@@ -90,20 +110,34 @@ class Failure(NamedTuple):
 
     code: int
     text: str
-    # Whether it may only tell of another node's failure.
-    is_hearsay: bool
+    # Whether it may be only a consequence of another node's failure.
+    is_secondary: bool
 
     @staticmethod
     def of(node: str, error: BaseException) -> "Failure":
         code = error.code if isinstance(error, Error) else ErrorCode.ABORTED
-        hearsay = isinstance(error, Error) and code in (ErrorCode.ABORTED, ErrorCode.UNAVAILABLE)
+        secondary = isinstance(error, Error) and code in (ErrorCode.ABORTED, ErrorCode.UNAVAILABLE)
         trace = "".join(traceback.format_exception(error)).strip()
-        return Failure(int(code), f"{node} failed:\n{trace}", hearsay)
+        return Failure(int(code), f"{node} failed:\n{trace}", secondary)
 
     def as_error(self) -> Error:
         return Error(ErrorCode(self.code), self.text)
 
 
-def is_fencing(error: Error) -> bool:
-    """Whether the job gave up on a server that was frozen, which may then start anew."""
-    return error.code is ErrorCode.UNAVAILABLE and " was fenced: " in str(error)
+def exit_status(error: Exception) -> int:
+    """The status of a scheduler or server that has raised `error`. Fencing is UNAVAILABLE."""
+    return 1 if isinstance(error, Error) and error.code is ErrorCode.UNAVAILABLE else BAD_SET_UP
+
+
+def plan_restart(
+    policy: RestartPolicy, status: int, started_at: float, failure: object
+) -> float | None:
+    """Returns the delay before a node that has just failed is restarted, or None if it is not."""
+    if not policy.is_recoverable(status):
+        return None
+    delay = policy.take_restart(status, started_at, time.monotonic())
+    if delay is None:
+        _LOG.warning("%s It has failed too often, and is not restarted again.", failure)
+    else:
+        _LOG.warning("%s Restarting it%s", failure, in_seconds(delay))
+    return delay

@@ -1,3 +1,5 @@
+"""`run_service_role`, with which one program can play every role of a job."""
+
 from collections.abc import Mapping, Sequence
 
 from kvstore import _core

@@ -19,7 +19,17 @@ from ray.util.scheduling_strategies import (
 
 from kvstore import _core
 from kvstore._errors import Error, ErrorCode
-from kvstore._plan import Failure, Plan, Venue, is_fencing, reserve
+from kvstore._plan import (
+    ROOT_CAUSE_SECONDS,
+    Failure,
+    NodeId,
+    Plan,
+    Rendezvous,
+    exit_status,
+    plan_restart,
+    reserve,
+)
+from kvstore._restart_policy import RestartPolicy
 from kvstore._service import run_service_role
 from kvstore._store import KVStore
 from kvstore._updater import import_updaters
@@ -31,12 +41,8 @@ T = TypeVar("T")
 
 _LOG = logging.getLogger("kvstore.ray")
 
-# How long the first news of a failure waits for that of its cause.
-_HEARSAY_SECONDS = 3.0
 _NOTICE_SECONDS = 15.0
 _EXIT_SECONDS = 2.0
-# After each failure of a server's replacement. One more, and the job goes on without it.
-_RETRY_SECONDS = (1.0, 4.0, 16.0)
 
 
 def run(
@@ -70,7 +76,7 @@ def run(
     if min(cpus_per_server, cpus_per_worker) <= 0 or gpus_per_worker < 0:
         raise Error(ErrorCode.INVALID_ARGUMENT, "each node needs some CPU. Give at least 0.01.")
     with contextlib.ExitStack() as resources:
-        # Apart, since Ray has one strategy for a group.
+        # Each role needs a placement group of its own, since a group has only one strategy.
         groups = {
             "server": _group(resources, servers, *shares["server"], "SPREAD"),
             "worker": _group(resources, num_workers, *shares["worker"], "PACK"),
@@ -93,51 +99,56 @@ def run(
         scheduler = start("scheduler", here, num_cpus=0)
         server_actors = [start_in_group("server", rank) for rank in range(servers)]
         worker_actors = [start_in_group("worker", rank) for rank in range(num_workers)]
-        venue = ray.get(scheduler.reserve.remote(), timeout=start_timeout)
-        services = [scheduler.serve.remote(venue, "scheduler", 0)]
-        services += [a.serve.remote(venue, "server", r) for r, a in enumerate(server_actors)]
-        work = [a.work.remote(venue, r, function) for r, a in enumerate(worker_actors)]
+        rendezvous = ray.get(scheduler.reserve.remote(), timeout=start_timeout)
+        services = [scheduler.serve.remote(rendezvous, NodeId("scheduler"))]
+        services += [
+            a.serve.remote(rendezvous, NodeId("server", r)) for r, a in enumerate(server_actors)
+        ]
+        work = [a.work.remote(rendezvous, r, function) for r, a in enumerate(worker_actors)]
         return _gather(work, services)
 
 
 class _Node:
+    """The actor that plays one node of the job."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
 
-    def reserve(self) -> Venue:
-        self._reservation, venue = reserve(ray.util.get_node_ip_address())
-        return venue
+    def reserve(self) -> Rendezvous:
+        self._reservation, rendezvous = reserve(ray.util.get_node_ip_address())
+        return rendezvous
 
-    def serve(self, venue: Venue, role: str, rank: int) -> Failure | None:
+    def serve(self, rendezvous: Rendezvous, node: NodeId) -> Failure | None:
+        """Runs the role again after an error. If the process dies, Ray calls this in a new one."""
         plan = self._plan
-        name = role if role == "scheduler" else f"{role} {rank}"
-        is_replacement = ray.get_runtime_context().was_current_actor_reconstructed
-        delays = iter(_RETRY_SECONDS)
+        policy = RestartPolicy(node.role)
+        policy.has_restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        is_server = node.role == "server"
         while True:
+            started_at = time.monotonic()
             try:
                 run_service_role(
-                    updaters=import_updaters(plan.modules if role == "server" else []),
-                    plugins=plan.plugins if role == "server" else [],
-                    config=plan.variables(venue, role, rank),
+                    updaters=import_updaters(plan.modules if is_server else []),
+                    plugins=plan.plugins if is_server else [],
+                    config=plan.variables(rendezvous, node),
                 )
                 return None
             except Exception as error:
-                if isinstance(error, Error) and is_fencing(error):
-                    is_replacement = True
-                    continue
-                if role != "server" or not is_replacement:
-                    return Failure.of(name, error)._replace(is_hearsay=True)
-                # If the job cannot do without this server, the scheduler fails it.
-                delay = next(delays, None)
-                sequel = f"Trying again in {delay:g} s" if delay else "The job goes on without it"
-                _LOG.warning("the replacement of %s failed. %s: %s", name, sequel, error)
-                if delay is None:
+                report = f"{node} failed: {error}"
+                delay = plan_restart(policy, exit_status(error), started_at, report)
+                if delay is None and is_server and policy.has_restarted:
+                    # If the job cannot do without this server, the scheduler fails it.
                     return None
+                if delay is None:
+                    return Failure.of(str(node), error)._replace(is_secondary=True)
             time.sleep(delay)
 
-    def work(self, venue: Venue, rank: int, function: Callable[[KVStore], T]) -> Failure | list[T]:
+    def work(
+        self, rendezvous: Rendezvous, rank: int, function: Callable[[KVStore], T]
+    ) -> Failure | list[T]:
+        """Returns the result in a list, so that it cannot be taken for a failure."""
         try:
-            with self._plan.open_store(venue, rank, _core.Cancellation()) as store:
+            with self._plan.open_store(rendezvous, rank, _core.Cancellation()) as store:
                 return [function(store)]
         except (Exception, SystemExit) as error:
             return Failure.of(f"worker {rank}", error)
@@ -177,16 +188,17 @@ def _await_room(groups: list[PlacementGroup], seconds: float) -> None:
 
 
 def _gather(work: list[Any], services: list[Any]) -> list[Any]:
+    """Waits for the workers' results, or raises the failure that is most likely the cause."""
     results: dict[Any, Any] = {}
-    hearsay: Failure | None = None
+    secondary: Failure | None = None
     deadline: float | None = None
     pending = [*work, *services]
     while len(results) < len(work):
         left = None if deadline is None else max(0.0, deadline - time.monotonic())
         done, pending = ray.wait(pending, timeout=left) if pending else ([], [])
         if not done:
-            assert hearsay
-            raise hearsay.as_error()
+            assert secondary
+            raise secondary.as_error()
         try:
             outcome = ray.get(done[0])
         except RayError as error:
@@ -197,10 +209,10 @@ def _gather(work: list[Any], services: list[Any]) -> list[Any]:
         if not isinstance(outcome, Failure):
             if done[0] in work:
                 results[done[0]] = outcome[0]
-        elif not outcome.is_hearsay:
+        elif not outcome.is_secondary:
             raise outcome.as_error()
-        elif not hearsay:
-            hearsay, deadline = outcome, time.monotonic() + _HEARSAY_SECONDS
-    # Killed sooner, a node could be mourned by the others.
+        elif not secondary:
+            secondary, deadline = outcome, time.monotonic() + ROOT_CAUSE_SECONDS
+    # If a node were killed sooner, the others could report its death.
     ray.wait(services, num_returns=len(services), timeout=_EXIT_SECONDS)
     return [results[each] for each in work]

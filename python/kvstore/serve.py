@@ -3,10 +3,12 @@
 import argparse
 import signal
 import sys
+from typing import NoReturn
 
+from kvstore import _core
 from kvstore._errors import Error
-from kvstore._service import run_service_role
-from kvstore._updater import import_updaters
+from kvstore._restart_policy import BAD_SET_UP
+from kvstore._updater import import_updaters, make_registry
 
 
 def _main() -> None:
@@ -27,17 +29,24 @@ def _main() -> None:
         help="a shared library of updaters; may be repeated",
     )
     arguments = parser.parse_args()
+    status_on_error = BAD_SET_UP
     try:
-        updaters = import_updaters(arguments.modules)
-        if not run_service_role(updaters=updaters, plugins=arguments.plugin):
-            sys.exit(
-                "kvstore.serve: DMLC_ROLE must be scheduler or server; a worker is your own "
-                "program. Set it."
+        registry = make_registry(import_updaters(arguments.modules), arguments.plugin)
+        status_on_error = 1
+        if not _core.run_service_role(registry, {}):
+            _fail(
+                BAD_SET_UP,
+                "DMLC_ROLE must be scheduler or server; a worker is your own program. Set it.",
             )
     except Error as error:
-        sys.exit(f"kvstore.serve: {error}")
+        _fail(status_on_error, str(error))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+def _fail(status: int, message: str) -> NoReturn:
+    print(f"kvstore.serve: {message}", file=sys.stderr)
+    sys.exit(status)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def kvctl() -> NoReturn:
 
 
 def kvlaunch() -> NoReturn:
-    # Its own first line names whichever python3 is on the PATH.
+    # kvlaunch's own #! line would pick whichever python3 is on the PATH.
     _become(Path(sys.executable), _find("kvlaunch"))
 
 
@@ -31,7 +31,7 @@ def kvstored() -> NoReturn:
 
 def _find(name: str) -> Path:
     package = importlib.util.find_spec("kvstore")
-    # An editable installation has two: the sources, and what was built.
+    # An editable installation has two folders: the sources, and what was built.
     for folder in (package and package.submodule_search_locations) or []:
         if (program := Path(folder, "bin", name)).exists():
             return program

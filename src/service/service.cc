@@ -1,3 +1,6 @@
+// RunServiceRole, which plays the scheduler or a server until the job ends. kvstored, the bindings
+// and users' own programs call it, and it blocks the calling thread.
+
 #include <new>
 
 #include "base/completion.h"

@@ -1,6 +1,7 @@
 """Real processes finding each other, or saying why they cannot."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import threading
@@ -37,7 +38,6 @@ def test_other_worker_count_is_refused_with_both_values(job):
     [
         ("server 0", {"DMLC_PS_ROOT_URI": ""}, "DMLC_PS_ROOT_URI is not set. Set it to"),
         ("worker 0", {"DMLC_NUM_SERVER": "2x"}, "DMLC_NUM_SERVER is '2x'. Set it to"),
-        ("scheduler", {"DMLC_ROLE": ""}, "DMLC_ROLE must be scheduler or server"),
         ("server 0", {"DMLC_INTERFACE": "ib9"}, "no interface 'ib9'"),
     ],
 )
@@ -115,11 +115,16 @@ def test_server_behind_a_forwarder(job):
 
 
 def test_kvstored_explains_itself(build_dir):
+    env = os.environ | {"DMLC_ROLE": ""}
+
     def kvstored(*arguments):
         command = [build_dir / "bin" / "kvstored", *arguments]
-        return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE)
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=DEADLINE)
 
     assert "DMLC_ROLE" in kvstored("--help").stdout
-    missing = kvstored("--plugin=no_such.so")
-    assert missing.returncode == 1
-    assert "no_such.so" in missing.stderr
+    for result, message in [
+        (kvstored("--plugin=no_such.so"), "no_such.so"),
+        (kvstored(), "DMLC_ROLE must be scheduler or server"),
+    ]:
+        assert result.returncode == 2
+        assert message in result.stderr

@@ -53,7 +53,9 @@ def test_restarts_back_off_and_end_with_the_last_failure(launcher):
 
 
 def test_work_that_is_done_is_not_done_again(launcher):
-    result = launcher.run(by_attempt("worker0.0) ready;; server0.0) await_exit worker0; exit 5;;"))
+    result = launcher.run(
+        by_attempt("worker0.0) ready;; scheduler.0) await_exit worker0; exit 5;;")
+    )
     assert (result.returncode, attempts(launcher)) == (5, 1)
 
 

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.release_only
 
 EITHER_FLEET = pytest.mark.parametrize("fleet", [[], THROUGH_AGENTS], ids=["local", "agents"])
 REASON = "server 0 is too small: it has 100 MiB, and its share is 150"
-TOO_SMALL = f"echo '{REASON}' >&2; echo exiting >&2; exit 1"
+TOO_SMALL = f"echo starting >&2; echo '{REASON}' >&2; exit 1"
 
 
 def delays(result):
@@ -19,7 +19,7 @@ def delays(result):
 
 def test_delays_double_up_to_a_cap_and_start_over_after_a_healthy_run(launcher, monkeypatch):
     monkeypatch.syspath_prepend(launcher.program)
-    from kvlaunch.restarts import Backoff
+    from kvlaunch.restart_policy import Backoff
 
     backoff = Backoff(step=1, cap=5)
     runs = [0, 0, 29, 0, 0, 0, 30, 0, 0]

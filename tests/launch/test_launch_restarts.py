@@ -10,7 +10,6 @@ from launching import DEADLINE, by_life, remarks, wait_until
 
 pytestmark = pytest.mark.release_only
 
-FENCED = "echo 'E0101 x.cc:1] server 0 was fenced: too slow' >&2; exit 1"
 SEGFAULT = "ulimit -c 0; kill -SEGV $$"
 ACCUSE = "echo 'job failed at server 0: its data is lost' >&2"
 
@@ -21,7 +20,8 @@ ACCUSE = "echo 'job failed at server 0: its data is lost' >&2"
         ("server0", "kill -9 $$", "server 0 was killed by signal 9 (Killed)"),
         ("scheduler", "kill $$", "scheduler was killed by signal 15 (Terminated)"),
         ("server0", "sh -c 'kill -9 $$' 2>&-; exit $?", "server 0 exited with status 137"),
-        ("server0", FENCED, "server 0 was fenced and exited with status 1"),
+        ("server0", "exit 1", "server 0 exited with status 1"),
+        ("server0", "exit 70", "server 0 exited with status 70"),
     ],
 )
 def test_a_replacement_gets_the_same_environment(launcher, node, death, remark):
@@ -35,13 +35,13 @@ def test_a_replacement_gets_the_same_environment(launcher, node, death, remark):
     ("flags", "death", "status", "lives"),
     [
         ([], "exit 0", 0, 1),
-        ([], "exit 1", 1, 1),
-        ([], "echo 'server 1 was fenced: hearsay' >&2; exit 1", 1, 1),
+        ([], "exit 2", 2, 1),
+        ([], "exit 127", 127, 1),
         ([], SEGFAULT, 139, 4),
-        (["--max-restarts=1"], FENCED, 1, 2),
+        (["--max-restarts=1"], "exit 1", 1, 2),
         (["--max-restarts=0"], "kill -9 $$", 137, 1),
     ],
-    ids=["drained", "failed", "another fenced", "crash loop", "fence loop", "no restarts"],
+    ids=["drained", "bad set-up", "no program", "crash loop", "error loop", "no restarts"],
 )
 def test_a_server_that_is_not_restarted(launcher, flags, death, status, lives):
     cases = f"""
@@ -56,17 +56,19 @@ def test_a_server_that_is_not_restarted(launcher, flags, death, status, lives):
 
 def test_the_limit_forgets_restarts_after_an_hour(launcher, monkeypatch):
     monkeypatch.syspath_prepend(launcher.program)
-    from kvlaunch.restarts import RestartLimit
+    from kvlaunch.restart_policy import RestartPolicy
 
-    limit = RestartLimit(2)
-    assert [limit.take(now) for now in (0, 10, 3599, 3600, 3601)] == [1, 1, 0, 1, 0]
+    policy = RestartPolicy("server", max_restarts=2)
+    allowed = [policy.take_restart(1, now, now) is not None for now in (0, 10, 3599, 3600, 3601)]
+    assert allowed == [True, True, False, True, False]
 
 
+@pytest.mark.parametrize("death", ["kill -9 $$", "exit 1"])
 @pytest.mark.parametrize("first", ["worker0", "scheduler"])
-def test_a_death_as_the_job_ends_is_neither_restarted_nor_a_failure(launcher, first):
+def test_a_death_as_the_job_ends_is_neither_restarted_nor_a_failure(launcher, first, death):
     cases = f"""
         {first}.1) ready;;
-        server0.1) await_exit {first}; ready; kill -9 $$;;
+        server0.1) await_exit {first}; ready; {death};;
         *) await_exit server0;;
     """
     result = launcher.run(by_life(cases))
@@ -114,7 +116,7 @@ def test_the_server_that_died_is_blamed_and_not_its_late_replacement(launcher, r
             marks=pytest.mark.long,
         ),
     ],
-    ids=["another node", "its replacement, before the verdict", "its replacement, much later"],
+    ids=["another node", "its replacement, before the outcome", "its replacement, much later"],
 )
 def test_a_survived_death_is_not_blamed_for_a_later_failure(launcher, cases, status):
     assert launcher.run(by_life(f"server0.1) kill -9 $$;; {cases}")).returncode == status
@@ -136,7 +138,7 @@ def test_leftovers_of_the_dead_are_gone_before_its_replacement_starts(launcher):
 
 def test_a_reader_that_never_reads_does_not_hold_up_a_restart(launcher):
     # With prefixes this overfills our pipe, but it fits the node's.
-    launcher.start(by_life(f"server0.1) seq 10000; {FENCED};;"))
+    launcher.start(by_life("server0.1) seq 10000; exit 1;;"))
     wait_until(lambda: len(launcher.lives("server0")) == 2)
 
 

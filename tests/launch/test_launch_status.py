@@ -14,7 +14,7 @@ def run_cases(launcher, cases, **options):
     return launcher.run(every_role(f"case $NODE in {cases} esac", workers=2), **options)
 
 
-def verdict(result):
+def report(result):
     return result.stderr[result.stderr.index("kvlaunch: ") :]
 
 
@@ -34,17 +34,18 @@ def test_services_that_were_never_used_are_stopped(launcher):
     assert launcher.living() == []
 
 
-def test_a_service_that_fails_after_the_workers_counts(launcher):
-    cases = "worker*) ready;; server0) await_exit worker0; await_exit worker1; exit 5;;"
-    result = run_cases(launcher, cases)
-    assert result.returncode == 5
-    assert verdict(result) == "kvlaunch: server 0 exited with status 5. It printed nothing.\n"
+@pytest.mark.parametrize(("node", "status"), [("scheduler", 5), ("server 0", 2)])
+def test_a_service_that_fails_after_the_workers_counts(launcher, node, status):
+    failure = f"await_exit worker0; await_exit worker1; exit {status}"
+    result = run_cases(launcher, f"worker*) ready;; {node.replace(' ', '')}) {failure};;")
+    assert result.returncode == status
+    assert report(result) == f"kvlaunch: {node} exited with status {status}. It printed nothing.\n"
 
 
 def test_a_failure_stops_the_job_and_shows_the_last_lines(launcher):
     result = run_cases(launcher, "worker1) printf why >&2; seq 100; exit 3;; *) sleep 60;;")
     assert result.returncode == 3
-    assert verdict(result).splitlines() == [
+    assert report(result).splitlines() == [
         "kvlaunch: worker 1 exited with status 3. Its last lines:",
         *(f"    {number}" for number in range(91, 101)),
         "    why",
@@ -63,7 +64,7 @@ def test_a_killed_node_is_blamed_before_an_earlier_one(launcher):
         launcher, "worker0) ready; exit 1;; server0) await_exit worker0; kill -9 $$;;"
     )
     assert result.returncode == 137
-    assert verdict(result).startswith("kvlaunch: server 0 was killed by signal 9")
+    assert report(result).startswith("kvlaunch: server 0 was killed by signal 9")
 
 
 def test_the_node_that_the_scheduler_names_is_blamed_first(launcher):
@@ -74,7 +75,7 @@ def test_the_node_that_the_scheduler_names_is_blamed_first(launcher):
     """
     result = run_cases(launcher, cases)
     assert result.returncode == 7
-    assert verdict(result).startswith("kvlaunch: worker 1 exited with status 7")
+    assert report(result).startswith("kvlaunch: worker 1 exited with status 7")
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,7 @@ def test_the_node_that_the_scheduler_names_is_blamed_first(launcher):
     [
         "scheduler) echo 'job failed at worker 1: it left' >&2; exit 4;;",
         "scheduler) ready; exit 4;; worker1) await_exit scheduler; "
-        "echo 'job failed at worker 1: hearsay' >&2; exit 1;;",
+        "echo 'job failed at worker 1: so I hear' >&2; exit 1;;",
     ],
     ids=["named but exits 0", "named by a worker"],
 )
@@ -97,7 +98,7 @@ def test_a_frozen_node_that_the_scheduler_names_is_blamed(launcher):
     """
     result = run_cases(launcher, cases)
     assert result.returncode == 143
-    assert verdict(result).startswith("kvlaunch: server 0 made the job fail, and had to be stopped")
+    assert report(result).startswith("kvlaunch: server 0 made the job fail, and had to be stopped")
     assert launcher.living() == []
 
 

@@ -46,18 +46,18 @@ def test_wait_restarts_no_worker_of_a_job_that_is_over(launcher, scheduler):
 
 
 @pytest.mark.parametrize(
-    ("verdict", "status"),
+    ("outcome", "status"),
     [
         ("exit 0", 0),
         ("exit 1", 1),
         ("echo 'job failed at worker 1: it was the last' >&2; exit 1", 4),
     ],
 )
-def test_shrink_goes_on_and_takes_the_schedulers_verdict(launcher, verdict, status):
+def test_shrink_goes_on_and_takes_the_schedulers_outcome(launcher, outcome, status):
     cases = f"""
         worker0.1) ready; kill -9 $$;;
         worker1.1) await_noted worker0; ready; exit 4;;
-        scheduler.1) await_noted worker1; touch end; {verdict};;
+        scheduler.1) await_noted worker1; touch end; {outcome};;
     """
     result = launcher.run(by_life(cases, SHRINK, workers=2))
     assert result.returncode == status

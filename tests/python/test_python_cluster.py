@@ -65,6 +65,38 @@ def test_a_node_that_cannot_start_says_why(new_cluster):
         new_cluster(num_servers=1, updater_modules=["no_such_module"])
 
 
+def assert_replaced(cluster, disturb):
+    """Checks that server 0 is replaced after `disturb(pid)`, and that no push is lost."""
+    (kv,) = cluster.stores
+    ones = np.ones(1 << 19)
+    kv.set_optimizer("add")
+    kv.init("w", ones)
+    pid = cluster.server_pids[0]
+    disturb(pid)
+    kv.push("w", ones).wait()
+    wait_until(lambda: cluster.server_pids[0] != pid and kv.num_servers == 2)
+    assert set(kv.pushpull("w", ones, np.empty_like(ones)).tolist()) == {3}
+
+
+def test_a_killed_server_is_restarted(new_cluster, caplog):
+    with new_cluster() as cluster:
+        assert_replaced(cluster, lambda pid: os.kill(pid, signal.SIGKILL))
+    assert caplog.messages == [
+        "the cluster's server 0 failed: it exited with status -9. Restarting it."
+    ]
+
+
+def test_a_fenced_server_is_restarted(new_cluster, caplog):
+    def freeze(pid):
+        os.kill(pid, signal.SIGSTOP)
+        wait_until(lambda: cluster.stores[0].num_servers == 1)
+        os.kill(pid, signal.SIGCONT)
+
+    with new_cluster() as cluster:
+        assert_replaced(cluster, freeze)
+    assert "server 0 was fenced" in caplog.text
+
+
 def test_losing_the_only_copy_is_an_error(new_cluster):
     with fails("DATA_LOSS", "server 0"), new_cluster(num_servers=1) as cluster:
         (kv,) = cluster.stores
@@ -80,7 +112,7 @@ def test_its_processes_end_with_their_owner(run_script, ending):
                                   "KVSTORE_ON_WORKER_DEATH": "wait"}})
         cluster.run(lambda kv: kv.init("w", np.zeros(1)))
         cluster.stores[1].push("w", np.ones(1))
-        print(*(node.process.pid for node in cluster._nodes), flush=True)
+        print(*(node.process.pid for node in cluster._services.nodes.values()), flush=True)
         {ending}
     """)
     assert result.returncode == (0 if ending == "pass" else -9), result.stderr

@@ -312,3 +312,25 @@ def test_a_restarted_worker_and_a_killed_server_lose_nothing(run_script):
     ], result.stderr
     assert "server 1 was killed" in result.stderr
     assert result.returncode == 0
+
+
+def test_a_fenced_server_is_restarted_though_its_exception_is_not_caught(run_script):
+    result = run_script(
+        """
+        import pathlib, signal
+        if os.environ.get("DMLC_SERVER_ID") == "0":
+            pathlib.Path("pid").write_text(str(os.getpid()))
+        if kvstore.run_service_role():
+            sys.exit()
+        with kvstore.create("dist_sync") as kv:
+            pid = int(pathlib.Path("pid").read_text())
+            for number, servers in [(signal.SIGSTOP, 1), (signal.SIGCONT, 2)]:
+                os.kill(pid, number)
+                while kv.num_servers != servers:
+                    time.sleep(0.01)
+        """,
+        launch="-n 1 -s 2 --same-command",
+    )
+    assert result.returncode == 0, result.stderr
+    remark = "server 0 exited with status 1. Restarting it.\n    kvstore.Error: server 0 was fenced"
+    assert remark in result.stderr

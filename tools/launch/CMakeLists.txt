@@ -1,5 +1,6 @@
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 
+# kvlaunch/restart_policy.py is a link into the Python package. Staging copies the file behind it.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS kvlaunch/*.py)
 set(stage ${CMAKE_CURRENT_BINARY_DIR}/stage)
 set(program ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/kvlaunch)

@@ -159,9 +159,9 @@ def _column(dataset: DataFrame, param: str, name: str) -> Any:
             f"{param} '{name}' holds {kind.simpleString()}. Make it numbers or vectors, "
             "as with StringIndexer or VectorAssembler."
         )
-    # Or a dot in the name would be taken for a field's.
+    # Without the quotes, Spark would take a dot in the name for access to a field.
     return dataset["`" + name.replace("`", "``") + "`"]
 
 
-# A saved stage names its class.
+# A saved stage records its class's module, which should be the public one.
 TorchEstimator.__module__ = TorchModel.__module__ = "kvstore.spark"

@@ -1,4 +1,4 @@
-"""The driver's side of a job."""
+"""The driver's side of a job: checks the session, runs the barrier stage, and retries it."""
 
 import functools
 import logging

@@ -1,4 +1,7 @@
-"""What each barrier task does."""
+"""One barrier task, on an executor: a worker, and its share of the scheduler and servers.
+
+The task restarts those itself, since Spark would restart the whole stage.
+"""
 
 import base64
 import contextlib
@@ -11,15 +14,12 @@ from typing import TypeVar
 from pyspark import BarrierTaskContext
 from pyspark.sql import Row
 
-from kvstore import KVStore, _core
-from kvstore._plan import Failure, Plan, Venue, reserve
-from kvstore.spark._keeper import Keeper
+from kvstore import KVStore
+from kvstore._plan import ROOT_CAUSE_SECONDS, Failure, NodeId, Plan, Rendezvous, reserve
+from kvstore._services import Services
 
 T = TypeVar("T")
 Training = Callable[[KVStore, Iterator[Row]], T]
-
-# Spark reports the first task to fail, which should be the one that knows why.
-_HEARSAY_SECONDS = 3.0
 
 
 def run_task(plan: Plan, function: Training[T], rows: Iterable[Row]) -> list[T]:
@@ -28,9 +28,10 @@ def run_task(plan: Plan, function: Training[T], rows: Iterable[Row]) -> list[T]:
         return [_work(context, plan, function, rows)]
     except (Exception, SystemExit) as error:
         failure = Failure.of(f"worker {context.partitionId()}", error)
-    if failure.is_hearsay:
-        time.sleep(_HEARSAY_SECONDS)
-    # Only text reaches the driver, inside pages of Java's.
+    if failure.is_secondary:
+        # Spark reports the first task to fail, which should be the one that knows why.
+        time.sleep(ROOT_CAUSE_SECONDS)
+    # Only text reaches the driver, and it comes inside a long Java stack trace.
     packed = base64.b64encode(json.dumps(failure).encode()).decode()
     raise RuntimeError(f"{failure.text}\n<kvstore {packed}>")
 
@@ -48,26 +49,20 @@ def _work(context: BarrierTaskContext, plan: Plan, function: Training[T], rows: 
         if rank == 0:
             reservation, offer = reserve(hosts[0])
             resources.enter_context(reservation)
-        venue = Venue(*json.loads(context.allGather(json.dumps(offer))[0]))
-        seats = [("scheduler", 0)] if rank == 0 else []
-        seats += [("server", server) for server in servers_of(rank, hosts, plan.num_servers)]
-        cancel = _core.Cancellation()
-        keeper = Keeper(plan, venue, seats, cancel.set)
-        job_is_done = False
-        resources.callback(lambda: keeper.stop(job_is_done=job_is_done))
-        try:
-            store = plan.open_store(venue, rank, cancel)
-        except Exception as error:
-            raise keeper.failure or error from None
-        with store:
+        rendezvous = Rendezvous(*json.loads(context.allGather(json.dumps(offer))[0]))
+        ids = [NodeId("scheduler")] if rank == 0 else []
+        ids += [NodeId("server", server) for server in servers_of(rank, hosts, plan.num_servers)]
+        services = Services(plan, rendezvous, ids)
+        resources.callback(services.stop)
+        with services.open_store(rank) as store:
             result = function(store, iter(rows))
-        # The others still need our servers.
+        # The other workers still need this task's servers.
         context.barrier()
-        job_is_done = True
+        services.stop(job_is_done=True)
         return result
 
 
 def servers_of(rank: int, hosts: list[str], num_servers: int) -> range:
-    """Each host gets one before any gets two, so that a shard's copies lie apart."""
+    """A task's servers. Each host gets one before any gets two, to keep a shard's copies apart."""
     order = sorted(range(len(hosts)), key=lambda task: hosts[:task].count(hosts[task]))
     return range(order.index(rank), num_servers, len(hosts))

@@ -24,7 +24,7 @@ _OF_CLASSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 
 
 def pack(value: object) -> bytes:
-    """With the code of any class that a notebook or a script has defined."""
+    """Pickles `value` with the code of any class that a notebook or a script has defined."""
     buffer = io.BytesIO()
     torch.save(value, buffer, pickle_module=cloudpickle)
     return buffer.getvalue()
@@ -35,7 +35,7 @@ def unpack(packed: bytes) -> Any:
 
 
 class Trained(NamedTuple):
-    # Only worker 0's, since all are the same.
+    # Only worker 0 returns this, since all workers have the same.
     weights: bytes | None
     losses: list[float]
     output_size: int
@@ -89,7 +89,7 @@ class Recipe:
         labels = labels_of([row[1] for row in batch], self.columns[1], of_classes).to(device)
         optimizer.zero_grad()
         output = module(features.to(device))
-        # Or a column of labels would be broadcast against a row of outputs.
+        # Otherwise a column of labels would be broadcast against a row of outputs.
         loss = self.loss(
             output, labels.view_as(output) if labels.numel() == output.numel() else labels
         )

@@ -11,7 +11,7 @@ from kvlaunch.console import open_log
 from kvlaunch.errors import UNAVAILABLE, LaunchError
 from kvlaunch.fleet import Fleet
 from kvlaunch.job import Job
-from kvlaunch.restarts import Backoff, in_seconds
+from kvlaunch.restart_policy import Backoff, in_seconds
 from kvlaunch.supervisor import supervise
 from kvlaunch.tool import notify
 
@@ -25,7 +25,8 @@ def run_attempts(plan: Callable[[int], tuple[Job, Fleet]]) -> int:
     log = open_log(job.log_file) if job.log_file else None
     most = job.recovery.job_restarts
     backoff = Backoff(_FIRST_DELAY_SECONDS, job.recovery.max_restart_delay)
-    # They hold their ports. So even with the user's own secret, their survivors reach no new job.
+    # Earlier fleets are kept because they hold their ports. So even if the user's secret is the
+    # same for every attempt, no survivor of one can reach the next.
     earlier: deque[Fleet] = deque(maxlen=_FLEETS_KEPT)
 
     def say(message: str) -> None:

@@ -94,7 +94,7 @@ def _choose_back_end(flags: argparse.Namespace) -> str:
 
 
 def _mention_idle_flags(flags: argparse.Namespace, name: str, honoured: Collection[str]) -> None:
-    """They are no error, so that one command runs anywhere."""
+    """Notes the flags that have no effect here. They are allowed, so one command runs anywhere."""
     for flag, reason in INERT.items():
         if getattr(flags, flag[2:].replace("-", "_")):
             notify(f"{flag} has no effect: {reason}.")

@@ -32,7 +32,7 @@ class Console:
         """The file `log` gets a copy of both streams."""
         self._log = log
         self.errors: dict[int, OSError] = {}
-        # One for both streams, which are often the same file.
+        # Both streams share one queue, since they are often the same file.
         self._backlog: queue.Queue[tuple[int, bytes]] = queue.Queue()
         threading.Thread(target=self._write_backlog, daemon=True).start()
 

@@ -22,7 +22,7 @@ class DriverError(Exception):
 
 def count_gpus(visible: str | None) -> int:
     """The count under that value of CUDA_VISIBLE_DEVICES, or else under the inherited one."""
-    # In a child, since a driver can hang or crash, and since CUDA does not survive our later forks.
+    # A child asks, since a driver can hang or crash, and CUDA does not survive our later forks.
     parent = os.getpid()
     reader, writer = os.pipe()
     child = os.fork()
@@ -31,7 +31,7 @@ def count_gpus(visible: str | None) -> int:
     os.close(writer)
     with open(reader, "rb", buffering=0) as pipe:
         if not select.select([pipe], [], [], _DEADLINE_SECONDS)[0]:
-            # Not waited for, since it may be stuck in the kernel.
+            # We do not wait for it, since it may be stuck in the kernel.
             process_tree.send([child], signal.SIGKILL)
             raise DriverError(f"the NVIDIA driver did not answer within {_DEADLINE_SECONDS:g} s")
         answer = os.fsdecode(pipe.read(select.PIPE_BUF))

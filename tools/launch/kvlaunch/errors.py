@@ -16,7 +16,7 @@ class LaunchError(Exception):
     """Its message names the cause and the remedy."""
 
     def __init__(self, message: str, status: int, nodes: Collection[Node] = ()) -> None:
-        """With `nodes`, it is about those alone, and a job that can spare them goes on."""
+        """If `nodes` are given, only they are affected, and a job that can spare them goes on."""
         super().__init__(message)
         self.status = status
         self.nodes = nodes

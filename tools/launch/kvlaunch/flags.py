@@ -8,6 +8,7 @@ from kvlaunch import values
 from kvlaunch.backends import BACK_ENDS
 from kvlaunch.fleet import START_SECONDS
 from kvlaunch.job import POLICY_VARIABLE, WorkerPolicy
+from kvlaunch.restart_policy import MAX_DELAY_SECONDS, MAX_RESTARTS
 
 # Other launchers' flags that mean nothing here, and why.
 INERT = {
@@ -105,7 +106,7 @@ def _recovery(add: _Add) -> None:
         "how often to restart one node within an hour, not counting SIGKILL from outside; "
         "0 restarts nothing (default: %(default)s)",
         values.limit,
-        default=3,
+        default=MAX_RESTARTS,
     )
     add(
         "--job-restarts N",
@@ -119,7 +120,7 @@ def _recovery(add: _Add) -> None:
         "the longest wait before restarting a node or a job that keeps dying "
         "(default: %(default)s)",
         values.limit,
-        default=30,
+        default=MAX_DELAY_SECONDS,
     )
 
 

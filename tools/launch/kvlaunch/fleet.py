@@ -1,10 +1,10 @@
-"""What the supervisor asks of a back end."""
+"""The interface that each back end implements, and that the supervisor calls on the main thread."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 from kvlaunch.job import Node
-from kvlaunch.life import Life
+from kvlaunch.node_run import NodeRun
 from kvlaunch.relay import Relay
 from kvlaunch.task import Task
 
@@ -20,7 +20,7 @@ class Fleet(ABC):
     names nodes that the job can spare.
     """
 
-    # One for each node, the scheduler's first.
+    # There is one task for each node, and the scheduler's comes first.
     tasks: list[Task]
     grace_seconds = GRACE_SECONDS
     # Whether the cluster has a back-off of its own, to which ours would only add.
@@ -28,7 +28,7 @@ class Fleet(ABC):
 
     @abstractmethod
     def describe(self) -> str:
-        """What --dry-run prints, in place of all the rest."""
+        """Returns what --dry-run prints. No other method is called then."""
 
     @abstractmethod
     def prepare(self) -> None:
@@ -36,25 +36,25 @@ class Fleet(ABC):
 
     @abstractmethod
     def open(self, relay: Relay) -> None:
-        """This and the rest are called in the supervising process."""
+        """Begins the job. This and the later methods are called in the supervising process."""
 
     def is_ready(self) -> bool:
         """Whether the nodes may start."""
         return True
 
     @abstractmethod
-    def start(self, task: Task) -> Life: ...
+    def start(self, task: Task) -> NodeRun: ...
 
     @abstractmethod
-    def poll(self, codes: Mapping[int, int]) -> list[Life]:
-        """Takes the exit codes of our children by pid. Returns the lives that have just ended."""
+    def poll(self, codes: Mapping[int, int]) -> list[NodeRun]:
+        """Takes the exit codes of our children by pid. Returns the runs that have just ended."""
 
     def check(self) -> None:  # noqa: B027
         """Follows each `poll`. Says what a node that has no place yet waits for, or gives up."""
 
-    def bury(self, life: Life) -> None:
+    def clean_up_after(self, run: NodeRun) -> None:
         """Clears up after a death that the job survives."""
-        life.close_output()
+        run.close_output()
 
     def abandon(self, node: Node) -> None:  # noqa: B027
         """Stops waiting for a node that is not running, and that the job goes on without."""
@@ -63,12 +63,12 @@ class Fleet(ABC):
         """Whether there is anything left that may still end by itself."""
         return has_children
 
-    def recall(self) -> None:  # noqa: B027
+    def stop_remote_nodes(self) -> None:  # noqa: B027
         """Asks the nodes on other machines to stop, before our children get SIGTERM."""
 
-    def is_recalling(self) -> bool:
+    def is_stopping_remote_nodes(self) -> bool:
         return False
 
     @abstractmethod
     def clean_up(self) -> None:
-        """Also follows a failed `prepare`, and the death of the supervising process."""
+        """Removes what the job made, even if `prepare` failed or the supervising process died."""

@@ -14,7 +14,7 @@ from typing import NoReturn
 from kvlaunch import process_tree
 from kvlaunch.errors import LaunchError
 
-# A line in a log, or a process that freezes, sends no signal.
+# How often to poll, since a line in a log or a process that freezes sends no signal.
 TICK_SECONDS = 0.25
 
 

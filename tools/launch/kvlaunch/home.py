@@ -11,7 +11,7 @@ from kvlaunch.errors import BAD_USAGE, LaunchError
 from kvlaunch.fleet import Fleet
 from kvlaunch.job import RANK_VARIABLES, SCHEDULER, TENSORBOARD_PORT, Job, Node, Role
 from kvlaunch.job_file import JobFile
-from kvlaunch.life import Life
+from kvlaunch.node_run import NodeRun
 from kvlaunch.process import Process
 from kvlaunch.relay import Relay
 from kvlaunch.task import Task
@@ -55,8 +55,8 @@ class HomeFleet(Fleet):
         self._job_file = job.job_file and JobFile(job.job_file, self.environment(SCHEDULER))
         self._tensorboard = tensorboard
         self._processes: list[Process] = []
-        # The children that are no nodes.
-        self.errands: list[Child] = []
+        # The children that are not nodes, such as TensorBoard and ssh.
+        self.helpers: list[Child] = []
 
     def environment(self, node: Node) -> dict[str, str]:
         inherited = {
@@ -91,26 +91,26 @@ class HomeFleet(Fleet):
     def open(self, relay: Relay) -> None:
         self.relay = relay
         if self._tensorboard:
-            self.errands.append(Child("tensorboard", self._tensorboard, os.environ, relay))
+            self.helpers.append(Child("tensorboard", self._tensorboard, os.environ, relay))
             relay.console.say(f"TensorBoard: http://{self.host}:{TENSORBOARD_PORT}")
 
-    def start(self, task: Task) -> Life:
+    def start(self, task: Task) -> NodeRun:
         self._processes.append(Process(task, self.relay))
         return self._processes[-1]
 
-    def poll(self, codes: Mapping[int, int]) -> list[Life]:
-        for errand in self.errands:
-            if errand.collect(codes):
-                errand.close_output()
-        self.errands = [errand for errand in self.errands if errand.code is None]
-        ended: list[Life] = [process for process in self._processes if process.collect(codes)]
+    def poll(self, codes: Mapping[int, int]) -> list[NodeRun]:
+        for helper in self.helpers:
+            if helper.collect(codes):
+                helper.close_output()
+        self.helpers = [helper for helper in self.helpers if helper.code is None]
+        ended: list[NodeRun] = [process for process in self._processes if process.collect(codes)]
         self._processes = [process for process in self._processes if process.code is None]
         return ended
 
-    def bury(self, life: Life) -> None:
-        if isinstance(life, Process):
-            life.kill_leftovers([*self.node_pids(), *(errand.pid for errand in self.errands)])
-        life.close_output()
+    def clean_up_after(self, run: NodeRun) -> None:
+        if isinstance(run, Process):
+            run.kill_leftovers([*self.node_pids(), *(helper.pid for helper in self.helpers)])
+        run.close_output()
 
     def node_pids(self) -> list[int]:
         return [process.pid for process in self._processes]

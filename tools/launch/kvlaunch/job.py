@@ -12,7 +12,7 @@ class Role(Enum):
 
 
 RANK_VARIABLES = {Role.SERVER: "DMLC_SERVER_ID", Role.WORKER: "DMLC_WORKER_ID"}
-# Those that a cluster manager places, when the scheduler stays with the launcher.
+# The roles that a cluster manager places, when the scheduler stays with the launcher.
 PLACED_ROLES = (Role.SERVER, Role.WORKER)
 TENSORBOARD_PORT = 6006
 POLICY_VARIABLE = "KVSTORE_ON_WORKER_DEATH"
@@ -98,7 +98,7 @@ class Job:
         ]
 
     def variables(self, role: Role, scheduler_host: str, scheduler_port: int) -> dict[str, str]:
-        """All but the rank and the private ones."""
+        """The variables of a node of `role`, except for its rank and the private ones."""
         return {
             # Python would hold its output back, since that goes to a pipe.
             "PYTHONUNBUFFERED": "1",

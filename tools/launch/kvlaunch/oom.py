@@ -27,7 +27,7 @@ class OomWatch:
     """For one child, which inherits our control group. Times are `time.monotonic()`."""
 
     def __init__(self, now: float) -> None:
-        self._counter, self._verdict = _find_counter(ROOT)
+        self._counter, self._explanation = _find_counter(ROOT)
         self._kills = _read_kills(self._counter)
         self._sampled_at = now
         self._rose_at = -math.inf
@@ -39,7 +39,7 @@ class OomWatch:
 
     def explain_kill(self, now: float) -> str | None:
         self._read(now)
-        return f"{self._verdict} for that" if now < self._rose_at + _DYING_SECONDS else None
+        return f"{self._explanation} for that" if now < self._rose_at + _DYING_SECONDS else None
 
     def _read(self, now: float) -> None:
         self._sampled_at = now

@@ -15,7 +15,7 @@ def fill_word(word: str, paths: Paths) -> str:
 
 
 def fill_line(line: str, paths: Paths) -> str:
-    """For a shell, which must take each path for text, inside quotes or not."""
+    """Fills in a shell's line, quoting each path so that it stays text, inside quotes or not."""
     quote = ""
 
     def replace(match: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""A node's life on this machine."""
+"""A node's run on this machine."""
 
 import signal
 import time
@@ -7,18 +7,18 @@ from collections.abc import Collection, Mapping
 from kvlaunch import process_tree
 from kvlaunch.child import Child
 from kvlaunch.console import STDERR
-from kvlaunch.life import Life
+from kvlaunch.node_run import NodeRun
 from kvlaunch.oom import OomWatch
 from kvlaunch.relay import Relay
 from kvlaunch.task import Task
 
-# Inherited, so it tells whose a daemon is after that has left both its parent and its group.
+# Children inherit this, so it names a daemon's node even after it has left its parent and group.
 _NODE_VARIABLE = "KVLAUNCH_NODE"
-# A shell reports its child's death as the second.
+# The second is how a shell reports that its child was killed.
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 
 
-class Process(Life):
+class Process(NodeRun):
     def __init__(self, task: Task, relay: Relay) -> None:
         """Starts the task."""
         super().__init__(task)
@@ -26,7 +26,7 @@ class Process(Life):
         environment = task.environment | {_NODE_VARIABLE: name}
         self._oom = OomWatch(self.started_at)
         self._child = Child(
-            name, task.command, environment, relay, listeners={STDERR: self.clues.scan}
+            name, task.command, environment, relay, listeners={STDERR: self.events.scan}
         )
         self.pid = self._child.pid
 

@@ -29,7 +29,7 @@ def signal_when_orphaned(number: signal.Signals, parent: int) -> None:
 
 
 def unblock_signals() -> None:
-    """For a new child, which would inherit those that the launcher waits for."""
+    """Runs in a new child, which would otherwise inherit the launcher's blocked signals."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
@@ -79,7 +79,7 @@ def kill_descendants(spared: Collection[int] = ()) -> list[int]:
 def kill_family(group: int, mark: str, spared: Collection[int]) -> None:
     """Kills the `descendants` in `group` or with `mark` in their environment, and theirs."""
     deadline = time.monotonic() + _KILL_SECONDS
-    # Remembered, since a dying process loses its environment before it closes its sockets.
+    # Members are kept, since a dying process loses its environment before it closes its sockets.
     family: list[int] = []
     while time.monotonic() < deadline:
         known = set(family)

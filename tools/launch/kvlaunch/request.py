@@ -44,7 +44,7 @@ def make_job(
     worker_image, server_image = images if "image" in honoured else (None, None)
     scheduler_image = server_image if scheduler_in_image else None
     paths = {"input_path": flags.input_path, "checkpoint_path": flags.checkpoint_path}
-    # Elsewhere our home is not the workers', and only their program can tell where theirs is.
+    # On a cluster the workers have another home folder, which only their program can find.
     if not worker_image and not (flags.sync_dst_dir and "sync_dst_dir" in honoured):
         paths = {name: path and os.path.expanduser(path) for name, path in paths.items()}
     command = _worker_command(flags, paths)
@@ -103,7 +103,7 @@ def _shell(line: str, paths: placeholders.Paths) -> list[str]:
 
 
 def _variables(entries: list[tuple[str, str | None]]) -> tuple[dict[str, str], dict[str, str]]:
-    """Those that were typed, and those that are copied, which may be passwords."""
+    """Returns the variables that were typed, and the copied ones, which may be passwords."""
     typed, copied = {}, {}
     for name, text in entries:
         if text is None and name not in os.environ:

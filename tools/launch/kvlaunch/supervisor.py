@@ -14,19 +14,20 @@ from kvlaunch.errors import UNAVAILABLE, LaunchError
 from kvlaunch.fleet import GRACE_SECONDS, Fleet
 from kvlaunch.guard import TICK_SECONDS, run_guarded, stop_signals, wake
 from kvlaunch.job import SCHEDULER, Job, Node
+from kvlaunch.node_table import NodeTable
 from kvlaunch.relay import Relay
-from kvlaunch.roster import Roster
 from kvlaunch.task import Task
 
-# An agent needs a grace for SIGTERM, and then its manager needs to see it go.
-_RECALL_SECONDS = 8.0
+# An agent gives its node time to obey SIGTERM, and then the manager must see the agent exit.
+_REMOTE_STOP_SECONDS = 8.0
 
 
 def supervise(job: Job, fleet: Fleet, log: int | None) -> tuple[int, bool]:
     """Returns the job's exit status, and whether it failed in a way that a new start may mend."""
     for number in stop_signals() - {signal.SIGPIPE}:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    # The supervising process is a fork, whose exit status can be any worker's.
+    # The supervising process is a fork, and its exit status can be any worker's, so it returns
+    # this flag through shared memory.
     may_restart = mmap.mmap(-1, 1)
 
     def run(signals: set[signal.Signals]) -> int:
@@ -52,8 +53,8 @@ class _Supervisor:
         self._is_restart = job.attempt > 0
         self._signals = signals
         self._console = console
-        self._roster = Roster(fleet, job.recovery, console)
-        self._ending = Ending(self._roster, console)
+        self._nodes = NodeTable(fleet, job.recovery, console)
+        self._ending = Ending(self._nodes, console)
         self._has_children = False
         self._interruption: int | None = None
         self._start_error: LaunchError | None = None
@@ -67,7 +68,7 @@ class _Supervisor:
         try:
             self._start()
             self._wait(lambda: self._aborted() or self._job_ended())
-            self._roster.end_restarts()
+            self._nodes.end_restarts()
             if not self._ending.stranded:
                 self._wait(lambda: self._aborted() or not self._busy(), self._fleet.grace_seconds)
             self._stop()
@@ -75,7 +76,7 @@ class _Supervisor:
             self._fleet.clean_up()
 
         # Writing blocks for as long as our reader likes, and signals must still be heard.
-        threading.Thread(target=self._conclude, daemon=True).start()
+        threading.Thread(target=self._write_report, daemon=True).start()
         self._wait(lambda: self._interrupted() or self._status is not None)
         self._wait(lambda: self._status is not None, GRACE_SECONDS)
         return self._status if self._status is not None else 128 + (self._interruption or 0)
@@ -85,9 +86,9 @@ class _Supervisor:
             return False
         if self._start_error:
             # A cluster that has never run the job is more likely refusing it than failing.
-            has_run = self._is_restart or bool(self._roster.latest)
+            has_run = self._is_restart or bool(self._nodes.latest)
             return self._start_error.status == UNAVAILABLE and has_run
-        return self._roster.failed() and self._roster.unfinished_workers > 0
+        return self._nodes.failed() and self._nodes.unfinished_workers > 0
 
     def _start(self) -> None:
         self._attempt(lambda: self._fleet.open(Relay(self._console)))
@@ -102,35 +103,35 @@ class _Supervisor:
 
     def _start_node(self, task: Task) -> None:
         if not self._aborted():
-            self._attempt(lambda: self._roster.start(task), task.node)
+            self._attempt(lambda: self._nodes.start(task), task.node)
             self._has_children = True
 
     def _attempt(self, step: Callable[[], None], *nodes: Node) -> None:
         try:
             step()
         except LaunchError as error:
-            if not self._roster.abandon(nodes or error.nodes, str(error)):
+            if not self._nodes.abandon(nodes or error.nodes, str(error)):
                 self._start_error = self._start_error or error
-                self._roster.end_restarts()
+                self._nodes.end_restarts()
 
     def _stop(self) -> None:
         self._reap()
-        self._roster.mark_stopped()
-        self._fleet.recall()
-        self._wait(lambda: not self._fleet.is_recalling(), _RECALL_SECONDS)
+        self._nodes.mark_stopped()
+        self._fleet.stop_remote_nodes()
+        self._wait(lambda: not self._fleet.is_stopping_remote_nodes(), _REMOTE_STOP_SECONDS)
         if self._has_children:
             process_tree.terminate(process_tree.descendants())
             self._wait(lambda: not self._has_children, GRACE_SECONDS)
         if self._has_children:
             self._survivors = process_tree.kill_descendants()
             self._reap()
-        for process in self._roster.latest.values():
+        for process in self._nodes.latest.values():
             process.close_output()
 
-    def _conclude(self) -> None:
+    def _write_report(self) -> None:
         status = 1
         try:
-            # Before the report, which tells of output that could not be written.
+            # This comes first, because the report tells of output that could not be written.
             self._console.flush()
             status = self._report()
             self._console.flush()
@@ -145,8 +146,8 @@ class _Supervisor:
         if self._start_error:
             say(str(self._start_error))
             return self._start_error.status
-        if self._roster.failed():
-            process = culprit.find_culprit(self._roster)
+        if self._nodes.failed():
+            process = culprit.find_culprit(self._nodes)
             say(culprit.describe(process))
             if self._interruption in (None, signal.SIGPIPE):
                 return culprit.exit_status(process)
@@ -168,7 +169,7 @@ class _Supervisor:
         return self._fleet.is_busy(self._has_children)
 
     def _job_ended(self) -> bool:
-        return self._roster.failed() or self._ending.reached(time.monotonic())
+        return self._nodes.failed() or self._ending.reached(time.monotonic())
 
     def _wait(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
         deadline = time.monotonic() + seconds
@@ -178,24 +179,24 @@ class _Supervisor:
             self._reap()
 
     def _take_interruption(self, seconds: float) -> None:
-        """SIGCHLD ends the wait too."""
+        """Waits up to `seconds` for a stop signal. SIGCHLD ends the wait too."""
         received = signal.sigtimedwait(self._signals, seconds)
         if received and received.si_signo in self._signals - {signal.SIGCHLD}:
             self._interruption = self._interruption or received.si_signo
-            self._roster.end_restarts()
+            self._nodes.end_restarts()
 
     def _reap(self) -> None:
         codes, self._has_children = process_tree.reap()
-        self._roster.note_exits(self._fleet.poll(codes))
-        for task in self._roster.take_due_restarts():
+        self._nodes.note_exits(self._fleet.poll(codes))
+        for task in self._nodes.take_due_restarts():
             self._start_node(task)
         if not self._aborted():
             self._attempt(self._fleet.check)
         self._announce_status_page()
 
     def _announce_status_page(self) -> None:
-        """A restarted scheduler can have another address."""
-        scheduler = self._roster.latest.get(SCHEDULER)
-        if scheduler and (page := scheduler.clues.status_page) and page != self._status_page:
+        """Prints the address when it changes, as it can when the scheduler is restarted."""
+        scheduler = self._nodes.latest.get(SCHEDULER)
+        if scheduler and (page := scheduler.events.status_page) and page != self._status_page:
             self._status_page = page
             self._console.say(f"status page: {page}")

@@ -9,7 +9,7 @@ from kvlaunch.job import Node
 class Task:
     node: Node
     command: list[str]
-    # It holds the secret.
+    # The environment holds the secret, so it is never shown.
     environment: dict[str, str] = field(repr=False)
-    # What the launcher says of it before the job starts.
+    # A line that the launcher prints about the node before the job starts.
     remark: str | None = None

@@ -19,7 +19,7 @@ def require(program: str, remedy: str) -> None:
 
 
 def run(command: Sequence[str], input_text: str = "", seconds: float = ANSWER_SECONDS) -> str:
-    """Returns its output. Only for the main thread, which reaps all children."""
+    """Returns its output. Call it only on the main thread, which reaps all children."""
     try:
         result = subprocess.run(
             command,
@@ -40,7 +40,7 @@ def run(command: Sequence[str], input_text: str = "", seconds: float = ANSWER_SE
 
 
 def ask(command: Sequence[str]) -> str:
-    """For what is only good to know, or may well be done already. Empty if the command fails."""
+    """Runs a command whose failure does not matter. Returns its output, or "" if it fails."""
     try:
         return run(command)
     except LaunchError:
@@ -48,5 +48,5 @@ def ask(command: Sequence[str]) -> str:
 
 
 def notify(message: str) -> None:
-    """For what is said before or after the supervisor's console."""
+    """Prints a message at a time when the supervisor's console does not exist."""
     print(f"kvlaunch: {message}", file=sys.stderr, flush=True)

@@ -94,7 +94,7 @@ def not_url(text: str) -> str:
 
 
 def path(text: str) -> Path:
-    """On this machine. A shell expands no `~` that is in quotes or follows `--flag=`."""
+    """A path on this machine. Expands `~`, which a shell leaves in quotes or after `--flag=`."""
     expanded = os.path.expanduser(not_url(text))
     if expanded.startswith("~"):
         raise argparse.ArgumentTypeError(

@@ -26,7 +26,7 @@ def own_address(peers: Sequence[str]) -> str:
 
 
 def _facing(peer: str) -> str:
-    """Empty if there is no route. Connecting a datagram socket sends nothing."""
+    """Our address on the route to `peer`, or "". Connecting a datagram socket sends nothing."""
     with contextlib.suppress(OSError, UnicodeError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((peer, 9))
         return str(probe.getsockname()[0])

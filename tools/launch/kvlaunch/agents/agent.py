@@ -1,4 +1,4 @@
-"""`kvlaunch --agent HOST PORT ROLE RANK COMMAND...`: one node's keeper on another machine."""
+"""`kvlaunch --agent HOST PORT ROLE RANK COMMAND...`: runs one node on another machine."""
 
 import os
 import queue
@@ -8,7 +8,7 @@ import threading
 import time
 
 from kvlaunch import gpus, process_tree, programs
-from kvlaunch.agents.line import HANDSHAKE_SECONDS, Line, Message
+from kvlaunch.agents.channel import HANDSHAKE_SECONDS, Channel, Message
 from kvlaunch.console import Console
 from kvlaunch.cuda_driver import VISIBLE_VARIABLE
 from kvlaunch.errors import UNAVAILABLE, LaunchError
@@ -26,16 +26,16 @@ FLAG = "--agent"
 def run(arguments: list[str]) -> int:
     host, port, role, rank, *command = arguments
     node = Node(Role(role), int(rank))
-    line = _call(host, int(port))
-    return run_guarded(lambda signals: _Agent(line, node, command, signals).run())[0]
+    channel = _call(host, int(port))
+    return run_guarded(lambda signals: _Agent(channel, node, command, signals).run())[0]
 
 
-def _call(host: str, port: int) -> Line:
+def _call(host: str, port: int) -> Channel:
     secret = read_secret(os.environ)
     try:
-        line = Line(socket.create_connection((host, port), HANDSHAKE_SECONDS))
-        if line.authenticate(secret, as_agent=True):
-            return line
+        channel = Channel(socket.create_connection((host, port), HANDSHAKE_SECONDS))
+        if channel.authenticate(secret, as_agent=True):
+            return channel
         problem = "it does not share our secret"
     except OSError as error:
         problem = error.strerror or str(error)
@@ -46,42 +46,43 @@ def _call(host: str, port: int) -> Line:
     )
 
 
-class _LineConsole(Console):
-    def __init__(self, line: Line) -> None:
-        self._line = line
+class _ChannelConsole(Console):
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
         super().__init__()
 
     def _write_whole(self, stream: int, data: bytes) -> None:
-        self._line.send("output", stream=stream, text=data.decode("latin-1"))
+        self._channel.send("output", stream=stream, text=data.decode("latin-1"))
 
 
 class _Agent:
     def __init__(
-        self, line: Line, node: Node, command: list[str], signals: set[signal.Signals]
+        self, channel: Channel, node: Node, command: list[str], signals: set[signal.Signals]
     ) -> None:
-        self._line = line
+        self._channel = channel
         self._node = node
         self._command = command
         self._signals = signals
-        self._relay = Relay(_LineConsole(line))
+        self._relay = Relay(_ChannelConsole(channel))
         self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._process: Process | None = None
         self._frozen = False
-        self._unstarted_at: float | None = None
-        # These wait for the output before them, and a slow reader must not make us deaf.
+        self._waited_to_start_at: float | None = None
+        # A report waits until earlier output has been sent. That takes a thread of its own, so
+        # that a slow reader does not keep the agent from obeying orders.
         self._reports: queue.Queue[Message] = queue.Queue()
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._report, daemon=True).start()
 
     def run(self) -> int:
-        """Exits 0 however the node did, or else the manager would end the others or retry."""
-        self._line.send(
+        """Returns 0 even if the node failed, or the manager would retry or end the others."""
+        self._channel.send(
             "hello", role=self._node.role.value, rank=self._node.rank, host=socket.gethostname()
         )
         while True:
             received = signal.sigtimedwait(self._signals, TICK_SECONDS)
             if received and received.si_signo != signal.SIGCHLD:
-                # No report, which would get the node restarted in a place that is being taken.
+                # The manager is taking this place back. Reporting the exit would restart it here.
                 self._process = None
                 self._stop()
                 return 128 + received.si_signo
@@ -97,7 +98,7 @@ class _Agent:
                     self._reports.put({"kind": "error", "text": str(error), "status": error.status})
 
     def _listen(self) -> None:
-        while order := self._line.receive():
+        while order := self._channel.receive():
             self._orders.put(order)
             wake()
         self._orders.put({"kind": "stop"})
@@ -107,7 +108,7 @@ class _Agent:
         while True:
             report = self._reports.get()
             self._relay.console.flush()
-            self._line.send(**report)
+            self._channel.send(**report)
             self._reports.task_done()
 
     def _start(self, order: Message) -> None:
@@ -135,18 +136,14 @@ class _Agent:
             if process.code != 0:
                 process.kill_leftovers([])
             process.close_output()
-            report = {
-                "code": process.code,
-                "fenced": process.clues.fenced,
-                "out_of_memory": process.out_of_memory,
-            }
+            report = {"code": process.code, "out_of_memory": process.out_of_memory}
             self._reports.put({"kind": "exit", "lines": process.last_lines(), **report})
         elif process.is_frozen() != self._frozen:
             self._frozen = not self._frozen
             self._reports.put({"kind": "frozen", "frozen": self._frozen})
-        elif process.clues.unstarted_at not in (None, self._unstarted_at):
-            self._unstarted_at = process.clues.unstarted_at
-            self._reports.put({"kind": "unstarted"})
+        elif process.events.waited_to_start_at not in (None, self._waited_to_start_at):
+            self._waited_to_start_at = process.events.waited_to_start_at
+            self._reports.put({"kind": "waiting"})
         return has_children
 
     def _stop(self) -> None:

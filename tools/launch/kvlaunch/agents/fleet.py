@@ -6,25 +6,25 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from kvlaunch import clues, process_tree, programs
+from kvlaunch import process_tree, programs
 from kvlaunch.agents.address import own_address
-from kvlaunch.agents.hub import Caller, Hub
-from kvlaunch.agents.line import Message
+from kvlaunch.agents.channel import Message
+from kvlaunch.agents.hub import AgentConnection, Hub
 from kvlaunch.agents.manager import Launch, Manager
 from kvlaunch.agents.scripts import Scripts
 from kvlaunch.child import Child
 from kvlaunch.errors import UNAVAILABLE, LaunchError
 from kvlaunch.home import HomeFleet, bind
 from kvlaunch.job import PLACED_ROLES, SCHEDULER, Job, Node, Role
-from kvlaunch.life import Life
-from kvlaunch.patience import Patience, name_nodes
+from kvlaunch.node_run import NodeRun
 from kvlaunch.relay import Relay
 from kvlaunch.secret import read_secret
 from kvlaunch.site import Site
+from kvlaunch.start_timer import StartTimer, name_nodes
 from kvlaunch.task import Task
 
 
-class _RemoteLife(Life):
+class _RemoteRun(NodeRun):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self.lines: list[str] = []
@@ -53,18 +53,19 @@ class AgentFleet(HomeFleet):
             else Task(node, job.groups[node.role].command, {})
             for node in job.nodes()
         ]
-        self._agents: dict[Node, Caller] = {}
+        self._agents: dict[Node, AgentConnection] = {}
         self._hosts: dict[Node, str] = {}
-        self._lives: dict[Node, _RemoteLife] = {}
+        self._runs: dict[Node, _RemoteRun] = {}
         # The nodes whose agents are on their way, and since when.
         self._awaited: dict[Node, float] = {}
         self._backlog: list[Launch] = []
-        self._carriers: list[tuple[Launch, Child]] = []
-        self._carrier_of: dict[Node, Child] = {}
-        self._ended: list[Life] = []
+        # The processes of the launches, such as ssh or srun.
+        self._submitters: list[tuple[Launch, Child]] = []
+        self._submitter_of: dict[Node, Child] = {}
+        self._ended: list[NodeRun] = []
         self._errors: list[LaunchError] = []
         self._started = False
-        self._recalled = False
+        self._stopping = False
 
     def describe(self) -> str:
         self._scripts.hides_private = True
@@ -79,7 +80,7 @@ class AgentFleet(HomeFleet):
 
     def open(self, relay: Relay) -> None:
         self._hub = Hub(self._listener, self._secret, relay.console)
-        self._patience = Patience(self._start_timeout, relay.console)
+        self._start_timer = StartTimer(self._start_timeout, relay.console)
         self._awaited = dict.fromkeys(self.job.nodes(*PLACED_ROLES), time.monotonic())
         super().open(relay)
         self._backlog = self._manager.first_launches()
@@ -87,7 +88,7 @@ class AgentFleet(HomeFleet):
     def is_ready(self) -> bool:
         return not self._awaited
 
-    def start(self, task: Task) -> Life:
+    def start(self, task: Task) -> NodeRun:
         self._started = True
         if task.node == SCHEDULER:
             return super().start(task)
@@ -95,53 +96,55 @@ class AgentFleet(HomeFleet):
             self._order_start(task.node)
         else:
             self._relaunch(task.node)
-        life = self._lives[task.node] = _RemoteLife(task)
-        return life
+        run = self._runs[task.node] = _RemoteRun(task)
+        return run
 
-    def poll(self, codes: Mapping[int, int]) -> list[Life]:
+    def poll(self, codes: Mapping[int, int]) -> list[NodeRun]:
         ended = super().poll(codes)
-        while not self._hub.news.empty():
-            self._hear(*self._hub.news.get())
-        for launch, carrier in self._carriers:
-            if carrier.code is not None and (carrier.code != 0 or launch.stays):
-                self._note_end(launch, carrier)
-        self._carriers = [pair for pair in self._carriers if pair[1].code is None]
+        while not self._hub.messages.empty():
+            self._on_message(*self._hub.messages.get())
+        for launch, submitter in self._submitters:
+            if submitter.code is not None and (submitter.code != 0 or launch.stays):
+                self._note_end(launch, submitter)
+        self._submitters = [pair for pair in self._submitters if pair[1].code is None]
         ended, self._ended = ended + self._ended, []
         return ended
 
     def check(self) -> None:
-        if self._recalled:
+        if self._stopping:
             return
         if self._errors:
             raise self._errors.pop(0)
         while self._backlog and not (self._manager.launches_in_turn and self._is_launching()):
             self._run(self._backlog.pop(0))
-        self._patience.check(self._awaited, self._manager.explain_wait)
+        self._start_timer.check(self._awaited, self._manager.explain_wait)
 
-    def bury(self, life: Life) -> None:
-        super().bury(life)
-        if life.node.role is Role.SERVER and life.last_words(clues.TOO_SMALL):
-            # A restart in the same place would be refused too.
-            self._dismiss(life.node)
+    def clean_up_after(self, run: NodeRun) -> None:
+        super().clean_up_after(run)
+        if run.node.role is Role.SERVER and run.is_replacement and not run.was_killed:
+            # The place may be at fault, as when the scheduler refuses it for too little memory.
+            self._dismiss(run.node)
 
     def abandon(self, node: Node) -> None:
-        self._lives.pop(node, None)
+        self._runs.pop(node, None)
         self._awaited.pop(node, None)
         self._backlog = [launch for launch in self._backlog if launch.nodes != [node]]
         self._dismiss(node)
 
     def is_busy(self, has_children: bool) -> bool:
-        return bool(self.node_pids() or self._lives.keys() & self._agents.keys())
+        return bool(self.node_pids() or self._runs.keys() & self._agents.keys())
 
-    def recall(self) -> None:
-        self._recalled = True
-        for caller in self._agents.values():
-            caller.line.send("stop")
+    def stop_remote_nodes(self) -> None:
+        self._stopping = True
+        for agent in self._agents.values():
+            agent.channel.send("stop")
         process_tree.terminate(self.node_pids())
 
-    def is_recalling(self) -> bool:
-        # A carrier that ends by itself leaves a tidy record with its manager.
-        delivered = (self._awaited.keys().isdisjoint(launch.nodes) for launch, _ in self._carriers)
+    def is_stopping_remote_nodes(self) -> bool:
+        # A submitter that exits by itself, and is not killed, leaves a clean record in its manager.
+        delivered = (
+            self._awaited.keys().isdisjoint(launch.nodes) for launch, _ in self._submitters
+        )
         return bool(self._agents) or any(delivered)
 
     def clean_up(self) -> None:
@@ -149,96 +152,96 @@ class AgentFleet(HomeFleet):
         self._manager.clean_up()
 
     def _dismiss(self, node: Node) -> None:
-        if self._manager.moves_agents and (caller := self._agents.pop(node, None)):
-            caller.line.send("stop")
+        if self._manager.moves_agents and (agent := self._agents.pop(node, None)):
+            agent.channel.send("stop")
 
     def _is_launching(self) -> bool:
-        return not self._awaited.keys().isdisjoint(self._carrier_of)
+        return not self._awaited.keys().isdisjoint(self._submitter_of)
 
     def _run(self, launch: Launch) -> None:
         environment = os.environ | self.job.private_variables
-        carrier = Child(
+        submitter = Child(
             launch.name, launch.command, environment, self.relay, input_text=launch.input_text
         )
-        self.errands.append(carrier)
-        self._carriers.append((launch, carrier))
-        self._carrier_of |= dict.fromkeys(launch.nodes, carrier)
+        self.helpers.append(submitter)
+        self._submitters.append((launch, submitter))
+        self._submitter_of |= dict.fromkeys(launch.nodes, submitter)
 
     def _relaunch(self, node: Node) -> None:
         self._backlog += self._manager.relaunches(node)
-        self._carrier_of.pop(node, None)
+        self._submitter_of.pop(node, None)
         self._awaited[node] = time.monotonic()
 
-    def _note_end(self, launch: Launch, carrier: Child) -> None:
+    def _note_end(self, launch: Launch, submitter: Child) -> None:
         absent = [
             node
             for node in launch.nodes
-            if node in self._awaited and self._carrier_of.get(node) is carrier
+            if node in self._awaited and self._submitter_of.get(node) is submitter
         ]
-        if not absent or self._recalled:
+        if not absent or self._stopping:
             return
-        fate = f"{launch.name} exited with status {carrier.code}"
+        fate = f"{launch.name} exited with status {submitter.code}"
         if self._started:
             for node in absent:
                 del self._awaited[node]
-                self._lose(node, f"{fate} before starting it", carrier.last_lines())
+                self._lose(node, f"{fate} before starting it", submitter.last_lines())
             return
         summary = (
             f"{fate} before {name_nodes(absent)} started. Each host needs this folder, Python "
             "and kvlaunch at the same paths; --dry-run shows the commands."
         )
-        report = "\n    ".join([summary, *carrier.last_lines(), *self._manager.agent_logs()])
+        report = "\n    ".join([summary, *submitter.last_lines(), *self._manager.agent_logs()])
         self._errors.append(LaunchError(report, UNAVAILABLE))
 
-    def _hear(self, caller: Caller, message: Message) -> None:
-        node, kind = caller.node, message["kind"]
+    def _on_message(self, agent: AgentConnection, message: Message) -> None:
+        node, kind = agent.node, message["kind"]
         if kind == "hello":
-            self._welcome(caller)
-        elif self._agents.get(node) is not caller:
+            self._welcome(agent)
+        elif self._agents.get(node) is not agent:
             pass
         elif kind == "gone":
             del self._agents[node]
-            self._lose(node, f"its agent on {caller.host} has gone", [])
-            if not self._started and not self._recalled:
+            self._lose(node, f"its agent on {agent.host} has gone", [])
+            if not self._started and not self._stopping:
                 text = (
-                    f"the agent of {node} on {caller.host} has gone before the job started. "
+                    f"the agent of {node} on {agent.host} has gone before the job started. "
                     "See the cluster manager's log for why, and launch again."
                 )
                 self._errors.append(LaunchError(text, UNAVAILABLE))
         elif kind == "error":
-            text = f"{node} on {caller.host}: {message['text']}"
+            text = f"{node} on {agent.host}: {message['text']}"
             self._errors.append(LaunchError(text, message["status"], [node]))
-        elif kind == "unstarted":
-            self._lives[node].clues.unstarted_at = time.monotonic()
+        elif kind == "waiting":
+            self._runs[node].events.waited_to_start_at = time.monotonic()
         elif kind == "frozen":
-            self._lives[node].frozen = message["frozen"]
+            self._runs[node].frozen = message["frozen"]
         elif kind == "exit":
-            life = self._lives.pop(node)
-            life.lines, life.clues.fenced = message["lines"], message["fenced"]
-            life.out_of_memory = message["out_of_memory"]
-            life.mark_exited(message["code"])
-            self._ended.append(life)
+            run = self._runs.pop(node)
+            run.lines = message["lines"]
+            run.out_of_memory = message["out_of_memory"]
+            run.mark_exited(message["code"])
+            self._ended.append(run)
 
-    def _welcome(self, caller: Caller) -> None:
-        node = caller.node
-        if self._recalled or node.rank not in range(self.job.groups[node.role].size):
-            caller.line.send("stop")
+    def _welcome(self, agent: AgentConnection) -> None:
+        node = agent.node
+        if self._stopping or node.rank not in range(self.job.groups[node.role].size):
+            agent.channel.send("stop")
             return
         earlier = self._agents.get(node)
-        self._agents[node], self._hosts[node] = caller, caller.host
+        self._agents[node], self._hosts[node] = agent, agent.host
         self._awaited.pop(node, None)
         if earlier:
             # The manager has noticed a loss before we have.
-            earlier.line.send("stop")
-            self._lose(node, f"it was moved from {earlier.host} to {caller.host}", [])
-        elif node in self._lives:
+            earlier.channel.send("stop")
+            self._lose(node, f"it was moved from {earlier.host} to {agent.host}", [])
+        elif node in self._runs:
             self._order_start(node)
 
     def _lose(self, node: Node, reason: str, lines: list[str]) -> None:
-        if life := self._lives.pop(node, None):
-            life.lines = lines
-            life.mark_lost(reason)
-            self._ended.append(life)
+        if run := self._runs.pop(node, None):
+            run.lines = lines
+            run.mark_lost(reason)
+            self._ended.append(run)
 
     def _order_start(self, node: Node) -> None:
         order: dict[str, object] = {}
@@ -249,4 +252,4 @@ class AgentFleet(HomeFleet):
                 order.update(
                     gpus=asdict(self.job.gpus), neighbours=len(here), place=here.index(node)
                 )
-        self._agents[node].line.send("start", **order)
+        self._agents[node].channel.send("start", **order)

@@ -1,4 +1,4 @@
-"""Where the agents call the launcher."""
+"""Accepts the agents' connections to the launcher, and reads each on a thread of its own."""
 
 import queue
 import socket
@@ -6,26 +6,26 @@ import threading
 import time
 from dataclasses import dataclass
 
-from kvlaunch.agents.line import Line, Message
+from kvlaunch.agents.channel import Channel, Message
 from kvlaunch.console import Console
 from kvlaunch.guard import wake
 from kvlaunch.job import Node, Role
 
 
 @dataclass(eq=False)
-class Caller:
+class AgentConnection:
     """An agent that has proved that it knows the secret."""
 
-    line: Line
+    channel: Channel
     node: Node
     host: str
 
 
 class Hub:
-    """Relays the agents' output itself. Their other messages, and a last "gone", are `news`."""
+    """Relays the agents' output, and queues the rest, with a last "gone", for the main thread."""
 
     def __init__(self, listener: socket.socket, secret: bytes, console: Console) -> None:
-        self.news: queue.SimpleQueue[tuple[Caller, Message]] = queue.SimpleQueue()
+        self.messages: queue.SimpleQueue[tuple[AgentConnection, Message]] = queue.SimpleQueue()
         self._listener = listener
         self._secret = secret
         self._console = console
@@ -34,26 +34,28 @@ class Hub:
     def _accept(self) -> None:
         while True:
             try:
-                line = Line(self._listener.accept()[0])
+                channel = Channel(self._listener.accept()[0])
             except OSError as error:
                 self._console.say(f"cannot take an agent's call: {error}. Check `ulimit -n`.")
                 time.sleep(1)
                 continue
-            threading.Thread(target=self._serve, args=(line,), daemon=True).start()
+            threading.Thread(target=self._serve, args=(channel,), daemon=True).start()
 
-    def _serve(self, line: Line) -> None:
-        if line.authenticate(self._secret, as_agent=False) and (hello := line.receive()):
-            caller = Caller(line, Node(Role(hello["role"]), hello["rank"]), hello["host"])
-            self._post(caller, hello)
-            while message := line.receive():
+    def _serve(self, channel: Channel) -> None:
+        if channel.authenticate(self._secret, as_agent=False) and (hello := channel.receive()):
+            agent = AgentConnection(
+                channel, Node(Role(hello["role"]), hello["rank"]), hello["host"]
+            )
+            self._post(agent, hello)
+            while message := channel.receive():
                 if message["kind"] == "output":
                     self._console.write(message["stream"], message["text"].encode("latin-1"))
                     self._console.flush()
                 else:
-                    self._post(caller, message)
-            self._post(caller, {"kind": "gone"})
-        line.close()
+                    self._post(agent, message)
+            self._post(agent, {"kind": "gone"})
+        channel.close()
 
-    def _post(self, caller: Caller, message: Message) -> None:
-        self.news.put((caller, message))
+    def _post(self, agent: AgentConnection, message: Message) -> None:
+        self.messages.put((agent, message))
         wake()

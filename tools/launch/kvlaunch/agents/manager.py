@@ -1,4 +1,4 @@
-"""What a back end has to say, for its cluster manager to start agents."""
+"""The interface through which AgentFleet has a cluster manager start agents."""
 
 import shlex
 from abc import ABC, abstractmethod
@@ -60,14 +60,14 @@ class Manager(ABC):
 
     @abstractmethod
     def launches(self, nodes: list[Node]) -> list[Launch]:
-        """For all nodes of one role, or for a single one."""
+        """The commands that start agents for all nodes of one role, or for a single node."""
 
     def relaunches(self, node: Node) -> list[Launch]:
-        """For a node whose agent was lost."""
+        """The commands that replace a node's agent, after it was lost or dismissed."""
         return self.launches([node])
 
     def agent_logs(self) -> list[str]:
-        """The last words of agents that failed, if no launch relays them."""
+        """The last lines of agents that failed, if no launch relays them."""
         return []
 
     def explain_wait(self) -> str:

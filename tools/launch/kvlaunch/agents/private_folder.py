@@ -13,7 +13,7 @@ from kvlaunch.job import Job
 class PrivateFolder:
     def __init__(self, job: Job) -> None:
         self.path = Path.cwd() / f".{job.name}"
-        # A script's first lines.
+        # Each script starts with this, to read the private variables.
         self.prelude = f"#!/bin/sh\n. {shlex.quote(str(self.path / 'private'))}\n"
 
     def create(self, scripts: Scripts) -> None:

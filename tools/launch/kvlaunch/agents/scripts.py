@@ -17,18 +17,18 @@ class Scripts:
         self._host = host
         self._scheduler_port = scheduler_port
         self._hub_port = hub_port
-        # For --dry-run.
+        # --dry-run sets this, so that it prints no secret.
         self.hides_private = False
 
     def private(self) -> str:
-        """Sets the variables that no command line may show."""
+        """A script that sets the variables that no command line may show."""
         variables = self._job.private_variables
         return _exports(dict.fromkeys(variables, "<hidden>") if self.hides_private else variables)
 
     def agent(
         self, role: Role, rank: str, folder: str | None = None, extra: Mapping[str, str] = {}
     ) -> str:
-        """Becomes an agent. `rank` is a word for the shell to expand.
+        """A script that becomes an agent. `rank` is a word for the shell to expand.
 
         It works in `folder`, or else in the launcher's, or in an image wherever it starts.
         """
@@ -52,7 +52,7 @@ class Scripts:
 
 
 def folder_word(folder: str) -> str:
-    """For another host's shell, which takes all of it for text but a leading ~ or ~USER."""
+    """Quotes a folder for another host's shell, which then expands only a leading ~ or ~USER."""
     first, _, rest = folder.partition("/")
     if re.fullmatch(r"~(\w[\w.-]*)?", first, re.ASCII):
         return f"{first}/{shlex.quote(rest)}" if rest else first

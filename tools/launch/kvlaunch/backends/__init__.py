@@ -1,6 +1,6 @@
 """One module for each kind of cluster.
 
-Each has `make_fleet(job, site)`, and in `HONOURS` those flags that it heeds and others may not.
+Each has `make_fleet(job, site)`, and `HONOURS`, which lists the back-end-specific flags it uses.
 """
 
 from types import ModuleType

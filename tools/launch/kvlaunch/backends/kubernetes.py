@@ -12,11 +12,11 @@ from kvlaunch.fleet import Fleet
 from kvlaunch.job import TENSORBOARD_PORT, Job, Node, Role
 from kvlaunch.kube import manifests
 from kvlaunch.kube.kubectl import Kubectl, Object
-from kvlaunch.kube.pod import PodLife, node_of
-from kvlaunch.life import Life
-from kvlaunch.patience import Patience
+from kvlaunch.kube.pod import PodRun, node_of
+from kvlaunch.node_run import NodeRun
 from kvlaunch.relay import Relay
 from kvlaunch.site import Site
+from kvlaunch.start_timer import StartTimer
 from kvlaunch.task import Task
 
 HONOURS = {
@@ -57,12 +57,12 @@ class _Kubernetes(Fleet):
         self._kubectl = Kubectl(site.kube_namespace, site.launcher_arg)
         self._selector = f"--selector={manifests.JOB_LABEL}={job.name}"
         self._created = False
-        self._lives: dict[Node, PodLife] = {}
+        self._runs: dict[Node, PodRun] = {}
         self._claimed: set[str] = set()
         self._given_up: dict[Node, str] = {}
         self._polled_at = self._answered_at = -math.inf
         self._outage: LaunchError | None = None
-        self._recalled = False
+        self._stopping = False
 
     def describe(self) -> str:
         secret = manifests.object_name(self._job, "secret")
@@ -84,49 +84,49 @@ class _Kubernetes(Fleet):
 
     def open(self, relay: Relay) -> None:
         self._relay = relay
-        self._patience = Patience(self._site.start_timeout, relay.console)
+        self._start_timer = StartTimer(self._site.start_timeout, relay.console)
         self._answered_at = time.monotonic()
         relay.console.say(f"created the objects with the label {self._selector.partition('=')[2]}.")
         if self._job.tensorboard:
             service = manifests.object_name(self._job, "tensorboard")
             relay.console.say(f"TensorBoard: http://{service}:{TENSORBOARD_PORT}")
 
-    def start(self, task: Task) -> Life:
-        self._lives[task.node] = PodLife(task, self._kubectl, self._relay)
-        return self._lives[task.node]
+    def start(self, task: Task) -> NodeRun:
+        self._runs[task.node] = PodRun(task, self._kubectl, self._relay)
+        return self._runs[task.node]
 
-    def poll(self, codes: Mapping[int, int]) -> list[Life]:
-        ended = [node for node, life in self._lives.items() if life.collect(codes)]
-        return [self._lives.pop(node) for node in ended]
+    def poll(self, codes: Mapping[int, int]) -> list[NodeRun]:
+        ended = [node for node, run in self._runs.items() if run.collect(codes)]
+        return [self._runs.pop(node) for node in ended]
 
     def check(self) -> None:
-        if self._recalled or time.monotonic() < self._polled_at + _POLL_SECONDS:
+        if self._stopping or time.monotonic() < self._polled_at + _POLL_SECONDS:
             return
         self._refresh()
-        waiting = {node: life for node, life in self._lives.items() if not life.has_run}
-        for node, life in waiting.items():
-            if life.is_hopeless:
+        waiting = {node: run for node, run in self._runs.items() if not run.has_run}
+        for node, run in waiting.items():
+            if run.is_hopeless:
                 raise LaunchError(
-                    f"{node} cannot start: {life.obstacle}. Check --image.", BAD_USAGE, [node]
+                    f"{node} cannot start: {run.obstacle}. Check --image.", BAD_USAGE, [node]
                 )
-            if not life.pod_name and (reason := self._given_up.get(node)):
+            if not run.pod_name and (reason := self._given_up.get(node)):
                 raise LaunchError(
                     f"Kubernetes does not start {node} again: {reason}. "
                     "Mend the cause, or raise --max-restarts.",
                     UNAVAILABLE,
                     [node],
                 )
-        since = {node: life.started_at for node, life in waiting.items()}
-        self._patience.check(since, lambda: self._explain_wait(list(waiting.values())))
+        since = {node: run.started_at for node, run in waiting.items()}
+        self._start_timer.check(since, lambda: self._explain_wait(list(waiting.values())))
 
     def abandon(self, node: Node) -> None:
-        self._lives.pop(node, None)
+        self._runs.pop(node, None)
 
     def is_busy(self, has_children: bool) -> bool:
-        return any(life.has_run for life in self._lives.values())
+        return any(run.has_run for run in self._runs.values())
 
-    def recall(self) -> None:
-        self._recalled = True
+    def stop_remote_nodes(self) -> None:
+        self._stopping = True
 
     def clean_up(self) -> None:
         if not self._created:
@@ -172,17 +172,17 @@ class _Kubernetes(Fleet):
         pods = {item["metadata"]["name"]: item for item in found if item["kind"] == "Pod"}
         self._given_up = _given_up(self._job, [item for item in found if item["kind"] == "Job"])
         for name, pod in pods.items():
-            life = self._lives.get(node) if (node := node_of(pod)) else None
-            if life and not life.pod_name and name not in self._claimed:
-                life.pod_name = name
+            run = self._runs.get(node) if (node := node_of(pod)) else None
+            if run and not run.pod_name and name not in self._claimed:
+                run.pod_name = name
                 self._claimed.add(name)
-        for life in self._lives.values():
-            if life.pod_name:
-                life.observe(pods.get(life.pod_name))
+        for run in self._runs.values():
+            if run.pod_name:
+                run.observe(pods.get(run.pod_name))
 
-    def _explain_wait(self, waiting: list[PodLife]) -> str:
-        reasons = [life.obstacle for life in waiting if life.obstacle]
-        if not all(life.pod_name for life in waiting):
+    def _explain_wait(self, waiting: list[PodRun]) -> str:
+        reasons = [run.obstacle for run in waiting if run.obstacle]
+        if not all(run.pod_name for run in waiting):
             # As when a quota forbids the pods.
             refusals = ["get", "events", "--field-selector=reason=FailedCreate", "--output=json"]
             events = json.loads(tool.ask([*self._kubectl.command, *refusals]) or "{}")

@@ -80,18 +80,18 @@ class _Slurm(Manager):
         if role is Role.SERVER:
             spread = self.site.slurm_server_nodes
             options.append("--distribution=cyclic")
-            # Or else Slurm would pack them, and a shard's copies would die together.
+            # Otherwise Slurm would pack the servers, and a shard's copies would die together.
             options += [] if spread or self._allocation else ["--spread-job"]
         if spread or len(nodes) == 1:
             options.append(f"--nodes={min(spread or 1, len(nodes))}")
         elif hosts := os.getenv("SLURM_JOB_NUM_NODES"):
-            # Or else it would wait for room on every host of the allocation.
+            # Otherwise srun would wait for room on every host of the allocation.
             options.append(f"--nodes=1-{min(int(hosts), len(nodes))}")
         if self._allocation:
-            # Or else the first step would take all that the allocation has.
+            # Otherwise the first step would take all that the allocation has.
             options += ["--exact"] + ([] if wish.gpus else ["--gres=none"])
             options += [] if wish.memory_mib else ["--mem=0"]
-            # A step keeps the cores of a task that it has lost. To share would be wrong for a GPU.
+            # A step keeps a lost task's cores, so its replacement shares them, but never a GPU.
             if is_replacement and not wish.gpus:
                 options.append("--overlap")
         elif self.site.queue:

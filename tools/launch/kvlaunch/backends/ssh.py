@@ -49,12 +49,12 @@ class _Ssh(Manager):
         return self.launches(self.job.nodes(*PLACED_ROLES))
 
     def launches(self, nodes: list[Node]) -> list[Launch]:
-        # One connection to a host, since sshd drops some of many that come at once.
-        guests = {host: [n for n in nodes if self._homes[n] == host] for host in self._hosts}
-        return [self._launch(host, guests[host]) for host in self._hosts if guests[host]]
+        # Each host gets one connection, since sshd drops some of many that come at once.
+        placed = {host: [n for n in nodes if self._homes[n] == host] for host in self._hosts}
+        return [self._launch(host, placed[host]) for host in self._hosts if placed[host]]
 
     def relaunches(self, node: Node) -> list[Launch]:
-        # Its host may be down. A worker stays all the same, with its GPUs and its files.
+        # A server moves on, since its host may be down. A worker stays with its GPUs and files.
         if node.role is Role.SERVER:
             following = self._hosts.index(self._homes[node]) + 1
             self._homes[node] = self._hosts[following % len(self._hosts)]

@@ -1,4 +1,4 @@
-"""A node's life in a pod."""
+"""A node's run in a pod."""
 
 import os
 import signal
@@ -11,9 +11,9 @@ from kvlaunch.console import STDOUT
 from kvlaunch.job import Node, Role
 from kvlaunch.kube.kubectl import Kubectl, Object
 from kvlaunch.kube.manifests import CONTAINER, INDEX_ANNOTATION, ROLE_LABEL
-from kvlaunch.life import Life
+from kvlaunch.node_run import NodeRun
 from kvlaunch.relay import Relay
-from kvlaunch.restarts import HEALTHY_SECONDS
+from kvlaunch.restart_policy import HEALTHY_SECONDS
 from kvlaunch.task import Task
 
 # How long an exit waits for the end of the log that explains it.
@@ -32,8 +32,8 @@ def node_of(pod: Object) -> Node | None:
     return Node(Role(role), int(metadata["annotations"][INDEX_ANNOTATION]))
 
 
-class PodLife(Life):
-    """It begins before Kubernetes has made its pod."""
+class PodRun(NodeRun):
+    """A run that begins before Kubernetes has made its pod, and is matched with one later."""
 
     def __init__(self, task: Task, kubectl: Kubectl, relay: Relay) -> None:
         super().__init__(task)
@@ -132,7 +132,7 @@ class PodLife(Life):
         elif self._log:
             return
         self._log_ended_at = None
-        listeners = {STDOUT: self.clues.scan}
+        listeners = {STDOUT: self.events.scan}
         command.append(self.pod_name or "")
         self._log = Child(str(self.node), command, os.environ, self._relay, listeners=listeners)
 

@@ -17,7 +17,7 @@ _MAX_MESSAGE_BYTES = 64 << 20
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPCNT: 3, socket.TCP_KEEPINTVL: 5}
 
 
-class Line:
+class Channel:
     """Carries JSON objects, each with a "kind". It never carries a command or the secret."""
 
     def __init__(self, link: socket.socket) -> None:
@@ -44,7 +44,7 @@ class Line:
         return True
 
     def send(self, kind: str, **fields: object) -> None:
-        """A broken line shows in `receive`."""
+        """A broken channel shows in `receive`."""
         with self._sending, contextlib.suppress(OSError):
             self._frames.send_bytes(json.dumps({"kind": kind, **fields}).encode())
 

@@ -1,4 +1,4 @@
-"""Bounds the wait for a cluster to place nodes, and says meanwhile what it is for."""
+"""Bounds the wait for a cluster to place nodes, and reports meanwhile what is missing."""
 
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -12,7 +12,7 @@ _FIRST_NOTICE_SECONDS = 5.0
 _NOTICE_SECONDS = 30.0
 
 
-class Patience:
+class StartTimer:
     def __init__(self, seconds: int | None, console: Console) -> None:
         self._seconds = seconds or START_SECONDS
         self._console = console
@@ -40,7 +40,7 @@ class Patience:
 
 
 def name_nodes(nodes: Collection[Node]) -> str:
-    """As in "server 1 and workers 0, 2"."""
+    """Lists them, as in "server 1 and workers 0, 2"."""
     parts = []
     for role in Role:
         ranks = sorted(node.rank for node in nodes if node.role is role)

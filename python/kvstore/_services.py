@@ -1,0 +1,90 @@
+"""Runs a scheduler and servers as child processes, and restarts those that fail.
+
+`Cluster` and Spark's tasks use it. A thread of its own polls the processes, and ends them.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+
+from kvstore import _core
+from kvstore._cluster_node import Node
+from kvstore._errors import Error
+from kvstore._plan import NodeId, Plan, Rendezvous, plan_restart
+from kvstore._restart_policy import RestartPolicy
+from kvstore._store import KVStore
+
+_POLL_SECONDS = 0.05
+
+
+class Services:
+    def __init__(self, plan: Plan, rendezvous: Rendezvous, ids: Sequence[NodeId]) -> None:
+        # The latest process of each node.
+        self.nodes: dict[NodeId, Node] = {}
+        self._plan = plan
+        self._rendezvous = rendezvous
+        # The first failure that got no restart. A job that has not started then never will.
+        self._failure: Error | None = None
+        self._cancel_opening = _core.Cancellation()
+        self._policies = {node_id: RestartPolicy(node_id.role) for node_id in ids}
+        # When to restart each node that has failed; never, for one that is given up.
+        self._restart_times: dict[NodeId, float] = {}
+        self._stopping = threading.Event()
+        self._job_is_done = False
+        self._thread = threading.Thread(target=self._run, name="kvstore services", daemon=True)
+        try:
+            for node_id in ids:
+                self.nodes[node_id] = Node(plan, rendezvous, node_id)
+            self._thread.start()
+        except BaseException:
+            self._end_processes()
+            raise
+
+    def open_store(self, rank: int) -> KVStore:
+        """Joins the job as a worker. If one of these nodes cannot start, raises its failure."""
+        try:
+            return self._plan.open_store(self._rendezvous, rank, self._cancel_opening)
+        except Exception as error:
+            raise self._failure or error from None
+
+    def stop(self, *, job_is_done: bool = False) -> None:
+        """Ends the processes. After a job that is done, they get time to exit by themselves."""
+        self._job_is_done = job_is_done
+        self._cancel_opening.set()
+        self._stopping.set()
+        # The garbage collector can finalize a Cluster on any thread, even on that one.
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not self._stopping.wait(_POLL_SECONDS):
+                for node_id in self._policies:
+                    self._check(node_id)
+        finally:
+            # If a restart raises, the nodes that still run go on serving the job.
+            self._stopping.wait()
+            self._end_processes()
+
+    def _check(self, node_id: NodeId) -> None:
+        node = self.nodes[node_id]
+        if node_id not in self._restart_times and (status := node.process.poll()):
+            error = node.failure()
+            delay = plan_restart(self._policies[node_id], status, node.started_at, error)
+            self._restart_times[node_id] = math.inf if delay is None else time.monotonic() + delay
+            if delay is None:
+                self._failure = self._failure or error
+                self._cancel_opening.set()
+        if time.monotonic() >= self._restart_times.get(node_id, math.inf):
+            del self._restart_times[node_id]
+            self.nodes[node_id] = Node(self._plan, self._rendezvous, node_id)
+            node.stop()
+
+    def _end_processes(self) -> None:
+        for node in self.nodes.values():
+            # If a node were killed sooner, the others could report its death, and an updater's
+            # output could be lost.
+            if self._job_is_done:
+                node.await_exit()
+            node.stop()

@@ -1,0 +1,1 @@
+../../../python/kvstore/_restart_policy.py

@@ -15,6 +15,14 @@ def pytest_configure(config):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
+def pytest_sessionfinish(session, exitstatus):
+    """A run in which every test was skipped exits 77, which scripts/test reports as skipped."""
+    stats = session.config.pluginmanager.get_plugin("terminalreporter").stats
+    healthy = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+    if healthy and stats.get("skipped") and not stats.get("passed"):
+        session.exitstatus = 77
+
+
 @pytest.fixture(scope="session")
 def run():
     """Runs a command that finds nothing through our paths, and checks its exit status."""

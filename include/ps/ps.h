@@ -1,8 +1,8 @@
 #pragma once
 
-// ps-lite's interface, on kvstore's transports and with its deadlines. docs/migrating.md lists the
-// differences. These headers are C++11, as ps-lite's programs are, and any failure in them throws
-// dmlc::Error.
+// ps-lite's interface, on kvstore's transports and with its deadlines. docs/guides/migrating.md
+// lists the differences. These headers are C++11, as ps-lite's programs are, and any failure in
+// them throws dmlc::Error.
 
 #include <functional>
 #include <type_traits>

@@ -46,7 +46,7 @@ struct Tuning {
   bool detect_duplicates = true;
 };
 
-// The variables of docs/configuration.md, checked.
+// The variables of docs/reference/configuration.md, checked.
 struct Config {
   Role role = Role::kWorker;
   int num_workers = 1;

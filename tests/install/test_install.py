@@ -58,7 +58,7 @@ def test_a_pkg_config_one_liner_trains(prefix, library, tmp_path):
 
 
 def test_the_manuals_c_program_trains_in_a_project_without_cxx(prefix, tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "c.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/c.md").read_text()
     for language, name in (("c", "train.c"), ("cmake", "CMakeLists.txt")):
         (tmp_path / name).write_text(re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1])
     options = [f"-DCMAKE_PREFIX_PATH={prefix}", "-DCMAKE_C_FLAGS=-std=c99 -pedantic -Wall -Werror"]

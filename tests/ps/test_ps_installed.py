@@ -1,4 +1,4 @@
-"""The program of docs/migrating.md, built and run as that page says, against an installation."""
+"""The program of docs/guides/migrating.md, built and run as it says, against an installation."""
 
 import os
 import re
@@ -10,7 +10,7 @@ import pytest
 
 pytestmark = pytest.mark.release_only
 
-PAGE = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/guides/migrating.md").read_text()
 
 
 def snippet(language):

@@ -5,11 +5,11 @@ from snippets import run_snippets
 
 
 def test_the_page_runs_and_prints_what_it_shows(build_dir, tmp_path):
-    run_snippets("docs/python.md", build_dir, tmp_path)
+    run_snippets("docs/reference/python.md", build_dir, tmp_path)
 
 
 def test_the_port_from_mxnet_runs(build_dir, tmp_path):
-    run_snippets("docs/migrating.md", build_dir, tmp_path, section="From MXNet's KVStore")
+    run_snippets("docs/guides/migrating.md", build_dir, tmp_path, section="From MXNet's KVStore")
 
 
 def test_every_public_name_has_a_docstring():

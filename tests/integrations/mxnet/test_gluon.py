@@ -84,6 +84,6 @@ def test_a_workers_exception_ends_the_job_and_a_replacement_is_refused(launch):
 
 
 def test_the_manuals_script_trains(launch):
-    page = (HERE.parents[2] / "docs" / "mxnet.md").read_text()
+    page = (HERE.parents[2] / "docs/guides/mxnet.md").read_text()
     result, _ = launch(PYTHON, "-c", re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     assert sorted(result.stdout.splitlines()) == [f"[worker {r}] y = 2.00x + 3.00" for r in (0, 1)]

@@ -127,6 +127,6 @@ def test_a_job_that_cannot_fit_says_what_is_short():
 
 
 def test_the_manuals_code(capsys):
-    page = (HERE.parents[2] / "docs" / "ray.md").read_text()
+    page = (HERE.parents[2] / "docs/guides/ray.md").read_text()
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
     assert re.search(r"```text\n(.*?)```", page, re.DOTALL)[1] in capsys.readouterr().out

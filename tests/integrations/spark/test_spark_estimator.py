@@ -140,6 +140,6 @@ def test_no_rows_is_an_error(spark):
 
 
 def test_the_manuals_code(spark, capsys):
-    page = (HERE.parents[2] / "docs" / "spark.md").read_text()
+    page = (HERE.parents[2] / "docs/guides/spark.md").read_text()
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {"spark": spark})
     assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))

@@ -75,4 +75,4 @@ def test_dlrm_survives_a_server_resumes_and_exports(start, kvlaunch, build_dir, 
 
 
 def test_the_manual(build_dir, tmp_path):
-    run_snippets("docs/pytorch.md", build_dir, tmp_path)
+    run_snippets("docs/guides/pytorch.md", build_dir, tmp_path)

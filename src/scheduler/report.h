@@ -17,7 +17,7 @@ struct Observer {
   double calendar = 0;
 };
 
-// The job's state as JSON, in the format of docs/guides/monitoring.md. The status page, the
+// The job's state as JSON, in the format of docs/reference/status.md. The status page, the
 // metrics and `kvctl status` all show this.
 std::string WriteReport(const Config& config, const Coordinator& job, const Monitor& monitor,
                         const Observer& observer);

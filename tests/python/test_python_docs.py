@@ -4,6 +4,11 @@ import kvstore
 from snippets import run_snippets
 
 
+def test_the_tutorial_survives_its_killed_server(build_dir, tmp_path):
+    printed = run_snippets("docs/tutorial.md", build_dir, tmp_path)
+    assert "promoted the backups" in printed
+
+
 def test_the_page_runs_and_prints_what_it_shows(build_dir, tmp_path):
     run_snippets("docs/reference/python.md", build_dir, tmp_path)
 

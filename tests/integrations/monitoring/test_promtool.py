@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nodes import DEADLINE, wait_until
 
-MANUAL = Path(__file__).parents[3] / "docs/guides/monitoring.md"
+MANUAL = Path(__file__).parents[3] / "docs/reference/status.md"
 
 
 def promtool_check(kind, *files, text=None):

@@ -1,4 +1,5 @@
 import inspect
+import re
 
 import kvstore
 from snippets import run_snippets
@@ -6,6 +7,8 @@ from snippets import run_snippets
 
 def test_the_tutorial_survives_its_killed_server(build_dir, tmp_path):
     printed = run_snippets("docs/tutorial.md", build_dir, tmp_path)
+    # The killed server was the key's primary: after LEADS, BACKS UP and JOINS, it shows rounds.
+    assert re.search(r"^server +1 .* 2048 +2048 +0 +[1-9]", printed, re.M)
     assert "promoted the backups" in printed
 
 

@@ -2,9 +2,11 @@
 
 import json
 from functools import partial
+from xml.etree import ElementTree
 
 import pytest
 
+from harness import chart
 from harness.figures import Runs, Spread, Verdict, take_turns
 from harness.parts import epoch, memory, steps
 from harness.report import Table
@@ -47,6 +49,18 @@ def test_each_target_is_judged_against_its_own_peer() -> None:
         (steps.ONE_COPY, Runs([0.35]), Verdict(1.0, True)),
     ]
     assert rows[0]["Over ps-lite"] == Runs([0.2])
+
+
+def test_the_chart_shows_default_settings_as_bars_on_either_side_of_1() -> None:
+    each = {(steps.ONE_COPY, 2): Runs([1]), (steps.TWO_COPIES, 2): Runs([2])}
+    each |= {(steps.MPI, 2): Runs([0.5]), (steps.PS_LITE, 2): Runs([8])}
+    drawing = ElementTree.fromstring(chart.draw(steps.defaults_table({("a<b", TCP): each})))
+    name, slower, slower_label, faster, faster_label = drawing[-5:]
+    assert [x.text for x in (name, slower_label, faster_label)] == ["a<b, TCP", "4.00", "0.250"]
+    assert slower.get("width") == faster.get("width")
+    assert float(faster.get("x")) + float(faster.get("width")) == pytest.approx(
+        float(slower.get("x")), abs=0.2
+    )
 
 
 def test_a_target_whose_peer_did_not_run_is_not_judged() -> None:

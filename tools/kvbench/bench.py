@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Measures kvstore beside its peers, and reports as Markdown and as JSON.
 
+The part `steps` also draws a chart, in an SVG file beside the JSON.
 A cell is a median, with the lowest and highest. A wrong result or a failed process ends the run
 with status 1. A missed target does not.
 """
@@ -12,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-from harness import hardware
+from harness import chart, hardware
 from harness.parts import (
     arrays,
     cores,
@@ -125,6 +126,8 @@ def run_parts(names: list[str], settings: Settings, json_file: Path) -> None:
         for table in PARTS[name].measure(settings):
             print(table.markdown(), flush=True)
             data.append(table.data())
+            if table.charted:
+                json_file.with_suffix(".svg").write_text(chart.draw(table))
         parts[name] = data
         save()
         print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)

@@ -37,6 +37,8 @@ class Table:
     title: str
     # Each maps column headings to cells, and may lack some.
     rows: list[dict[str, Cell]]
+    # The headings of the ratios that the run's chart shows, if it is of this table.
+    charted: tuple[str, ...] = ()
 
     def markdown(self) -> str:
         headings = list(dict.fromkeys(heading for row in self.rows for heading in row))

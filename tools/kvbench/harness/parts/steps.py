@@ -19,6 +19,7 @@ GLOO = "Gloo"
 UNTUNED_MPI = "Open MPI, untuned"
 POLLING_GLOO = "Gloo, polling"
 PS_LITE = "ps-lite"
+CHARTED = {f"Over {peer}": peer for peer in (MPI, GLOO, PS_LITE)}
 
 # The most that our time may be, over that peer's.
 TARGETS = {
@@ -87,6 +88,19 @@ def times_table(times: Times) -> Table:
     )
 
 
+def defaults_table(times: Times) -> Table:
+    rows = []
+    for (workload, transport), each in times.items():
+        ours = each[TWO_COPIES, WORKERS]
+        row: dict[str, Cell] = {"Workload": workload, "Transport": transport.title}
+        for column, peer in CHARTED.items():
+            if theirs := each.get((peer, WORKERS)):
+                row[column] = ours.over(theirs)
+        rows.append(row)
+    title = "Our time for a step over each peer's, with default settings and so two copies."
+    return Table(title, rows, charted=tuple(CHARTED))
+
+
 def targets_table(times: Times) -> Table:
     rows = []
     for (workload, transport, variant), (peer, limit) in TARGETS.items():
@@ -128,5 +142,6 @@ def measure(settings: Settings) -> Iterator[Table]:
                 f"{workload}, {transport.title}", settings, contenders
             )
     yield times_table(times)
+    yield defaults_table(times)
     yield targets_table(times)
     yield copies_table(times)

@@ -1,5 +1,6 @@
 kvstore_module(worker
-  SOURCES call.cc checkpoint_leader.cc client_lane.cc collectives.cc cpu_runner.cc
+  SOURCES block_payloads.cc key_queues.cc send_queue.cc
+          call.cc checkpoint_leader.cc client_lane.cc collectives.cc cpu_runner.cc
           dist_backend.cc engine.cc executor.cc key_table.cc kvstore.cc inflight_transfers.cc list_sum.cc local_backend.cc local_key.cc
           loaded_keys.cc memory_guard.cc
           optimizer_table.cc pipeline.cc control_requests.cc reader.cc refusals.cc row_transfer.cc

@@ -6,42 +6,46 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "node/timeline.h"
+#include "worker/key_queues.h"
 
 namespace kvstore {
 
-// Cuts the life of each block's request into spans. With no timeline it does nothing.
+// Records the phases of each block's request as consecutive spans of the Timeline, and does nothing
+// if that is null. Pipeline and its parts call it on the lane's thread.
 class BlockSpans {
  public:
   explicit BlockSpans(Timeline* timeline) : timeline_(timeline) {}
 
-  void Begin(const KeySpec& key, std::uint32_t block) {
-    if (timeline_ != nullptr) Since(key, block) = timeline_->Now();
+  void Begin(BlockRef block) {
+    if (timeline_ != nullptr) Since(block) = timeline_->Now();
   }
 
   // Ends a span, and begins the next.
-  void End(const KeySpec& key, std::uint32_t block, Timeline::Phase phase) {
+  void End(BlockRef block, Timeline::Phase phase) {
     if (timeline_ == nullptr) return;
     const Timeline::Time now = timeline_->Now();
-    timeline_->Add(key, block, phase, std::exchange(Since(key, block), now), now);
+    Add(block, phase, std::exchange(Since(block), now), now);
   }
 
-  // The same for a round trip, of which the server has taken `held`. Two hosts' clocks cannot tell
-  // how the rest divides between the two ways, so each gets half.
-  void EndRoundTrip(const KeySpec& key, std::uint32_t block, Timeline::Time held) {
+  // Ends a round trip, during which the server has `held` the request for so long. Two hosts'
+  // clocks cannot tell how the rest divides between the two ways, so each gets half.
+  void EndRoundTrip(BlockRef block, Timeline::Time held) {
     if (timeline_ == nullptr) return;
     const Timeline::Time now = timeline_->Now();
-    const Timeline::Time sent = std::exchange(Since(key, block), now);
+    const Timeline::Time sent = std::exchange(Since(block), now);
     const Timeline::Time one_way = std::max<Timeline::Time>(now - sent - held, 0) / 2;
-    timeline_->Add(key, block, Timeline::Phase::kNetwork, sent, sent + one_way);
-    if (held > 0)
-      timeline_->Add(key, block, Timeline::Phase::kWaiting, sent + one_way, now - one_way);
-    timeline_->Add(key, block, Timeline::Phase::kNetwork, now - one_way, now);
+    Add(block, Timeline::Phase::kNetwork, sent, sent + one_way);
+    if (held > 0) Add(block, Timeline::Phase::kWaiting, sent + one_way, now - one_way);
+    Add(block, Timeline::Phase::kNetwork, now - one_way, now);
   }
 
  private:
-  // One scratch key is in use at a time.
-  Timeline::Time& Since(const KeySpec& key, std::uint32_t block) {
-    return since_[{IsScratch(key.id()) ? 0 : key.id(), block}];
+  void Add(BlockRef block, Timeline::Phase phase, Timeline::Time begin, Timeline::Time end) {
+    timeline_->Add(block.spec(), block.index, phase, begin, end);
+  }
+  // Scratch keys share their entries, since only one of them is in use at a time.
+  Timeline::Time& Since(BlockRef block) {
+    return since_[{IsScratch(block.spec().id()) ? 0 : block.spec().id(), block.index}];
   }
 
   Timeline* timeline_;

@@ -44,7 +44,7 @@ void ClientLane::OnJobEnded(const absl::Status& outcome) {
 
 absl::Status ClientLane::Drain() {
   // A GPU's failure has been reported, or is beside the point now.
-  if (!copier_.Drain().ok()) copier_.Abandon(pipeline_->OwnerOfArrays());
+  if (!copier_.Drain().ok()) copier_.Abandon(pipeline_->keys().OwnerOfArrays());
   pipeline_.reset();
   requests_.DropAll();
   return outcome_;
@@ -140,8 +140,8 @@ Instant ClientLane::OnTurn(Instant now) {
 
 // By the host's clock, since the loop's stands still while the program computes.
 void ClientLane::CountSteps() {
-  if (pipeline_->steps() == stats_.steps()) return;
-  stats_.set_steps(pipeline_->steps());
+  if (pipeline_->keys().steps() == stats_.steps()) return;
+  stats_.set_steps(pipeline_->keys().steps());
   stats_.set_last_step_us(Microseconds(node_.host.Now().time_since_epoch()));
 }
 

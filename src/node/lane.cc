@@ -56,9 +56,7 @@ Lane::Threads Lane::Start(const std::vector<Lane*>& lanes,
   for (Lane* lane : lanes) {
     // These hold the mailbox, which drops what comes after the lane has stopped.
     node.scheduler_client.WatchMaps([lane, mailbox = lane->mailbox()](const auto& map) {
-      mailbox->Post([lane, map] {
-        if (lane->map().Precedes(map->proto())) lane->Adopt(map);
-      });
+      mailbox->Post([lane, map] { lane->Adopt(map); });
     });
     node.scheduler_client.ended()->OnDone(
         [lane, mailbox = lane->mailbox()](const absl::Status& outcome) {
@@ -85,9 +83,19 @@ Lane::Threads Lane::Start(const std::vector<Lane*>& lanes,
   return threads;
 }
 
-void Lane::SetMap(const std::shared_ptr<const JobMap>& next) {
+void Lane::Adopt(const std::shared_ptr<const JobMap>& next) {
+  if (!map().Precedes(next->proto()) || !WantsMap(*next)) return;
+  // A restarted scheduler does not ask readers for their maps, so a reader's may be one that it has
+  // not heard of. Any server that had that map makes this check too.
+  if (const absl::Status follows = next->CheckFollows(map());
+      !follows.ok() && node_.self.role != Role::kReader) {
+    // If the map drops this node, the scheduler client has ended, and ignores the report.
+    node_.scheduler_client.Report({follows});
+    return OnBadMap(follows);
+  }
   maps_.SetMap(next);
   links_.OnMap(loop_.Now());
+  OnMap(next);
 }
 
 Instant Lane::KeepUp(Instant now) {

@@ -37,12 +37,15 @@ class Lane : protected EventLoop::Handler, protected ServerLinks::Owner {
   int index() const { return index_; }
 
  protected:
-  // For a map that is newer than map(). The lane takes it with SetMap, unless it is to end.
-  virtual void Adopt(const std::shared_ptr<const JobMap>& next) = 0;
+  // Adopt calls these three for a newer map. First, the role may decline it if the lane is ending.
+  virtual bool WantsMap(const JobMap& /*next*/) { return true; }
+  // The map is unsafe to adopt, which has been reported. The lane must do no more work.
+  virtual void OnBadMap(const absl::Status& why) = 0;
+  // map() is `next`, and the links have followed it.
+  virtual void OnMap(const std::shared_ptr<const JobMap>& next) = 0;
   virtual void OnJobEnded(const absl::Status& outcome) = 0;
 
   const JobMap& map() const { return *maps_.map(); }
-  void SetMap(const std::shared_ptr<const JobMap>& next);
   // For the end of a turn. Returns when the links or the maps next need one.
   Instant KeepUp(Instant now);
   // For each tick.
@@ -54,6 +57,10 @@ class Lane : protected EventLoop::Handler, protected ServerLinks::Owner {
   Ticker ticker_;
   MapExchange maps_;
   ServerLinks links_;
+
+ private:
+  // Every map comes through here, whether the scheduler or a peer has sent it.
+  void Adopt(const std::shared_ptr<const JobMap>& next);
 };
 
 // The network vans of a node's lanes. A server needs them before it joins, since peers dial as soon

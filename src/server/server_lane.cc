@@ -14,6 +14,12 @@ namespace {
 // For a worker that has not had the answer to its goodbye, or a reader the news of the end.
 constexpr Duration kLinger = std::chrono::seconds(1);
 
+// The slot of a worker's or server's process, if that is still in the job.
+std::optional<int> LiveSlot(const JobMap& map, Role role, std::uint64_t incarnation) {
+  const std::optional<int> slot = FindSlot(map.proto(), role, incarnation);
+  return slot && IsLive(SlotOf(map.proto(), role, *slot)) ? slot : std::nullopt;
+}
+
 }  // namespace
 
 ServerLane::ServerLane(NodeContext& node, int index, Vans vans, const Registry& registry,
@@ -44,29 +50,21 @@ void ServerLane::OnLinkDown(ServerId server) {
                 [&](const Outgoing& each) { return each.to == server; });
 }
 
-void ServerLane::Adopt(const std::shared_ptr<const JobMap>& next) {
-  if (failed_) return;
+bool ServerLane::WantsMap(const JobMap& next) {
+  if (failed_) return false;
+  if (LiveSlot(next, Role::kServer, node_.scheduler_client.incarnation()) == id_) return true;
+  // The map drops this server, and the scheduler client ends it. Its callers get the whole map,
+  // since they could not ask for it later.
+  for (const auto& [session, caller] : callers_) loop_.SendAhead(caller.peer, next.message());
+  failed_ = true;
+  return false;
+}
+
+void ServerLane::OnMap(const std::shared_ptr<const JobMap>& next) {
   const Instant now = loop_.Now();
-  if (const std::optional<int> slot =
-          FindSlot(next->proto(), Role::kServer, node_.scheduler_client.incarnation());
-      slot != id_ || !next->Serves(id_)) {
-    // The member says why this server ends. It will not be here to be asked for the map.
-    for (const auto& [session, caller] : callers_) loop_.SendAhead(caller.peer, next->message());
-    failed_ = true;
-    return;
-  }
-  if (absl::Status follows = next->CheckFollows(map()); !follows.ok()) {
-    failed_ = true;
-    return node_.scheduler_client.Report({std::move(follows)});
-  }
-  const auto stays = [&](Role role, std::uint64_t incarnation) {
-    const std::optional<int> slot = FindSlot(next->proto(), role, incarnation);
-    return slot && IsLive(SlotOf(next->proto(), role, *slot));
-  };
-  SetMap(next);
   std::vector<SessionId> dropped;
   for (const auto& [session, caller] : callers_) {
-    if (caller.role == Role::kReader || stays(caller.role, caller.incarnation)) {
+    if (caller.role == Role::kReader || LiveSlot(*next, caller.role, caller.incarnation)) {
       maps_.Announce(caller.peer);
     } else {
       // It may be only asleep.
@@ -76,7 +74,8 @@ void ServerLane::Adopt(const std::shared_ptr<const JobMap>& next) {
   }
   for (const SessionId session : dropped) Disconnect(session, now);
   std::erase_if(last_attempt_, [&](const auto& each) {
-    return !stays(Role::kWorker, each.first) && !stays(Role::kServer, each.first);
+    return !LiveSlot(*next, Role::kWorker, each.first) &&
+           !LiveSlot(*next, Role::kServer, each.first);
   });
   store_.SetMap(next, now);
 }
@@ -115,9 +114,9 @@ absl::Status ServerLane::Attach(Peer from, const proto::Attach& attach, Instant 
                                          " is at that address");
   }
   const auto role = static_cast<Role>(attach.role());
-  const std::optional<int> slot = FindSlot(map().proto(), role, attach.incarnation());
+  const std::optional<int> slot = LiveSlot(map(), role, attach.incarnation());
   if (role != Role::kReader) {
-    if (!slot || !IsLive(SlotOf(map().proto(), role, *slot))) {
+    if (!slot) {
       // From this it learns that it has been fenced.
       loop_.SendAhead(from, map().message());
       return absl::FailedPreconditionError("the job has gone on without this node");

@@ -38,7 +38,9 @@ class ServerLane final : public Lane {
   bool Awaits(ServerId server) override { return store_.replicator().Awaits(server); }
   std::string DescribeAwaited(ServerId /*server*/) override { return "its copy of a block"; }
 
-  void Adopt(const std::shared_ptr<const JobMap>& next) override;
+  bool WantsMap(const JobMap& next) override;
+  void OnBadMap(const absl::Status& /*why*/) override { failed_ = true; }
+  void OnMap(const std::shared_ptr<const JobMap>& next) override;
   void OnJobEnded(const absl::Status& outcome) override;
 
   absl::Status Attach(Peer from, const proto::Attach& attach, Instant now);

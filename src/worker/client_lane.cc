@@ -50,15 +50,7 @@ absl::Status ClientLane::Drain() {
   return outcome_;
 }
 
-void ClientLane::Adopt(const std::shared_ptr<const JobMap>& next) {
-  // A restarted scheduler does not ask readers for their maps. Any server that had one checks too.
-  if (absl::Status follows = next->CheckFollows(map());
-      !follows.ok() && node_.self.role != Role::kReader) {
-    // A node that this map drops has no say, and its member knows why it ends.
-    node_.scheduler_client.Report({follows});
-    return StopWith(follows);
-  }
-  SetMap(next);
+void ClientLane::OnMap(const std::shared_ptr<const JobMap>& next) {
   pipeline_->SetMap(next);
   requests_.SetMap(*next);
   if (index_ == 0) listener_.OnMap(*next);

@@ -51,7 +51,8 @@ class ClientLane final : public Lane {
   bool Awaits(ServerId server) override;
   std::string DescribeAwaited(ServerId server) override;
 
-  void Adopt(const std::shared_ptr<const JobMap>& next) override;
+  void OnBadMap(const absl::Status& why) override { StopWith(why); }
+  void OnMap(const std::shared_ptr<const JobMap>& next) override;
   void OnJobEnded(const absl::Status& outcome) override;
 
   void CheckRecall(Instant now);

@@ -42,8 +42,6 @@ struct Tuning {
   // A message that lists every key must fit in a header, beside a checkpoint's blob.
   std::size_t most_keys = 500'000;
   std::size_t most_readers = 65'536;
-  // Switched off only to show that the simulator notices.
-  bool detect_duplicates = true;
 };
 
 // The variables of docs/reference/configuration.md, checked.

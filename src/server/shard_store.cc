@@ -133,9 +133,7 @@ void ShardStore::Serve(Target target, Contribution request, Instant now) {
   if (!EntersRound(record.op)) return primary_.Read(target, request, now);
 
   const std::uint64_t applied = block.applied[request.rank];
-  if (context_.config.tuning.detect_duplicates && record.sequence < applied) {
-    return primary_.OnDuplicate(target, request, now);
-  }
+  if (record.sequence < applied) return primary_.OnDuplicate(target, request, now);
   // This cannot happen unless data was lost, since a worker sends a block's next push only when the
   // last is confirmed.
   if (record.sequence > applied || (!block.filled() && !IsScratch(record.key))) {

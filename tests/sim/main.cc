@@ -30,8 +30,7 @@ int main(int argc, char** argv) {
   std::vector<std::string> operands(argv + 1, argv + argc);
   sim::Settings settings;
   if (std::erase(operands, "--trace") > 0) settings.trace = &(std::cout << std::unitbuf);
-  if (std::erase(operands, "--no-duplicate-detection") > 0)
-    settings.adjust = sim::DisableDuplicateDetection;
+  if (std::erase(operands, "--renumber-duplicates") > 0) settings.adjust = sim::RenumberDuplicates;
   if (std::erase(operands, "--tables") > 0) settings.adjust = sim::StressTables;
   if (std::erase(operands, "--staleness") > 0) settings.adjust = sim::StressStaleness;
   if (std::erase(operands, "--memory") > 0) settings.adjust = sim::StressMemory;
@@ -40,7 +39,7 @@ int main(int argc, char** argv) {
   if (operands.empty() || operands.size() > 2 || !absl::SimpleAtoi(operands[0], &first) ||
       (operands.size() == 2 && !absl::SimpleAtoi(operands[1], &count))) {
     std::cerr << "usage: simulate [--trace] [--tables | --staleness | --memory | "
-                 "--no-duplicate-detection] "
+                 "--renumber-duplicates] "
                  "FIRST_SEED [COUNT]\n";
     return 2;
   }

@@ -1,11 +1,14 @@
 #include "sim/network.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "base/memory.h"
+#include "base/status.h"
 #include "glog/logging.h"
 #include "kvstore/error.h"
+#include "protocol/batch.h"
 #include "protocol/frame.h"
 
 namespace kvstore::sim {
@@ -30,6 +33,17 @@ Buffer CopyOf(const Buffer& body) {
   Buffer copy = AllocateBuffer(body.size);
   std::copy_n(body.data, body.size, copy.data);
   return copy;
+}
+
+void RenumberPushes(Message& message) {
+  const Batch batch = ValueOrThrow(Batch::Parse(ParseFrame(message.header)->content, message.body));
+  for (const Record& record : batch.records) {
+    if (!Pushes(record.op)) continue;
+    auto push = record.As<RequestRecord>();
+    const std::size_t at = message.header.find(reinterpret_cast<char*>(&push), 0, sizeof(push));
+    ++push.sequence;
+    std::memcpy(&message.header.at(at), &push, sizeof(push));
+  }
 }
 
 }  // namespace
@@ -186,6 +200,7 @@ void Network::Send(End& from, Message message) {
   if (request && !to.duplicate && dice.OneIn(weather_.duplicate_one_in)) {
     world_.Count("fault: duplicated batch");
     to.duplicate = {message.header, CopyOf(message.body)};
+    if (weather_.renumbers_duplicates) RenumberPushes(*to.duplicate);
     world_.After(dice.UpTo(8 * weather_.latency), [this, &to] { ReleaseDuplicate(to); });
   }
   const Duration longest_lag = to.plane == Plane::kData ? kLongestDataLag : kLongestControlLag;

@@ -27,6 +27,9 @@ struct Weather {
   int cut_one_in = 0;
   // Of a worker's batch.
   int duplicate_one_in = 0;
+  // A defect, which no job can survive: each push in a duplicate gets the next sequence number, so
+  // that the server takes it for a new push.
+  bool renumbers_duplicates = false;
   // Of a body that is being written into the receiver's own memory.
   int tear_one_in = 0;
 };

@@ -111,10 +111,10 @@ TEST(Simulator, ASeedReplaysExactly) {
   EXPECT_EQ(fingerprints.size(), kSeeds);
 }
 
-TEST(Simulator, CatchesAServerThatAppliesDuplicates) {
+TEST(Simulator, CatchesAPushThatCountsTwice) {
   int wrong_values = 0;
   for (std::uint64_t seed = 0; seed < 30; ++seed) {
-    const Verdict verdict = Simulate(seed, {.adjust = DisableDuplicateDetection});
+    const Verdict verdict = Simulate(seed, {.adjust = RenumberDuplicates});
     wrong_values += verdict.violation.starts_with("a wrong value was read");
   }
   EXPECT_GE(wrong_values, 5);

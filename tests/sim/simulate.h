@@ -36,8 +36,11 @@ struct Verdict {
   Duration longest_pause{};
 };
 
-// For Settings::adjust: a defect that the simulator must notice.
-inline void DisableDuplicateDetection(Plan& plan) { plan.config.tuning.detect_duplicates = false; }
+// For Settings::adjust: makes pushes count twice, which the simulator must notice.
+inline void RenumberDuplicates(Plan& plan) {
+  plan.weather.duplicate_one_in = 4;
+  plan.weather.renumbers_duplicates = true;
+}
 
 // Runs one job, of real nodes on simulated hosts, under the faults that `seed` stands for. The same
 // seed gives the same run. Takes over glog, so only one may run at a time.

@@ -198,7 +198,7 @@ absl::Status EventLoop::Dispatch(Handler& handler, Peer from, Message message, I
     return absl::OkStatus();
   }
   if (frame->kind == FrameKind::kGreeting) {
-    // Any answer that is no greeting ends its wait.
+    // The sender waits for a greeting, and gives up on any other answer.
     SendAhead(from, Message{.header = FramePrefix(FrameKind::kVersion)});
     return absl::InvalidArgumentError("its sender has a secret, and so belongs to another job");
   }

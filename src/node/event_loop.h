@@ -29,8 +29,9 @@ struct Peer {
   auto operator<=>(const Peer&) const = default;
 };
 
-// One thread's I/O: polls vans, decodes what arrives, and pairs requests with their replies.
-// Other threads use only mailbox().
+// Polls vans, decodes what arrives for a Handler, and pairs requests with their replies. Each lane,
+// the scheduler client and the scheduler have one. A loop belongs to the thread that runs it, and
+// other threads use only mailbox().
 class EventLoop {
  public:
   class Handler {
@@ -43,8 +44,8 @@ class EventLoop {
     virtual absl::Status OnBatch(Peer from, Batch&& batch, Instant now);
     // See Van::Receiver.
     virtual Buffer Place(Peer from, std::string_view header, std::size_t size);
-    // kFailedPrecondition if the peer speaks another version, else kUnavailable. The peer's
-    // pending requests are dropped unanswered.
+    // `reason` is kFailedPrecondition if the peer speaks another wire version, and otherwise
+    // kUnavailable. The requests that await the peer are dropped unanswered.
     virtual void OnLost(Peer peer, const absl::Status& reason, Instant now) = 0;
     // Ends each turn of the loop. Returns when the next must start. With Instant::max() the handler
     // says that it awaits nothing, and its time stands still until something arrives.
@@ -58,7 +59,7 @@ class EventLoop {
     std::function<void(absl::Status)> done;
   };
 
-  // Gets the reply, or the refusal in it.
+  // Gets the reply, or the error that the peer has answered with.
   using ReplyCallback = std::function<void(absl::StatusOr<proto::Control>)>;
 
   // Waking a thread costs some 35 µs, and on the data path the next message is rarely far off.
@@ -79,18 +80,18 @@ class EventLoop {
   void Disconnect(Peer peer);
   void Send(Peer to, Message message);
   void Send(Peer to, const proto::Control& message) { Send(to, Encode(message)); }
-  // From Hold until Release, what is sent to the peer waits here, but for what is sent ahead.
+  // From Hold until Release, Send queues the peer's messages here. SendAhead bypasses that queue.
   void Hold(Peer peer) { held_.try_emplace(peer); }
   void Release(Peer peer);
   bool Holds(Peer peer) const { return held_.contains(peer); }
   void SendAhead(Peer to, Message message);
-  // The caller keeps the deadline.
+  // The loop sets no deadline for the reply, so the caller must.
   void Request(Peer to, proto::Control request, ReplyCallback callback);
 
   // Returns after Stop, or with what a van or the handler threw. By then the vans are gone, and
   // nothing touches the buffers that they were given.
   absl::Status Run(Handler& handler);
-  // The same for several loops, which take turns on this thread.
+  // Runs several loops, which take turns on this thread.
   static void RunAll(std::vector<Task> tasks);
   void Stop() { stopped_ = true; }
 
@@ -100,7 +101,6 @@ class EventLoop {
   bool stopped() const { return stopped_; }
   void Shut();
 
-  // Of all messages so far.
   std::uint64_t sent_bytes() const { return sent_bytes_; }
   std::uint64_t received_bytes() const { return received_bytes_; }
 
@@ -118,7 +118,7 @@ class EventLoop {
   std::function<Instant()> clock_;
   Duration spin_;
   Instant last_reading_ = clock_();
-  // Between two readings, of a loop that is not suspended.
+  // Any time between two readings of the clock beyond this counts as a suspension.
   Duration longest_gap_ = 3 * Ticker::kPeriod;
   Duration suspended_{};
   Instant last_turn_;
@@ -131,7 +131,7 @@ class EventLoop {
   std::uint64_t last_request_id_ = 0;
   std::map<std::pair<Peer, std::uint64_t>, ReplyCallback> requests_;
   std::map<Peer, std::vector<Message>> held_;
-  // Connections that were lost for want of memory, since the first of them.
+  // How many connections have been lost for want of memory since `first_shortage_`.
   int shortages_ = 0;
   Instant first_shortage_;
   RareLog dropped_{"dropped a message"};

@@ -63,7 +63,7 @@ class GuardedVan final : public Van, private Van::Receiver {
  private:
   struct Link {
     Handshake handshake;
-    // A dialer's, until the handshake is done.
+    // What the dialling side has been asked to send before the handshake is done.
     std::vector<Message> held;
     // The receiver knows of the connection.
     bool shown = false;
@@ -108,7 +108,7 @@ class GuardedVan final : public Van, private Van::Receiver {
     return Add(from, Handshake::Side::kListener);
   }
 
-  // Returns whether the receiver knew of it.
+  // Returns whether the receiver knew of the connection.
   bool Forget(Connection connection) {
     pending_connections_.Leave(connection);
     const auto link = links_.extract(connection);
@@ -209,7 +209,7 @@ std::unique_ptr<Van> Guard(std::unique_ptr<Van> van, const proto::Pass& pass, bo
 
 std::unique_ptr<Van> GuardNetwork(std::unique_ptr<Van> van, const proto::Pass& pass,
                                   const Config& config) {
-  // That van has encrypted them already.
+  // The zmq van encrypts tensors by itself.
   return Guard(std::move(van), pass, pass.encrypt() && config.van != "zmq");
 }
 

@@ -8,7 +8,8 @@
 
 namespace kvstore {
 
-// Lets a thread wait for a result from an event loop. The loop keeps the deadline.
+// Lets a user's thread wait for a result from an event loop, as in SchedulerClient::Ask and
+// Engine::AskEach. The waiter posts a Giver to the loop, which is responsible for the deadline.
 template <typename T>
 class Handoff {
   struct Slot {
@@ -34,7 +35,7 @@ class Handoff {
   // Call this once, and keep no reference.
   std::shared_ptr<Giver> MakeGiver() { return std::make_shared<Giver>(slot_); }
 
-  // kCancelled if nothing was set.
+  // Blocks until the Giver is gone. Fails with kCancelled if it has set nothing.
   absl::StatusOr<T> Take() {
     if (absl::Status waited = slot_->filled.Wait(); !waited.ok()) return waited;
     return std::move(slot_->result);

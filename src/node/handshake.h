@@ -9,10 +9,12 @@
 
 #include "van/sodium.h"
 
+// The cryptography behind Guard, with no I/O. A guarded van keeps a Handshake for each connection,
+// and uses it on its event loop's thread.
 namespace kvstore {
 
 // One direction of a connection, in libsodium's secretstream: a part that was changed, dropped,
-// repeated or moved does not open. `label` is covered too, but not sent.
+// repeated or moved does not open. `label` is authenticated too, but not sent.
 class SealedStream {
  public:
   static constexpr std::size_t kOverhead = crypto_secretstream_xchacha20poly1305_ABYTES;
@@ -30,7 +32,7 @@ class SealedStream {
   crypto_secretstream_xchacha20poly1305_state state_ = {};
 };
 
-// How two nodes show each other that they have the job's pass, with no I/O:
+// How two nodes show each other that they have the job's pass:
 //
 //   dialer     its nonce
 //   listener   its nonce, its token, the start of its stream
@@ -50,7 +52,7 @@ class Handshake {
   std::optional<std::string> Hear(std::string_view greeting);
   bool done() const { return done_; }
 
-  // Once it is done.
+  // These two need done().
   SealedStream& outgoing() { return outgoing_; }
   SealedStream& incoming() { return incoming_; }
 

@@ -12,15 +12,15 @@
 
 namespace kvstore {
 
-// What a node takes from its machine: time, chance, threads and a way to the scheduler. A simulator
-// supplies its own, and so runs the real nodes deterministically. Thread-safe.
+// What every role takes from its machine: time, random numbers, threads and a van to the scheduler.
+// The simulator supplies its own, and so runs the real nodes deterministically. Thread-safe.
 class Host {
  public:
-  // Dropping one that has not ended lets it run on.
+  // Destroying a Thread that has not ended detaches it.
   class Thread {
    public:
     virtual ~Thread() = default;
-    // Returns whether it has ended.
+    // Returns whether the thread has ended.
     virtual bool JoinWithin(Duration limit) = 0;
     virtual void Join() = 0;
   };
@@ -33,13 +33,13 @@ class Host {
   virtual std::uint64_t CalendarMicroseconds() = 0;
   virtual std::uint64_t Random() = 0;
   virtual std::uint64_t ResidentBytes() = 0;
-  // These two are as in base/memory_limits.h.
+  // See ReadMemoryGauges and MachineId for these two.
   virtual std::vector<MemoryGauge> MemoryGauges() = 0;
   virtual std::uint64_t Machine() = 0;
   virtual int Cores() = 0;
   virtual std::unique_ptr<Van> MakeControlVan(const std::string& secret) = 0;
 
-  // One thread for all of these loops. It has ended when they all have.
+  // Starts one thread for all of these loops, which ends when they all have.
   virtual std::unique_ptr<Thread> RunAll(std::vector<EventLoop::Task> loops) = 0;
   std::unique_ptr<Thread> Run(EventLoop& loop, EventLoop::Handler& handler,
                               std::function<void(absl::Status)> done) {
@@ -53,7 +53,7 @@ class Host {
   }
 };
 
-// It has no state.
+// The real machine. It has no state, so all nodes of a process can share it.
 Host& ThisMachine();
 
 }  // namespace kvstore

@@ -39,7 +39,7 @@ Lane::Lane(NodeContext& node, int index, Vans vans)
       loop_(node.host.clock(), EventLoop::kDataPathSpin),
       maps_(loop_, node.admission.map,
             [this](const std::shared_ptr<const JobMap>& map) {
-              // The member passes it on to the other lanes.
+              // The scheduler client passes it on to the other lanes.
               node_.scheduler_client.Offer(map);
               Adopt(map);
             }),
@@ -54,7 +54,7 @@ Lane::Threads Lane::Start(const std::vector<Lane*>& lanes,
       ThreadsWanted(node.admission.map->proto(), node.self.role, node.scheduler_client.node()));
   std::vector<std::vector<EventLoop::Task>> by_thread(std::min(wanted, lanes.size()));
   for (Lane* lane : lanes) {
-    // These hold the mailbox, which drops what comes after the lane has stopped.
+    // The callbacks can outlive the lane, but its mailbox then drops what they post.
     node.scheduler_client.WatchMaps([lane, mailbox = lane->mailbox()](const auto& map) {
       mailbox->Post([lane, map] { lane->Adopt(map); });
     });
@@ -98,11 +98,11 @@ void Lane::Adopt(const std::shared_ptr<const JobMap>& next) {
   OnMap(next);
 }
 
-Instant Lane::KeepUp(Instant now) {
+Instant Lane::MaintainLinks(Instant now) {
   return std::min(links_.KeepConnecting(now), maps_.AskIfLate(now));
 }
 
-void Lane::Report(proto::NodeStats stats) {
+void Lane::ReportStats(proto::NodeStats stats) {
   stats.set_noted_us(Microseconds(node_.host.Now().time_since_epoch()));
   stats.set_sent_bytes(loop_.sent_bytes());
   stats.set_received_bytes(loop_.received_bytes());

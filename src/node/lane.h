@@ -12,7 +12,7 @@ namespace kvstore {
 
 // One lane of a server, worker or reader: an event loop with its own vans, its own copy of the map
 // and its own links to the same lane of every server. Lanes share no state of the protocol, so they
-// need no locks. Other threads use only Post.
+// need no locks. ServerLane and ClientLane add the roles' work. Other threads use only Post.
 class Lane : protected EventLoop::Handler, protected ServerLinks::Owner {
  public:
   struct Vans {
@@ -28,9 +28,9 @@ class Lane : protected EventLoop::Handler, protected ServerLinks::Owner {
   void Post(Mailbox::Task task) { loop_.mailbox()->Post(std::move(task)); }
   const std::shared_ptr<Mailbox>& mailbox() const { return loop_.mailbox(); }
 
-  // Deals a node's lanes out to its threads, and gives them its maps and the end of its job.
-  // `stopped` is called on each lane's thread once its vans are gone, with what it threw, if
-  // anything; that has been reported.
+  // Runs a node's lanes on its threads, and passes them each new map and the job's outcome.
+  // `stopped` is called on each lane's thread once its vans are gone. It gets what the lane threw,
+  // if anything, which has been reported to the scheduler.
   static Threads Start(const std::vector<Lane*>& lanes,
                        const std::function<void(Lane&, absl::Status)>& stopped);
 
@@ -46,10 +46,10 @@ class Lane : protected EventLoop::Handler, protected ServerLinks::Owner {
   virtual void OnJobEnded(const absl::Status& outcome) = 0;
 
   const JobMap& map() const { return *maps_.map(); }
-  // For the end of a turn. Returns when the links or the maps next need one.
-  Instant KeepUp(Instant now);
-  // For each tick.
-  void Report(proto::NodeStats stats);
+  // Dials servers and asks for late maps, at the end of a turn. Returns when it must run again.
+  Instant MaintainLinks(Instant now);
+  // Gives the lane's statistics to the next heartbeat, and flushes the timeline.
+  void ReportStats(proto::NodeStats stats);
 
   NodeContext& node_;
   const int index_;
@@ -67,11 +67,11 @@ class Lane : protected EventLoop::Handler, protected ServerLinks::Owner {
 // as they have the map: so there are at first as many as the van and this process's limits allow.
 class NetworkVans {
  public:
-  // A server's van is listening.
+  // On a server, `first` must be listening already.
   NetworkVans(const Config& config, std::unique_ptr<Van> first);
 
   int size() const { return static_cast<int>(vans_.size()); }
-  // Exactly one for each lane of the job.
+  // Returns exactly one van for each lane of the job.
   absl::StatusOr<std::vector<std::unique_ptr<Van>>> Take(const JobMap& map) &&;
 
  private:

@@ -8,7 +8,7 @@
 namespace kvstore {
 namespace {
 
-// Lanes look at the same moments, and wait for the same late worker.
+// Lanes sample at the same moments and wait for the same late worker, so counts are not summed.
 void MergeStalls(const proto::StallSamples& lane, proto::StallSamples& node) {
   if (lane.has_wait() && lane.wait().waited_us() >= node.wait().waited_us())
     *node.mutable_wait() = lane.wait();
@@ -50,7 +50,8 @@ proto::NodeStats MergeStats(std::span<const proto::NodeStats> lanes, Role role) 
   proto::NodeStats node = lanes.front();
   std::int64_t newest = node.noted_us();
   for (const proto::NodeStats& lane : lanes.subspan(1)) {
-    // A server's lane notes nothing while it is held up, and a worker's while it is at rest.
+    // A server's lane stops reporting when it is stuck, so the oldest report tells the most. A
+    // worker's lane stops when it is idle, so the newest does.
     node.set_noted_us(role == Role::kServer ? std::min(node.noted_us(), lane.noted_us())
                                             : std::max(node.noted_us(), lane.noted_us()));
     node.set_sent_bytes(node.sent_bytes() + lane.sent_bytes());

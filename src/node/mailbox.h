@@ -9,7 +9,8 @@
 
 namespace kvstore {
 
-// How other threads reach an event loop. Makes a system call only when the loop sleeps.
+// How other threads reach an event loop: they post tasks, which the loop's thread runs at the start
+// of its next turn. Posting makes a system call only when the loop sleeps.
 class Mailbox {
  public:
   using Task = std::function<void()>;
@@ -24,7 +25,7 @@ class Mailbox {
 
   // The rest is for the loop.
   bool woken() const { return woken_.load(); }
-  // Returns whether it had been woken.
+  // Returns whether the loop had been woken.
   bool RunTasks();
   // Like Van::PrepareToSleep. EndSleep follows in either case.
   int PrepareToSleep();

@@ -28,7 +28,7 @@ void MapExchange::Announce(Peer peer) {
   loop_.SendAhead(peer, Encode(notice));
 }
 
-// All of these are sent ahead, since both ends of a connection may be holding back.
+// Every message about maps is sent ahead, since both ends of a connection may be holding back.
 void MapExchange::Acknowledge(Peer peer, MapVersion version) {
   proto::Control adopted;
   *adopted.mutable_map_adopted() = ToProto(version);
@@ -54,7 +54,7 @@ std::optional<absl::Status> MapExchange::OnControl(Peer from, const proto::Contr
       if (FromProto(message.map_adopted()) == map_->version()) loop_.Release(from);
       return absl::OkStatus();
     case proto::Control::kSendMap:
-      // A stranger has been told of no map.
+      // Only a peer to which a map has been announced may have it.
       if (loop_.Holds(from)) loop_.SendAhead(from, map_->message());
       return absl::OkStatus();
     case proto::Control::kMap: {

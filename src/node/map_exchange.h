@@ -13,7 +13,7 @@ namespace kvstore {
 // Keeps the rule that fencing rests on: no message reaches a node whose map is older than its
 // sender's. A lane that adopts a map sends only the version on each connection, and holds back all
 // else until the peer has that map too. The scheduler is sending it to every node just then, so a
-// peer asks for the map itself only if that copy is late. Used on the lane's thread.
+// peer asks for the map itself only if that copy is late. Each Lane has one, on its thread.
 class MapExchange {
  public:
   using Offer = std::function<void(const std::shared_ptr<const JobMap>&)>;
@@ -23,17 +23,17 @@ class MapExchange {
       : loop_(loop), map_(std::move(map)), offer_(std::move(offer)) {}
 
   const std::shared_ptr<const JobMap>& map() const { return map_; }
-  // The caller then announces it on every connection, before it sends anything there.
+  // The caller must then announce the map on every connection, before it sends anything there.
   void SetMap(std::shared_ptr<const JobMap> map);
   void Announce(Peer peer);
 
-  // Nothing if the message is not about maps. Otherwise as EventLoop::Handler::OnControl.
+  // Returns nothing if the message is not about maps, and otherwise as EventLoop::Handler does.
   std::optional<absl::Status> OnControl(Peer from, const proto::Control& message, Instant now);
   // Asks one peer at a time for a map that is late. Returns when it will ask the next.
   Instant AskIfLate(Instant now);
 
  private:
-  // Of a map that this lane lacks.
+  // A peer's announcement of a map that this lane lacks.
   struct Notice {
     Peer from;
     MapVersion version;

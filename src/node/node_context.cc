@@ -17,11 +17,11 @@ NodeId IdOf(Role role, const SchedulerClient::Admission& admission) {
 
 }  // namespace
 
-NodeContext::NodeContext(const Config& job_config, Host& machine, SchedulerClient& tie,
+NodeContext::NodeContext(const Config& job_config, Host& machine, SchedulerClient& client,
                          SchedulerClient::Admission admitted)
     : config(job_config),
       host(machine),
-      scheduler_client(tie),
+      scheduler_client(client),
       admission(std::move(admitted)),
       self(IdOf(config.role, admission)) {}
 

@@ -9,16 +9,17 @@
 
 namespace kvstore {
 
-// What the lanes of a server, worker or reader share. Thread-safe.
+// What the lanes of a server, worker or reader share. Server or Client makes it once the scheduler
+// has admitted the node, and every lane's thread then uses it. Thread-safe.
 class NodeContext {
  public:
   // The references outlive this.
-  NodeContext(const Config& job_config, Host& machine, SchedulerClient& tie,
+  NodeContext(const Config& job_config, Host& machine, SchedulerClient& client,
               SchedulerClient::Admission admitted);
 
-  // Before any lane is made. A failure has been reported to the scheduler.
+  // Call this before any lane is made. It reports a failure to the scheduler.
   absl::Status OpenTimeline();
-  // What holds up one lane tends to hold up all, and one of them is enough to tell.
+  // Logs `message`, unless another lane has just warned: what holds up one tends to hold up all.
   void Warn(int lane, const std::string& message);
 
   const Config& config;
@@ -27,7 +28,7 @@ class NodeContext {
   const SchedulerClient::Admission admission;
   // A reader has rank -1.
   const NodeId self;
-  // Null unless one was asked for.
+  // Null unless KVSTORE_TIMELINE_DIR is set.
   std::unique_ptr<Timeline> timeline;
 
  private:

@@ -18,7 +18,8 @@ struct BoundSettings {
   std::string Describe() const;
 };
 
-// Every push carries its settings; this spares it parsing and binding them.
+// Every push carries its optimizer's settings, and this cache saves parsing and binding them each
+// time. Each server lane has one, and so does the local store. Not thread-safe.
 class RuleCache {
  public:
   explicit RuleCache(const Registry& registry) : catalog_(registry) {}

@@ -21,10 +21,10 @@ constexpr Duration kFirstRetry = milliseconds(10);
 // A scheduler may have heard a hello that it never answered, and waits 150 ms for the next.
 constexpr Duration kSlowestRetry = milliseconds(100);
 constexpr Duration kJobOutcomeWait = milliseconds(2000);
-// After that, the servers will tell the next scheduler that this worker has left.
+// A worker that leaves waits this long for an absent scheduler. The servers will tell the next one.
 constexpr Duration kGoodbyeWait = milliseconds(1000);
 constexpr int kHeartbeatsPerTimeout = 8;
-// The status page lives on them.
+// The status page is only as fresh as the heartbeats.
 constexpr Duration kSlowestHeartbeat = milliseconds(500);
 
 }  // namespace
@@ -107,9 +107,9 @@ void SchedulerClient::Adopt(const std::shared_ptr<const JobMap>& map) {
 absl::StatusOr<proto::Control> SchedulerClient::Ask(proto::Control request) {
   Handoff<proto::Control> pending;
   loop_.mailbox()->Post([this, request = std::move(request), giver = pending.MakeGiver()] {
-    requests_.push_back(
-        std::make_shared<Question>(Question{request, giver, ProgressTimer(loop_.Now())}));
-    if (!away_) Put(requests_.back());
+    requests_.push_back(std::make_shared<PendingRequest>(
+        PendingRequest{request, giver, ProgressTimer(loop_.Now())}));
+    if (!away_) SendRequest(requests_.back());
   });
   absl::StatusOr<proto::Control> reply = pending.Take();
   if (!absl::IsCancelled(reply.status())) return reply;
@@ -117,20 +117,20 @@ absl::StatusOr<proto::Control> SchedulerClient::Ask(proto::Control request) {
   return absl::FailedPreconditionError("the job is over.");
 }
 
-void SchedulerClient::Put(const std::shared_ptr<Question>& question) {
-  loop_.Request(*scheduler_, question->request,
-                [this, question, peer = *scheduler_](absl::StatusOr<proto::Control> reply) {
-                  const bool met = reply.ok() && reply->has_barrier();
-                  // The question is put again after the next welcome.
-                  if (met && peer == silent_) return;
-                  // Otherwise it has been answered on another connection.
-                  if (requests_.remove(question) == 0) return;
-                  if (met) Remember(reply->barrier());
-                  std::exchange(question->reply, nullptr)->Set(std::move(reply));
+void SchedulerClient::SendRequest(const std::shared_ptr<PendingRequest>& open) {
+  loop_.Request(*scheduler_, open->request,
+                [this, open, peer = *scheduler_](absl::StatusOr<proto::Control> reply) {
+                  const bool passed = reply.ok() && reply->has_barrier();
+                  // The request is sent again after the next welcome.
+                  if (passed && peer == silent_) return;
+                  // It may have been answered on another connection already.
+                  if (requests_.remove(open) == 0) return;
+                  if (passed) RememberBarrier(reply->barrier());
+                  std::exchange(open->reply, nullptr)->Set(std::move(reply));
                 });
 }
 
-void SchedulerClient::Remember(const proto::Barrier& barrier) {
+void SchedulerClient::RememberBarrier(const proto::Barrier& barrier) {
   auto& barriers = *hello_.mutable_memory()->mutable_barriers();
   const auto same = std::find_if(barriers.begin(), barriers.end(), [&](const proto::Barrier& each) {
     return each.group() == barrier.group();
@@ -188,8 +188,8 @@ void SchedulerClient::Report(Failure failure) {
 
 absl::Status SchedulerClient::FailToStart(const absl::Status& why, NodeId self) {
   Report({why, self});
-  absl::Status verdict = ended_->Wait();
-  return verdict.ok() ? why : verdict;
+  absl::Status outcome = ended_->Wait();
+  return outcome.ok() ? why : outcome;
 }
 
 void SchedulerClient::Withdraw(Failure failure) {
@@ -260,13 +260,13 @@ void SchedulerClient::OnWelcome(const proto::Welcome& welcome) {
     if (admission_.slot >= 0)
       hello_.set_rank(SlotOf(welcome.map(), config_.role, admission_.slot).rank());
     for (const proto::Barrier& barrier : welcome.barriers()) {
-      Remember(barrier);
+      RememberBarrier(barrier);
       if (barrier.group() == static_cast<std::uint32_t>(Role::kWorker))
         admission_.barrier = barrier;
     }
     joined_.Finish(absl::OkStatus());
   }
-  for (const auto& question : requests_) Put(question);
+  for (const auto& open : requests_) SendRequest(open);
 }
 
 absl::Status SchedulerClient::OnControl(Peer from, const proto::Control& message, Instant now) {
@@ -283,7 +283,7 @@ absl::Status SchedulerClient::OnControl(Peer from, const proto::Control& message
     case proto::Control::kMap: {
       const auto map = JobMap::FromProto(message.map());
       KV_RETURN_IF_ERROR(map.status());
-      // Otherwise the next welcome brings it.
+      // A map that is ignored here comes again with the next welcome.
       if (map_ && from != silent_) Adopt(*map);
       break;
     }
@@ -307,7 +307,7 @@ void SchedulerClient::OnLost(Peer peer, const absl::Status& reason, Instant now)
   // Once in a job, a node must not let a stranger at that address end it.
   if (!map_ && refusals_ == kRefusalsBelieved)
     return EndRefused(absl::FailedPreconditionError(reason.message()));
-  GoAway(std::string(reason.message()), now);
+  OnSchedulerLost(std::string(reason.message()), now);
 }
 
 void SchedulerClient::EndRefused(const absl::Status& why) {
@@ -315,7 +315,7 @@ void SchedulerClient::EndRefused(const absl::Status& why) {
                   absl::StrFormat("%s refused this %s", SchedulerName(), NameOf(config_.role))));
 }
 
-void SchedulerClient::GoAway(std::string reason, Instant now) {
+void SchedulerClient::OnSchedulerLost(std::string reason, Instant now) {
   scheduler_.reset();
   absence_reason_ = std::move(reason);
   if (answered_.exchange(false)) {
@@ -348,7 +348,7 @@ void SchedulerClient::CheckSilence(Instant now) {
   // The scheduler may know this node by a connection on which it has yet to answer.
   if (answered_ || !silent_) std::swap(silent_, scheduler_);
   if (scheduler_) loop_.Disconnect(*scheduler_);
-  GoAway("it is frozen or cut off", now);
+  OnSchedulerLost("it is frozen or cut off", now);
 }
 
 void SchedulerClient::CheckAbsence(Instant now) {
@@ -356,19 +356,18 @@ void SchedulerClient::CheckAbsence(Instant now) {
     return absl::StrFormat("%s has not answered for %s (%s).", SchedulerName(),
                            FormatSeconds(absence_.waited(now)), absence_reason_);
   };
-  const ProgressTimer::Action verdict =
+  const ProgressTimer::Action action =
       absence_.Check(now, map_ ? Duration::max() : config_.timeout, ProgressTimer::kQuietAtStartUp);
   if (!map_) {
     const char* remedy = " Start it, or check DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT.";
-    LOG_IF(INFO, verdict == ProgressTimer::Action::kWarn)
+    LOG_IF(INFO, action == ProgressTimer::Action::kWarn)
         << "waiting to start: " << gone() << remedy;
-    if (verdict == ProgressTimer::Action::kGiveUp)
-      End(absl::DeadlineExceededError(gone() + remedy));
+    if (action == ProgressTimer::Action::kGiveUp) End(absl::DeadlineExceededError(gone() + remedy));
     return;
   }
-  LOG_IF(WARNING, verdict == ProgressTimer::Action::kWarn)
+  LOG_IF(WARNING, action == ProgressTimer::Action::kWarn)
       << gone() << " Restart it: until then, collective calls and failover wait for it.";
-  // The servers leave that deadline to the scheduler.
+  // The servers leave the deadline for a dead worker's replacement to the scheduler.
   if (map_->on_worker_death() == WorkerPolicy::kWait && absence_.waited(now) >= config_.timeout &&
       std::ranges::count(map_->proto().workers(), proto::NodeSlot::DEAD, &proto::NodeSlot::state) >
           0) {
@@ -376,12 +375,12 @@ void SchedulerClient::CheckAbsence(Instant now) {
         gone() +
         " A dead worker's replacement needs it. Restart it sooner, or raise KVSTORE_TIMEOUT."));
   }
-  for (const auto& question : requests_) {
-    const Duration waited = std::min(question->timer.waited(now), absence_.waited(now));
-    if (question->request.has_goodbye() && absence_.waited(now) >= kGoodbyeWait) {
+  for (const auto& open : requests_) {
+    const Duration waited = std::min(open->timer.waited(now), absence_.waited(now));
+    if (open->request.has_goodbye() && absence_.waited(now) >= kGoodbyeWait) {
       End(absl::OkStatus());
     } else if (waited >= config_.timeout) {
-      const std::string& tag = question->request.barrier_request().tag();
+      const std::string& tag = open->request.barrier_request().tag();
       End(absl::UnavailableError(
           absl::StrFormat("%s %s needs it. Restart it sooner, or raise KVSTORE_TIMEOUT.", gone(),
                           tag.empty() ? "A request" : tag)));
@@ -390,7 +389,7 @@ void SchedulerClient::CheckAbsence(Instant now) {
 }
 
 void SchedulerClient::SendHeartbeat(Instant now) {
-  // Often enough, too, for a barrier to hear of progress before it times out.
+  // Heartbeats must also be frequent enough for a barrier to hear of progress before it times out.
   next_heartbeat_ =
       now + std::min(std::min(config_.heartbeat_timeout, config_.timeout) / kHeartbeatsPerTimeout,
                      kSlowestHeartbeat);

@@ -21,9 +21,10 @@
 
 namespace kvstore {
 
-// A node's tie to the scheduler: joining, maps, heartbeats, barriers and the job's end. It has its
-// own thread and connection, so that a long step or transfer never looks like a death. When the
-// scheduler goes away it keeps dialling, and gives the next one what it remembers. Thread-safe.
+// A node's connection to the scheduler: joining, maps, heartbeats, barriers and the job's outcome.
+// Every server, worker and reader has one. It runs on a thread of its own, so that a long step or
+// transfer never looks like a death. When the scheduler goes away it keeps dialling, and gives the
+// next one the newest map and barriers that it knows. Thread-safe.
 class SchedulerClient final : private EventLoop::Handler {
  public:
   using MapCallback = std::function<void(const std::shared_ptr<const JobMap>&)>;
@@ -32,7 +33,7 @@ class SchedulerClient final : private EventLoop::Handler {
     std::shared_ptr<const JobMap> map;
     // A worker's rank, a server's id, or -1 for a reader.
     int slot = -1;
-    // The workers' last, if they have met.
+    // The last barrier that the workers have passed, if any.
     std::optional<proto::Barrier> barrier;
     proto::Pass pass;
 
@@ -47,12 +48,12 @@ class SchedulerClient final : private EventLoop::Handler {
   // Blocks until the job has started. `hello` needs only what is particular to the role.
   absl::StatusOr<Admission> Join(proto::Hello hello);
   std::uint64_t incarnation() const { return incarnation_; }
-  // What it has told the scheduler of itself.
+  // How this node has described itself to the scheduler.
   const proto::Node& node() const { return node_; }
 
   // Calls back on this object's thread, with the newest map and with each later one.
   void WatchMaps(MapCallback callback);
-  // A map that has come from another node.
+  // Takes a map that has come from another node, if it is newer.
   void Offer(std::shared_ptr<const JobMap> map);
 
   // Blocks until the scheduler answers, asking again if it is restarted. Fails when the job does.
@@ -63,41 +64,41 @@ class SchedulerClient final : private EventLoop::Handler {
   // A worker's steps, as proto::BarrierRequest counts them.
   void SetSteps(std::uint64_t steps) { steps_.store(steps, std::memory_order_relaxed); }
   std::uint64_t steps() const { return steps_.load(std::memory_order_relaxed); }
-  // What a server's heartbeats say from now on, once every lane has spoken.
+  // Sets one lane's map acknowledgement. A server's heartbeats carry the merger of all its lanes'.
   void SetMapAck(int lane, proto::Heartbeat map_ack);
 
-  // For the next heartbeats, which add the memory and the age. Does not wake the thread.
+  // Sets one lane's statistics for the next heartbeats. Does not wake the thread.
   void SetStats(int lane, proto::NodeStats stats);
 
-  // Asks the scheduler to end the job. Its verdict, which is the first failure that it heard of,
-  // arrives through ended(): so all nodes give one cause, and not each other's exits.
+  // Asks the scheduler to end the job. The outcome, which is the first failure that the scheduler
+  // heard of, arrives through ended(): so all nodes give one cause, and not each other's exits.
   void Report(Failure failure);
-  // The same for a node that has joined and cannot begin its work. Returns the verdict.
+  // Reports that this node has joined and cannot begin its work, and waits for the job's outcome.
   absl::Status FailToStart(const absl::Status& why, NodeId self);
-  // The same for this node alone, which the job then takes for dead. To hang up is not enough: a
-  // forked child can hold the connection open.
+  // Reports a failure of this node alone, which the job then takes for dead. To disconnect is not
+  // enough: a forked child can hold the connection open.
   void Withdraw(Failure failure);
-  // Leaves it to the scheduler whether the job can do without one of the two. An empty message
-  // takes that back.
+  // Reports that this node cannot reach `server`. The scheduler decides whether the job can do
+  // without one of the two. An empty message takes the report back.
   void ReportUnreachable(ServerId server, std::string message);
 
-  // After a goodbye to all servers of the map `told`. With that the worker has left, whatever a
-  // scheduler that has not heard of it goes on to say. Returns the job's failure only if
-  // this goodbye has brought it to light.
+  // Says goodbye to the scheduler, after a goodbye to all servers of the map `told`. With theirs
+  // the worker has left, whatever a scheduler that has not heard of it goes on to say. Returns the
+  // job's failure only if this goodbye has brought it to light.
   std::optional<Failure> Leave(MapVersion told);
-  // Hangs up with no word.
+  // Disconnects without telling the scheduler, and finishes ended() with `outcome`.
   void Quit(absl::Status outcome);
 
   // OK once this node has left or the job is complete; else why it cannot go on.
   const std::shared_ptr<Completion>& ended() const { return ended_; }
   absl::Status health() const { return ended_->done() ? ended_->status() : absl::OkStatus(); }
   bool scheduler_away() const { return away_.load(); }
-  // Also while it is recovering, and so still counts as away.
+  // A scheduler that is recovering answers, although it still counts as away.
   bool scheduler_answers() const { return answered_.load(); }
   std::string SchedulerName() const;
 
  private:
-  struct Question {
+  struct PendingRequest {
     proto::Control request;
     std::shared_ptr<Handoff<proto::Control>::Giver> reply;
     ProgressTimer timer;
@@ -110,10 +111,10 @@ class SchedulerClient final : private EventLoop::Handler {
   void Connect(Instant now);
   void OnWelcome(const proto::Welcome& welcome);
   void Adopt(const std::shared_ptr<const JobMap>& map);
-  void Remember(const proto::Barrier& barrier);
-  void Put(const std::shared_ptr<Question>& question);
+  void RememberBarrier(const proto::Barrier& barrier);
+  void SendRequest(const std::shared_ptr<PendingRequest>& open);
   void EndRefused(const absl::Status& why);
-  void GoAway(std::string reason, Instant now);
+  void OnSchedulerLost(std::string reason, Instant now);
   void CheckAbsence(Instant now);
   void CheckSilence(Instant now);
   void SendHeartbeat(Instant now);
@@ -140,7 +141,7 @@ class SchedulerClient final : private EventLoop::Handler {
   // By lane.
   std::vector<proto::NodeStats> stats_;
 
-  // The thread's own.
+  // Only this object's thread uses the rest.
   EventLoop loop_;
   Ticker ticker_;
   proto::Hello hello_;
@@ -148,19 +149,20 @@ class SchedulerClient final : private EventLoop::Handler {
   std::vector<MapCallback> map_watchers_;
   // By lane.
   std::vector<proto::Heartbeat> map_acks_;
-  std::list<std::shared_ptr<Question>> requests_;
+  std::list<std::shared_ptr<PendingRequest>> requests_;
   std::optional<Peer> scheduler_;
-  // Kept until another connection works, because to hang up would look like a death. Its maps and
-  // meetings are ignored: the hello that has gone out since lacks them, and may reach a successor.
+  // An earlier connection, on which the scheduler has gone silent. It is kept until another works,
+  // because to close it would look like a death. Maps and barriers that come on it are ignored: the
+  // hello that has gone out since lacks them, and may reach a restarted scheduler.
   std::optional<Peer> silent_;
   ProgressTimer absence_;
   std::string absence_reason_ = "no answer";
-  // Attempts in a row that have failed for the secret.
+  // How many attempts in a row have failed because of the secret.
   int refusals_ = 0;
   Instant connect_at_;
   Instant last_heard_;
   Instant next_heartbeat_;
-  // A report, and when to end with it if no verdict has come.
+  // The failure that this node has reported, and when to end with it if no outcome has come.
   std::optional<std::pair<Failure, Instant>> report_;
   bool over_ = false;
   absl::Status outcome_;

@@ -14,20 +14,22 @@ namespace kvstore {
 struct Stall {
   // Such as "key 'w', round 7".
   std::string what;
-  // Ascending.
+  // The ranks of those workers, in ascending order.
   std::vector<int> missing;
   // For the log, with the remedy.
   std::string message;
 };
 
-// Finds out whom a node waits for by sampling, which costs the data path nothing. At each tick, the
-// owner offers its waits and then concludes.
+// Finds out which workers a node waits for, for the status page. It samples, which costs the data
+// path nothing: at each tick, a server's lane or the scheduler's Monitor calls Offer for each of
+// its waits and then Conclude, on its own thread.
 class StallSampler {
  public:
   // Workers that keep step with each other are this far apart all the time.
   static constexpr Duration kShortestWait = std::chrono::milliseconds(2);
 
-  // `describe` returns a Stall. Many waits begin together, and any of them will do.
+  // `describe` returns a Stall. Many waits begin together, and any of them will do, so it is called
+  // only for a wait that is clearly the longest so far.
   template <typename Describer>
   void Offer(Duration waited, const Describer& describe) {
     if (waited < (longest_ ? waited_ + waited_ / 8 : kShortestWait)) return;

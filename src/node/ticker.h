@@ -4,7 +4,8 @@
 
 namespace kvstore {
 
-// Paces a loop's periodic checks.
+// Paces the periodic checks of an event loop's handler, which calls Due in each OnTurn, on the
+// loop's thread. A tick is a turn in which Due returns true.
 class Ticker {
  public:
   static constexpr Duration kPeriod = std::chrono::milliseconds(100);

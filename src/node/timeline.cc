@@ -24,7 +24,7 @@ constexpr std::array kPhaseNames = {"copy", "queue", "network", "waiting", "upda
 absl::StatusOr<std::unique_ptr<Timeline>> Timeline::Open(const Config& config, NodeId self,
                                                          std::uint64_t incarnation) {
   if (config.timeline_dir.empty()) return nullptr;
-  // Unlike a pid, it differs between hosts, and between a process's stores.
+  // Unlike a pid, the incarnation differs between hosts, and between a process's stores.
   const auto process = static_cast<std::uint32_t>(incarnation >> 34) + 1;
   const std::string name = self.rank < 0 ? NameOf(self.role) : Describe(self);
   std::string file = absl::StrFormat("%s-%d.json", name, process);
@@ -49,7 +49,7 @@ Timeline::Timeline(std::string path, std::uint32_t process)
                           Clock::now().time_since_epoch())),
       file_(path_) {}
 
-// The format does without this bracket, so a killed node's file is good too.
+// The trace format does not need the closing bracket, so a killed node's file is valid too.
 Timeline::~Timeline() { file_ << "\n]\n"; }
 
 void Timeline::Add(const KeySpec& key, std::uint32_t block, Phase phase, Time begin, Time end,

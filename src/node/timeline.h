@@ -17,7 +17,8 @@
 namespace kvstore {
 
 // Writes what happens to each block of each key, as a JSON array of trace events with one on each
-// line. Thread-safe. A failure of the storage ends the timeline, not the job.
+// line. All lanes of a node share one, and call it on their own threads. A failure of the storage
+// ends the timeline, not the job. Thread-safe.
 class Timeline {
  public:
   enum class Phase { kCopy, kQueue, kNetwork, kWaiting, kUpdate };
@@ -33,8 +34,8 @@ class Timeline {
 
   Time Now() const { return start_ + Microseconds(Clock::now().time_since_epoch()); }
 
-  // A block's spans follow each other: one that begins too early is cut. `last_worker` is whom a
-  // round waited for.
+  // A block's spans follow each other: one that begins too early is cut. `last_worker` is the rank
+  // whose push closed the round.
   void Add(const KeySpec& key, std::uint32_t block, Phase phase, Time begin, Time end,
            int last_worker = -1);
   void Flush();

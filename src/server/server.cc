@@ -17,14 +17,14 @@ namespace {
 
 constexpr Duration kTimeToStop = std::chrono::seconds(2);
 
-// A server's process: its tie to the scheduler, its lanes, and its part in checkpoints.
+// A server's process: its scheduler client, its lanes, and its part in checkpoints.
 class Server {
  public:
   Server(Config config, Host& host)
       : config_(std::move(config)), host_(host), scheduler_client_(config_, host) {}
 
   absl::Status Join(const Registry& registry);
-  // Until the job ends. The threads keep `owner`, which keeps this.
+  // Starts the lanes, which run until the job ends. Their threads hold `owner`, to keep this alive.
   Lane::Threads Serve(const std::shared_ptr<Server>& owner);
   SchedulerClient& scheduler_client() { return scheduler_client_; }
 
@@ -35,7 +35,7 @@ class Server {
     std::unique_ptr<Van> shm;
   };
 
-  // The first call names the server's shared memory.
+  // The first call chooses the server's shared-memory address, and sets it in `node`.
   LanePool ListenOnThisHost(int lane, proto::Node& node) const;
 
   const Config config_;
@@ -115,7 +115,7 @@ absl::Status RunServer(const Config& config, const Registry& registry, Host& hos
     // A replacement can come just as the job ends well.
     return ended.done() ? ended.status() : joined;
   }
-  // On their own threads, so that a user's updater that never returns cannot keep the caller.
+  // No lane runs on this thread, so a user's updater that never returns cannot keep the caller.
   const Lane::Threads threads = server->Serve(server);
   const Interruption::Guard quit([&] { server->scheduler_client().Quit(Interruption::Status()); });
   absl::Status outcome = ended.Wait();

@@ -7,7 +7,8 @@
 
 namespace kvstore {
 
-// Plays a server until the job ends.
+// Runs a server until the job ends, and returns the job's outcome. RunServiceRole calls it. The
+// calling thread only waits: the lanes and the scheduler client have threads of their own.
 absl::Status RunServer(const Config& config, const Registry& registry, Host& host);
 
 }  // namespace kvstore

@@ -11,7 +11,8 @@
 namespace kvstore {
 namespace {
 
-// For a worker that has not had the answer to its goodbye, or a reader the news of the end.
+// How long a server stays after the job, for a worker that has not had the answer to its goodbye,
+// or a reader that has not heard of the end.
 constexpr Duration kLinger = std::chrono::seconds(1);
 
 // The slot of a worker's or server's process, if that is still in the job.
@@ -30,7 +31,7 @@ ServerLane::ServerLane(NodeContext& node, int index, Vans vans, const Registry& 
       store_(node.config, id_, maps_.map(), registry, index, std::move(pool), node.timeline.get(),
              std::move(account)),
       checkpoints_(checkpoints),
-      loneliness_(loop_.Now()) {
+      alone_(loop_.Now()) {
   store_.effects().map_ack_changed = true;
   checkpoints.AddLane([this, mailbox = mailbox()](CheckpointService::LaneTask task) {
     mailbox->Post([this, task = std::move(task)] {
@@ -67,7 +68,7 @@ void ServerLane::OnMap(const std::shared_ptr<const JobMap>& next) {
     if (caller.role == Role::kReader || LiveSlot(*next, caller.role, caller.incarnation)) {
       maps_.Announce(caller.peer);
     } else {
-      // It may be only asleep.
+      // The caller may be only frozen, and learns from the map that it has been fenced.
       loop_.SendAhead(caller.peer, next->message());
       dropped.push_back(session);
     }
@@ -117,7 +118,7 @@ absl::Status ServerLane::Attach(Peer from, const proto::Attach& attach, Instant 
   const std::optional<int> slot = LiveSlot(map(), role, attach.incarnation());
   if (role != Role::kReader) {
     if (!slot) {
-      // From this it learns that it has been fenced.
+      // The caller learns from the map that it has been fenced.
       loop_.SendAhead(from, map().message());
       return absl::FailedPreconditionError("the job has gone on without this node");
     }
@@ -135,21 +136,21 @@ absl::Status ServerLane::Attach(Peer from, const proto::Attach& attach, Instant 
   callers_.emplace(session, Caller{from, role, attach.incarnation()});
   session_at_[from] = session;
   if (FromProto(attach.map().version()) < map().version()) maps_.Announce(from);
-  if (index_ == 0 && !greeted_) Greet();
+  if (index_ == 0 && !logged_workers_) LogOnceAllWorkersAttached();
   return absl::OkStatus();
 }
 
-void ServerLane::Greet() {
+void ServerLane::LogOnceAllWorkersAttached() {
   int workers = 0;
   int by_shm = 0;
   for (const auto& [id, caller] : callers_) {
     workers += caller.role == Role::kWorker;
     by_shm += caller.role == Role::kWorker && links_.IsSharedMemory(caller.peer);
   }
-  greeted_ = workers == node_.config.num_workers;
-  LOG_IF(INFO, greeted_) << Describe(node_.self) << " serves " << workers << " worker(s), "
-                         << by_shm << " through shared memory, in " << map().num_lanes()
-                         << " lane(s)";
+  logged_workers_ = workers == node_.config.num_workers;
+  LOG_IF(INFO, logged_workers_) << Describe(node_.self) << " serves " << workers << " worker(s), "
+                                << by_shm << " through shared memory, in " << map().num_lanes()
+                                << " lane(s)";
 }
 
 void ServerLane::Disconnect(SessionId session, Instant now) {
@@ -169,7 +170,7 @@ absl::Status ServerLane::OnBatch(Peer from, Batch&& batch, Instant now) {
   } else {
     return absl::InvalidArgumentError("its sender is not in the job");
   }
-  // At once, while the new weights are still in the cache.
+  // The replies go at once, while the new weights are still in the cache.
   CarryOutEffects();
   return absl::OkStatus();
 }
@@ -203,31 +204,31 @@ Instant ServerLane::OnTurn(Instant now) {
   if (tick) {
     store_.CheckStalls(now);
     links_.CheckSilences(now);
-    // The links keep the deadline of a load's confirmations.
+    // A load that waits for its followers counts as progress, since the links time that wait.
     if (store_.loading()) checkpoints_.NoteProgress();
     if (index_ == 0) {
       checkpoints_.ReportProgress(store_.sessions());
       CheckAbandoned(now);
     }
-    Report(store_.stats());
+    ReportStats(store_.stats());
   }
   const Instant next_parking = store_.Park(now).value_or(Instant::max());
   store_.Flush();
   CarryOutEffects();
-  return std::min({ticker_.next(), next_parking, KeepUp(now)});
+  return std::min({ticker_.next(), next_parking, MaintainLinks(now)});
 }
 
 // With no scheduler, nobody else will say that the job is over.
 void ServerLane::CheckAbandoned(Instant now) {
   if (node_.scheduler_client.scheduler_answers() || HasCaller(Role::kWorker))
-    return loneliness_.NoteProgress(now);
-  if (store_.AllWorkersGone() && loneliness_.waited(now) >= kLinger) {
+    return alone_.NoteProgress(now);
+  if (store_.AllWorkersGone() && alone_.waited(now) >= kLinger) {
     node_.scheduler_client.Quit(absl::OkStatus());
-  } else if (loneliness_.waited(now) >= node_.config.timeout) {
+  } else if (alone_.waited(now) >= node_.config.timeout) {
     node_.scheduler_client.Quit(absl::UnavailableError(absl::StrFormat(
         "neither a worker nor %s has been heard from for %s. Look at their logs, "
         "and restart the job.",
-        node_.scheduler_client.SchedulerName(), FormatSeconds(loneliness_.waited(now)))));
+        node_.scheduler_client.SchedulerName(), FormatSeconds(alone_.waited(now)))));
   }
 }
 
@@ -235,8 +236,8 @@ bool ServerLane::HasCaller(Role role) const {
   return std::ranges::any_of(callers_, [&](const auto& each) { return each.second.role == role; });
 }
 
-// A job can finish while its scheduler is down, or out of a reader's reach. The readers hang up
-// first, because a van that closes drops what it has not sent.
+// A job can finish while its scheduler is down, or out of a reader's reach. So the readers are
+// told, and disconnect first, because a van that closes drops what it has not sent.
 void ServerLane::OnJobEnded(const absl::Status& outcome) {
   // A drained server ends well too, but has seen the map that drops it.
   if (!outcome.ok() || failed_) return loop_.Stop();
@@ -264,8 +265,8 @@ void ServerLane::CarryOutEffects() {
       }
     }
     if (std::exchange(effects.map_ack_changed, false)) {
-      // The scheduler places shards by the sizes that come with the news that all have settled.
-      Report(store_.stats());
+      // The scheduler places shards once all servers are in sync, and needs their current sizes.
+      ReportStats(store_.stats());
       node_.scheduler_client.SetMapAck(index_, store_.map_ack());
     }
   }

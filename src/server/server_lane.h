@@ -13,7 +13,8 @@ namespace kvstore {
 
 // Connects one lane's ShardStore to its clients, the other servers, the scheduler, the clock and
 // the log. Lane 0 also does what a server does once: it takes the requests for checkpoints, and
-// notices that the job has abandoned it.
+// notices that the job has abandoned it. RunServer makes the lanes, and each is then used only on
+// its own thread.
 class ServerLane final : public Lane {
  public:
   // The references outlive this.
@@ -44,7 +45,7 @@ class ServerLane final : public Lane {
   void OnJobEnded(const absl::Status& outcome) override;
 
   absl::Status Attach(Peer from, const proto::Attach& attach, Instant now);
-  void Greet();
+  void LogOnceAllWorkersAttached();
   void Disconnect(SessionId session, Instant now);
   void CheckAbandoned(Instant now);
   bool HasCaller(Role role) const;
@@ -56,14 +57,14 @@ class ServerLane final : public Lane {
 
   std::map<SessionId, Caller> callers_;
   std::map<Peer, SessionId> session_at_;
-  // By incarnation, for the workers and servers of the map.
+  // By incarnation, the number of each worker's and server's newest attempt to connect.
   std::map<std::uint64_t, std::uint64_t> last_attempt_;
-  bool greeted_ = false;
+  bool logged_workers_ = false;
   RareLog refusals_{kRefusedConnection};
-  // Since this server last had a worker or a scheduler.
-  ProgressTimer loneliness_;
+  // Runs while this server has neither a worker nor a scheduler.
+  ProgressTimer alone_;
   bool failed_ = false;
-  // Once the job has ended well.
+  // Set when the job has ended well: until then, the lane waits for its readers to disconnect.
   std::optional<Instant> stop_by_;
 };
 

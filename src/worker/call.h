@@ -13,14 +13,16 @@
 #include "protocol/batch.h"
 #include "protocol/key_spec.h"
 
+// A push or pull as KVStore and Reader hand it to a backend or an Engine, and the functions that
+// order it after other uses of its arrays. They run on the user's thread.
 namespace kvstore {
 
-// What a transfer's answers said.
+// What the replies to a transfer have said, over all its blocks.
 struct ReplySummary {
-  // The least over its blocks. How many of this rank's pushes and skips have been taken in.
+  // The least that any block has applied of this rank's pushes and skips, and of all updates.
   std::uint64_t applied = std::numeric_limits<std::uint64_t>::max();
   std::uint64_t version = std::numeric_limits<std::uint64_t>::max();
-  // Of a table: the rows that it has, and those that a push found no room for.
+  // How many rows a table has, and how many a push has found no room for.
   std::int64_t rows = 0;
   std::uint64_t refused = 0;
 };
@@ -37,19 +39,18 @@ struct Call {
   // Each list is all on GPUs or all on the CPU. The sources' sum is one push.
   std::span<const NDArray> sources;
   std::span<const NDArray> targets;
-  // Of a push.
+  // A push's optimizer settings.
   std::shared_ptr<const Note> settings;
   int priority = 0;
   // See RequestRecord.
   std::uint64_t min_version = 0;
   std::uint64_t max_staleness = kAnyStaleness;
   std::shared_ptr<ReplySummary> summary;
-  // One array, if the op names rows. Then each list has at most one too.
+  // One array, if the op names rows. Then there is at most one source and one target.
   std::span<const NDArray> ids;
-  // Of a push.
   Compression compression;
 
-  // Of the memory that it keeps alive while it waits.
+  // How much memory the call keeps alive while it is queued.
   std::size_t bytes() const;
 };
 
@@ -59,7 +60,7 @@ inline bool OnGpus(std::span<const NDArray> list) {
 
 // The elements of a call's arrays, for after the call has returned.
 struct CallMemory {
-  // Waits for nothing.
+  // Does not wait for earlier uses of the arrays.
   static CallMemory Of(const Call& call);
 
   absl::InlinedVector<Address, 1> sources;
@@ -70,10 +71,11 @@ struct CallMemory {
   std::size_t num_ids = 0;
 };
 
-// Whether a matrix has the rows that the call names. Waits for the ids.
+// Fails if the call names a row that its matrix lacks. Waits until the ids can be read.
 absl::Status CheckRowIds(const Call& call);
 
-// The GPUs' work that the calls must follow. Fails if a GPU has, or a pull has torn a source.
+// Returns the GPUs' work that the calls must follow. Fails if a GPU has failed, or if a failed pull
+// has left a source partly written.
 absl::StatusOr<std::vector<Event>> PrepareArrays(std::span<const Call> calls);
 
 // Makes later use of the call's arrays wait for `done`, and adds to `after` the transfers that it

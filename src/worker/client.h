@@ -10,7 +10,8 @@
 
 namespace kvstore {
 
-// What a worker and a reader have in common: a tie to the scheduler, and an engine for the servers.
+// What a worker and a reader have in common: a scheduler client, and an engine for the servers.
+// DistBackend and Reader each own one, and call it on the user's threads.
 struct Client {
   Client(Config job_config, Host& machine)
       : config(std::move(job_config)), host(machine), scheduler_client(config, host) {}
@@ -34,7 +35,7 @@ struct Client {
     return engine->Connect();
   }
 
-  // One transfer, to its end.
+  // Starts one transfer, and waits for it.
   absl::StatusOr<ReplySummary> Run(Call call) {
     call.summary = std::make_shared<ReplySummary>();
     const auto done = engine->Start({&call, 1});

@@ -109,7 +109,7 @@ std::string ClientLane::DescribeAwaited(ServerId server) {
 }
 
 Instant ClientLane::OnTurn(Instant now) {
-  // First, so that the checks see all that is awaited.
+  // Sending comes first, so that the checks below see all that is awaited.
   copier_.Poll();
   pipeline_->Flush();
   CarryOutEffects();
@@ -118,9 +118,9 @@ Instant ClientLane::OnTurn(Instant now) {
   if (ticker_.Due(now)) {
     at_rest = !links_.CheckSilences(now) && links_.AllUp();
     CheckRecall(now);
-    Report(stats_);
+    ReportStats(stats_);
   }
-  const Instant next_attempt = KeepUp(now);
+  const Instant next_attempt = MaintainLinks(now);
   if (!connected_ && links_.AllUp()) {
     connected_ = true;
     listener_.OnConnected();
@@ -130,7 +130,7 @@ Instant ClientLane::OnTurn(Instant now) {
                    copier_.busy() ? now + copier_.Pause() : Instant::max()});
 }
 
-// By the host's clock, since the loop's stands still while the program computes.
+// Steps are timed by the host's clock, since the loop's stands still while the program computes.
 void ClientLane::CountSteps() {
   if (pipeline_->keys().steps() == stats_.steps()) return;
   stats_.set_steps(pipeline_->keys().steps());

@@ -11,18 +11,18 @@
 namespace kvstore {
 
 // Connects one lane's Pipeline to the servers, the GPUs and the clock, for a worker or a reader.
-// But for Post, it is used on its own thread.
+// Engine owns the lanes and reaches them through Post. All else runs on the lane's thread.
 class ClientLane final : public Lane {
  public:
   // What the lanes tell their engine, each on its own thread.
   class Listener {
    public:
     virtual ~Listener() = default;
-    // Once, when every server is attached.
+    // Called once, when the lane is attached to every server.
     virtual void OnConnected() = 0;
     virtual void OnMap(const JobMap& map) = 0;
     virtual void NoteStamp(std::uint64_t stamp) = 0;
-    // In the order that they have ended in this lane.
+    // The transfers come in the order in which they have ended in this lane.
     virtual void OnFinished(std::span<const std::shared_ptr<Transfer>> transfers) = 0;
   };
 
@@ -31,12 +31,12 @@ class ClientLane final : public Lane {
              const std::optional<BufferPool>& staging, Listener& listener);
 
   Pipeline& pipeline() { return *pipeline_; }
-  // Follows what the pipeline has sent so far.
+  // The request reaches the servers after all that the pipeline has sent so far.
   void Ask(proto::Control request, ControlRequests::Whom whom,
            std::shared_ptr<ControlRequests::Giver> giver);
   void StopWith(const absl::Status& status);
-  // For when the vans are gone. Lets the GPUs' copies end, and drops all transfers and questions.
-  // Returns why the lane has stopped, which is OK if it was told to.
+  // Call this once the vans are gone. Lets the GPUs' copies end, and drops all transfers and
+  // requests. Returns why the lane has stopped, which is OK if it was told to.
   absl::Status Drain();
 
  private:

@@ -11,17 +11,18 @@
 
 namespace kvstore {
 
-// Control requests to servers. Each is asked again on a new connection, and of another server if
-// all that were asked have gone: so it must be harmless to repeat. Used on the loop's thread.
+// A lane's unanswered control requests to servers. Each is sent again on a new connection, and to
+// another server if all that were asked have gone, so it must be harmless to repeat. ClientLane
+// owns it, and uses it on the lane's thread.
 class ControlRequests {
  public:
   enum class Whom { kAllServers, kOneServer };
   struct Replies {
-    // From those of the asked servers that are still in the job; at least one.
+    // One from each asked server that is still in the job. There is at least one.
     std::vector<proto::Control> replies;
     MapVersion asked_under;
   };
-  // Gets the replies, or the first refusal among them.
+  // Gets the replies, or the first error among them.
   using Giver = Handoff<Replies>::Giver;
 
   // The references outlive this.
@@ -34,7 +35,7 @@ class ControlRequests {
   void DropAll() { open_.clear(); }
 
  private:
-  struct Question {
+  struct Request {
     proto::Control request;
     Whom whom;
     std::shared_ptr<Giver> giver;
@@ -42,13 +43,13 @@ class ControlRequests {
     std::map<ServerId, std::optional<absl::StatusOr<proto::Control>>> replies;
   };
 
-  void Address(Question& question, const JobMap& map);
-  void Put(Question& question, ServerId server);
+  void SendToServers(Request& open, const JobMap& map);
+  void Send(Request& open, ServerId server);
   void AnswerComplete();
 
   EventLoop& loop_;
   ServerLinks& links_;
-  std::list<Question> open_;
+  std::list<Request> open_;
 };
 
 }  // namespace kvstore

@@ -203,10 +203,10 @@ absl::StatusOr<std::vector<std::uint64_t>> DistBackend::RunAll(std::vector<Call>
 
 absl::Status DistBackend::FindKeys(std::span<const NewKey> keys, KeySpecs& stored,
                                    MemoryGuard::Init& memory) {
-  std::vector<Engine::Question> questions;
+  std::vector<Engine::LaneRequest> questions;
   for (const NewKey& key : keys) {
     const int lane = first_map().LaneOf(key.spec.id(), 0);
-    auto question = std::ranges::find(questions, lane, &Engine::Question::lane);
+    auto question = std::ranges::find(questions, lane, &Engine::LaneRequest::lane);
     if (question == questions.end()) question = questions.insert(question, {.lane = lane});
     proto::FindKeys& find = *question->request.mutable_find_keys();
     *find.add_keys() = key.spec.ToProto();

@@ -8,10 +8,12 @@
 
 namespace kvstore {
 
-// Compresses one worker's pushes of one block.
+// Compresses one worker's pushes of one block, and keeps the residual that 2bit carries from each
+// push to the next. A lane or the local store has one for each block. Not thread-safe.
 class Encoder {
  public:
-  // Returns the same for a push until End, since 2bit can take it in only once.
+  // A push that is sent again before End gets the same bytes, since 2bit must add a gradient to its
+  // residual only once.
   Buffer Encode(const Compression& compression, const Buffer& gradient, BufferPool& pool) {
     if (unanswered_.data != nullptr) return unanswered_;
     const std::span values(reinterpret_cast<const float*>(gradient.data),

@@ -17,7 +17,7 @@ Engine::Engine(NodeContext& node, std::vector<std::unique_ptr<Van>> network)
       arena_(node.config.shm ? SharedArena::Make() : nullptr),
       arrivals_(network.size()) {
   OnMap(*node.admission.map);
-  // One arena, since any lane may have to lend an array from Allocate.
+  // The lanes share one arena, since any lane may have to lend an array from Allocate.
   std::optional<BufferPool> staging;
   if (arena_) staging.emplace(StagingPool(arena_));
   for (int lane = 0; lane < std::ssize(network); ++lane) {
@@ -93,11 +93,11 @@ void Engine::OnFinished(std::span<const std::shared_ptr<Transfer>> transfers) {
 // whose arrays are in use has a transfer of its own, and each key's arrays are free when it ends.
 absl::StatusOr<std::shared_ptr<Completion>> Engine::Start(std::span<Call> calls) {
   std::unique_lock lock(mutex_);
-  absl::InlinedVector<InflightTransfers::Account*, 1> accounts;
-  accounts.reserve(calls.size());
+  absl::InlinedVector<InflightTransfers::Backlog*, 1> backlogs;
+  backlogs.reserve(calls.size());
   for (const Call& call : calls) {
-    accounts.push_back(&inflight_.For(IsScratch(call.key->id()) ? 0 : call.key->id()));
-    KV_RETURN_IF_ERROR(accounts.back()->WaitForRoom(call.bytes(), lock));
+    backlogs.push_back(&inflight_.For(IsScratch(call.key->id()) ? 0 : call.key->id()));
+    KV_RETURN_IF_ERROR(backlogs.back()->WaitForRoom(call.bytes(), lock));
   }
   KV_RETURN_IF_ERROR(refusal_);
   absl::StatusOr<std::vector<Event>> gpu_work = PrepareArrays(calls);
@@ -112,12 +112,13 @@ absl::StatusOr<std::shared_ptr<Completion>> Engine::Start(std::span<Call> calls)
   absl::InlinedVector<std::shared_ptr<Completion>, 1> started;
   std::shared_ptr<Transfer> open;
   const auto close = [&](InflightTransfers::Completions after) {
-    CheckNotHeldUp(*open, after);
+    CheckNotBehindHeld(*open, after);
     after.insert(after.end(), kernels.begin(), kernels.end());
     inflight_.Add(started.emplace_back(open->done));
     Enqueue(std::exchange(open, nullptr), after);
   };
-  // CheckNotHeldUp looks for the claims of held calls in the ledger.
+  // Held calls get no claims of their own, since CheckNotBehindHeld must find what their arrays
+  // wait for in `inflight_`.
   const auto claims = calls.size() > 1 && !holding_
                           ? std::make_shared<std::vector<Completion>>(calls.size())
                           : nullptr;
@@ -126,8 +127,8 @@ absl::StatusOr<std::shared_ptr<Completion>> Engine::Start(std::span<Call> calls)
     std::shared_ptr<Completion> claim =
         claims ? std::shared_ptr<Completion>(claims, &(*claims)[i]) : open->done;
     InflightTransfers::Completions after;
-    ClaimArrays(calls[i], accounts[i], claim, after);
-    accounts[i]->Add(std::move(claim));
+    ClaimArrays(calls[i], backlogs[i], claim, after);
+    backlogs[i]->Add(std::move(claim));
     if (claims && open && !after.empty()) close({});
     if (!open) open = std::make_shared<Transfer>(calls[i]);
     if (i == 0) open->parts.reserve(calls.size());
@@ -135,8 +136,8 @@ absl::StatusOr<std::shared_ptr<Completion>> Engine::Start(std::span<Call> calls)
     if (!claims || !after.empty() || i + 1 == calls.size()) close(std::move(after));
   }
   std::shared_ptr<Completion> whole = Completion::All(started);
-  // This keeps the claims for the lanes. Only a failure leaves any open, once the lanes have
-  // stopped.
+  // The callback keeps the claims alive for the lanes. A claim is still open here only after a
+  // failure, and then the lanes have stopped.
   if (claims) {
     whole->OnDone([claims](const absl::Status& outcome) {
       for (Completion& claim : *claims) {
@@ -156,7 +157,9 @@ void Engine::CountSteps(std::span<const Call> calls) {
   if (most > node_.scheduler_client.steps()) node_.scheduler_client.SetSteps(most);
 }
 
-void Engine::CheckNotHeldUp(const Transfer& transfer, const InflightTransfers::Completions& after) {
+// A collective call that waited for a held transfer would deadlock, since its end releases those.
+void Engine::CheckNotBehindHeld(const Transfer& transfer,
+                                const InflightTransfers::Completions& after) {
   const KeySpec& key = *transfer.parts.front().key;
   if (!holding_ || !IsScratch(key.id()) ||
       std::ranges::find_first_of(after, inflight_.Unsettled()) == after.end()) {
@@ -183,8 +186,8 @@ void Engine::Enqueue(const std::shared_ptr<Transfer>& transfer,
     arrivals->push_back(transfer);
   }
   if (after.empty()) return;
-  // Weak, and through a mailbox, because what it follows may belong to another store and outlast
-  // this one.
+  // The callback holds only a weak pointer and a mailbox, because the work in `after` may belong to
+  // another store and outlast this one.
   ClientLane& first = lanes_[std::countr_zero(transfer->lanes)];
   Completion::All(after)->OnDone([this, &first, waiting = std::weak_ptr(transfer),
                                   mailbox = first.mailbox()](const absl::Status& outcome) {
@@ -267,11 +270,11 @@ void Engine::SetSequences(Sequences sequences) {
 }
 
 absl::StatusOr<std::vector<ControlRequests::Replies>> Engine::AskEach(
-    std::vector<Question> questions, ControlRequests::Whom whom) {
-  std::vector<Handoff<ControlRequests::Replies>> pending(questions.size());
-  for (std::size_t i = 0; i < questions.size(); ++i) {
-    ClientLane& lane = lanes_[questions[i].lane];
-    lane.Post([&lane, request = std::move(questions[i].request), whom,
+    std::vector<LaneRequest> requests, ControlRequests::Whom whom) {
+  std::vector<Handoff<ControlRequests::Replies>> pending(requests.size());
+  for (std::size_t i = 0; i < requests.size(); ++i) {
+    ClientLane& lane = lanes_[requests[i].lane];
+    lane.Post([&lane, request = std::move(requests[i].request), whom,
                giver = pending[i].MakeGiver()] { lane.Ask(request, whom, giver); });
   }
   std::vector<ControlRequests::Replies> answers;
@@ -293,10 +296,10 @@ absl::StatusOr<ControlRequests::Replies> Engine::Ask(proto::Control request,
 }
 
 absl::StatusOr<ControlRequests::Replies> Engine::AskInEveryLane(const proto::Control& request) {
-  std::vector<Question> questions;
-  questions.reserve(lanes_.size());
-  for (const ClientLane& lane : lanes_) questions.push_back({request, lane.index()});
-  auto answers = AskEach(std::move(questions));
+  std::vector<LaneRequest> requests;
+  requests.reserve(lanes_.size());
+  for (const ClientLane& lane : lanes_) requests.push_back({request, lane.index()});
+  auto answers = AskEach(std::move(requests));
   KV_RETURN_IF_ERROR(answers.status());
   ControlRequests::Replies all = {.asked_under = answers->front().asked_under};
   for (ControlRequests::Replies& lane : *answers) {

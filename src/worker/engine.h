@@ -18,15 +18,16 @@
 
 namespace kvstore {
 
-// The callers' side of a worker's or reader's lanes. It enters each transfer with its arrays, gives
-// it to the lanes that have its blocks, and resolves its future when the last of them has finished.
+// Stands between the user's threads, on which DistBackend and Reader call it, and the lanes'
+// threads. It records each transfer on its arrays, gives it to the lanes that have its blocks, and
+// resolves its future when the last of them has finished. Thread-safe; each caller's calls take
+// effect in order.
+//
 // When the job fails, every lane shuts its vans and lets the GPUs' copies end before any transfer
-// is failed, so that nothing touches an array whose future has resolved. Thread-safe; each caller's
-// calls take effect in order.
+// is failed, so that nothing touches an array whose future has resolved.
 class Engine final : private ClientLane::Listener {
  public:
-  // A control request, and the lane to make it in.
-  struct Question {
+  struct LaneRequest {
     proto::Control request;
     int lane = 0;
   };
@@ -38,7 +39,7 @@ class Engine final : private ClientLane::Listener {
 
   // Blocks until every server is attached.
   absl::Status Connect();
-  // Fails what is unfinished, and hangs up.
+  // Disconnects, and fails the unfinished transfers.
   void Stop();
 
   // Why the engine has stopped, if it has. Callers hear of a failure of the job only from these two
@@ -46,9 +47,9 @@ class Engine final : private ClientLane::Listener {
   absl::Status health() const { return stopped_.done() ? stopped_.status() : absl::OkStatus(); }
   absl::Status AwaitStop() { return stopped_.Wait(); }
 
-  // As Backend::Start.
+  // See Backend::Start.
   absl::StatusOr<std::shared_ptr<Completion>> Start(std::span<Call> calls);
-  // Also for the transfers' callbacks, and for what those start.
+  // Also waits for the transfers' callbacks, and for the transfers that those start.
   absl::Status WaitAll();
 
   // See Pipeline. SitOut returns once this worker's transfers that are not held have ended.
@@ -57,18 +58,18 @@ class Engine final : private ClientLane::Listener {
   void Resume();
   void SetSequences(Sequences sequences);
 
-  // See ControlRequests. These fail with the first refusal.
+  // See ControlRequests. These block, and fail with the first error that a server answers with.
   absl::StatusOr<std::vector<ControlRequests::Replies>> AskEach(
-      std::vector<Question> questions,
+      std::vector<LaneRequest> requests,
       ControlRequests::Whom whom = ControlRequests::Whom::kAllServers);
-  // In lane 0.
+  // Asks in lane 0.
   absl::StatusOr<ControlRequests::Replies> Ask(proto::Control request, ControlRequests::Whom whom);
-  // Of all servers. The replies of all lanes come as one list.
+  // Asks all servers. The replies of all lanes come as one list.
   absl::StatusOr<ControlRequests::Replies> AskInEveryLane(const proto::Control& request);
   // Ends the job, and returns why it has ended.
   absl::Status FailJob(const absl::Status& why);
 
-  // Its buffers reach the servers of this host with no copy.
+  // This pool's buffers reach the servers of this host with no copy.
   BufferPool& pool() { return pool_; }
   int num_servers() const { return num_servers_.load(std::memory_order_relaxed); }
   void NoteStamp(std::uint64_t stamp) override;
@@ -83,12 +84,14 @@ class Engine final : private ClientLane::Listener {
   void OnLaneStopped(ClientLane& lane, const absl::Status& thrown);
   void FailUnfinished();
 
-  // These four need the mutex. Later transfers follow the task.
+  // These four need the mutex.
   void CountSteps(std::span<const Call> calls);
-  void CheckNotHeldUp(const Transfer& transfer, const InflightTransfers::Completions& after);
+  void CheckNotBehindHeld(const Transfer& transfer, const InflightTransfers::Completions& after);
   void Enqueue(const std::shared_ptr<Transfer>& transfer,
                const InflightTransfers::Completions& after);
+  // Runs `task` in every lane, after the earlier transfers and before the later ones.
   void PostInOrder(const std::function<void(Pipeline&)>& task);
+
   void Admit(ClientLane& lane, Arrivals& arrivals);
 
   NodeContext& node_;
@@ -102,21 +105,22 @@ class Engine final : private ClientLane::Listener {
   // Futures resolve under it, so their callbacks run one at a time.
   std::mutex finish_mutex_;
 
-  // Held while a transfer is entered with its arrays, the ledger and the lanes, so that all of them
-  // see one order.
+  // Held while a transfer is recorded on its arrays, in `inflight_` and for the lanes, so that all
+  // of them see one order.
   std::mutex mutex_;
   InflightTransfers inflight_;
-  // By key, this rank's pushes and skips. The member has the highest count.
+  // By key, this rank's pushes and skips. The scheduler client is told the highest count.
   absl::flat_hash_map<KeyId, std::uint64_t> steps_;
-  // By lane: posted to it, and open to more transfers until it comes to them.
+  // By lane, the list of new transfers that has been posted to it. More may be appended until the
+  // lane takes the list.
   std::vector<std::shared_ptr<Arrivals>> arrivals_;
   // Why no more transfers are taken.
   absl::Status refusal_;
   bool holding_ = false;
   std::size_t lanes_stopped_ = 0;
-  // The first failure that has stopped one.
+  // The first failure that has stopped a lane.
   absl::Status outcome_;
-  // For the kernels that transfers must follow.
+  // Watches the GPU kernels that transfers must follow.
   Watcher watcher_{node_.config.timeout};
 
   std::deque<ClientLane> lanes_;

@@ -8,11 +8,12 @@
 
 namespace kvstore {
 
-// Runs tasks in order, on a thread that starts with the first. Thread-safe.
+// Runs tasks in order, on a thread that starts with the first task. The local store posts to it the
+// calls that do not run on the user's thread. Thread-safe.
 class Executor {
  public:
   Executor() = default;
-  // Runs what is left.
+  // Waits until every posted task has run.
   ~Executor();
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;

@@ -15,7 +15,7 @@ constexpr std::size_t kLongestBacklog = 1024;
 
 }  // namespace
 
-absl::Status InflightTransfers::Account::WaitForRoom(std::size_t bytes,
+absl::Status InflightTransfers::Backlog::WaitForRoom(std::size_t bytes,
                                                      std::unique_lock<std::mutex>& lock) {
   const std::size_t limit = std::clamp(kBacklogBytes / std::max<std::size_t>(bytes, 1),
                                        kShortestBacklog, kLongestBacklog);

@@ -6,7 +6,8 @@
 
 namespace kvstore {
 
-// Visits every key of the job, once for each lane and server that knows it.
+// Visits every key of the job, once for each lane and server that knows it. Workers and readers
+// call it on the user's thread, which it blocks until the servers have answered.
 inline absl::Status ListKeys(Engine& engine, absl::FunctionRef<void(const proto::Key&)> visit) {
   proto::Control request;
   proto::ListKeys& page = *request.mutable_list_keys();

@@ -9,6 +9,7 @@
 #include "base/status.h"
 #include "worker/client.h"
 #include "worker/key_table.h"
+#include "worker/list_keys.h"
 
 namespace kvstore {
 
@@ -16,22 +17,12 @@ class Reader::Impl {
  public:
   Impl(Config config, Host& host) : client(std::move(config), host) {}
 
-  std::map<std::string, std::shared_ptr<const KeySpec>> ListKeys() {
+  std::map<std::string, std::shared_ptr<const KeySpec>> FetchKeys() {
     ThrowIfError(CheckMayBlock());
     std::map<std::string, std::shared_ptr<const KeySpec>> listed;
-    proto::Control request;
-    for (bool more = true; more;) {
-      proto::ListKeys& page = *request.mutable_list_keys();
-      more = false;
-      for (const proto::Control& reply :
-           ValueOrThrow(client.engine->AskInEveryLane(request)).replies) {
-        more |= reply.keys().keys_size() == kKeysInAMessage;
-        for (const proto::Key& key : reply.keys().keys()) {
-          listed[key.name()] = std::make_shared<KeySpec>(ValueOrThrow(KeySpec::FromProto(key)));
-        }
-      }
-      page.set_skip(page.skip() + kKeysInAMessage);
-    }
+    ThrowIfError(ListKeys(*client.engine, [&](const proto::Key& key) {
+      listed[key.name()] = std::make_shared<KeySpec>(ValueOrThrow(KeySpec::FromProto(key)));
+    }));
     const std::lock_guard lock(mutex_);
     for (const auto& [name, key] : listed) keys_.Add(key);
     return listed;
@@ -42,7 +33,7 @@ class Reader::Impl {
     std::unique_lock lock(mutex_);
     if (!keys_.Find(key)) {
       lock.unlock();
-      if (!ListKeys().contains(key)) {
+      if (!FetchKeys().contains(key)) {
         throw Error(ErrorCode::kNotFound,
                     "the job has no key '" + key +
                         "'. Keys() lists those that its workers have made so far.");
@@ -96,7 +87,7 @@ Reader::~Reader() {
 
 std::vector<KeyInfo> Reader::Keys() {
   std::vector<KeyInfo> keys;
-  for (const auto& [name, key] : impl_->ListKeys()) {
+  for (const auto& [name, key] : impl_->FetchKeys()) {
     keys.push_back({name, key->dtype(), key->shape(),
                     key->num_blocks() == 1 && key->table() == nullptr, key->table() != nullptr});
   }

@@ -10,13 +10,14 @@
 namespace kvstore {
 
 // Tells the user of rows that a full table has refused. The transfer itself has succeeded, and the
-// store goes on; only the push's future fails. Thread-safe.
+// store goes on; only the push's future fails. KVStore calls it on the user's threads, and it
+// learns of refusals on the thread that finishes a transfer. Thread-safe.
 class Refusals : public std::enable_shared_from_this<Refusals> {
  public:
   static bool CanHappenTo(const Call& call);
 
-  // The user's view of `transfers`, which are those of `calls`. Each that can be refused has a
-  // reading.
+  // Returns the completion for the user's future: `transfers`, but failing on a refusal too. Each
+  // of `calls` that can be refused must have a summary.
   std::shared_ptr<Completion> Watch(const std::shared_ptr<Completion>& transfers,
                                     std::span<const Call> calls);
 

@@ -13,8 +13,9 @@
 namespace kvstore {
 
 // Shares a call's ids out among its key's blocks, and moves rows between the user's arrays and the
-// blocks' payloads. All that happens on the CPU, so arrays on a GPU are copied whole. Several
-// threads may use it, each for its own blocks. Failures throw Error.
+// blocks' payloads. All that happens on the CPU, so arrays on a GPU are copied whole. The lanes'
+// threads, or the local store's, use it side by side, each for its own blocks. Failures throw
+// Error.
 class RowTransfer {
  public:
   // One thread's memory, which one transfer after another can use.
@@ -24,7 +25,7 @@ class RowTransfer {
     RowSum sum;
   };
 
-  // Touches no array yet. `key` outlives this. So many `threads` can share the sorting.
+  // Touches no array yet. `key` outlives this. Up to `threads` threads share the sorting.
   RowTransfer(const KeySpec& key, const CallMemory& memory, int threads);
 
   // Each thread calls this once nothing else is at work on the arrays, and then Sort once the
@@ -33,12 +34,12 @@ class RowTransfer {
   void Sort();
 
   bool NamesRowsOf(std::uint32_t block) const;
-  // The payload for a block, in which no id repeats.
+  // These return a block's payload, in which no id repeats.
   Buffer PackPush(std::uint32_t block, Codec codec, Scratch& scratch) const;
   Buffer PackPull(std::uint32_t block, Scratch& scratch);
-  // Takes the answer to PackPull.
+  // Copies the rows that answer PackPull to their places in the output.
   void Unpack(std::uint32_t block, const std::byte* rows) const;
-  // Once for each block. After the last, the rows go to their GPU.
+  // Call this once for each block of a pull. The last call delivers the output to its GPU.
   Copier::Ticket EndBlock(Copier& copier);
 
  private:

@@ -145,14 +145,14 @@ struct EntryRecord {
   std::uint64_t state_id_before = 0;
   std::uint64_t state_id_after = 0;
   // In an entry that is sent again, how far the primary's state id is beyond `state_id_after`.
-  std::uint64_t marks_since = 0;
+  std::uint64_t changes_since = 0;
 };
 
 template <typename View>
-constexpr bool kIsRecordView =
-    std::has_unique_object_representations_v<View> && sizeof(View) == sizeof(Record) &&
-    offsetof(View, ticket) == offsetof(Record, ticket) &&
-    offsetof(View, note) == offsetof(Record, note);
+constexpr bool kIsRecordView = std::has_unique_object_representations_v<View> &&
+                               sizeof(View) == sizeof(Record) &&
+                               offsetof(View, ticket) == offsetof(Record, ticket) &&
+                               offsetof(View, note) == offsetof(Record, note);
 static_assert(sizeof(Record) == 56 && kIsRecordView<RequestRecord> && kIsRecordView<ReplyRecord> &&
               kIsRecordView<EntryRecord>);
 

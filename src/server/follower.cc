@@ -67,7 +67,7 @@ absl::StatusOr<bool> Follower::Apply(Sessions::Session& primary, const Batch& ba
   Block& block = *target.block;
   if (record.op != Op::kState && block.state_id != record.state_id_before &&
       !block.RollBackTo(record.state_id_before)) {
-    return block.partition && block.state_id - record.state_id_after <= record.marks_since;
+    return block.partition && block.state_id - record.state_id_after <= record.changes_since;
   }
   block.undo.clear();
   if (record.op == Op::kConfirm) return true;

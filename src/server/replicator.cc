@@ -144,7 +144,7 @@ void Replicator::Append(ServerId server, Link& link, Unconfirmed unconfirmed, Ta
   // A larger difference means that an earlier primary gave out the older state id.
   if (const std::uint64_t since = target.block->state_id - entry.after;
       since <= std::numeric_limits<std::uint32_t>::max()) {
-    record.marks_since = since;
+    record.changes_since = since;
   }
   link.writer->Add(record, entry.payload, entry.note);
 }

@@ -75,28 +75,31 @@ class Servers {
     ShardStore& store = stores_[to];
     const SessionId session = actor + 1;
     proto::Control control;
-    absl::Status applied;
+    absl::Status status;
     if (store.sessions().Find(session) == nullptr || !store.map()->Serves(to) ||
         actor == kServer0 + to) {
       return;
     }
     if (!ParseControl(message, control)) {
-      applied = store.Place(session, message.header, message.body.size).status();
+      status = store.Place(session, message.header, message.body.size).status();
       absl::StatusOr<Batch> batch = ParseBatch(message);
-      applied.Update(batch.status());
+      status.Update(batch.status());
       // Confirmations have a connection of their own, and only a refusal or credit.
-      if (applied.ok() && actor >= kServer0 && IsConfirmation(*batch)) {
-        applied = store.replicator().OnConfirmation(actor - kServer0, *batch);
-      } else if (applied.ok()) {
-        applied = store.OnBatch(session, *std::move(batch), now_);
+      if (status.ok() && actor >= kServer0 && IsConfirmation(*batch)) {
+        status = store.replicator().OnConfirmation(actor - kServer0, *batch);
+      } else if (status.ok()) {
+        status = store.OnBatch(session, *std::move(batch), now_);
       }
     } else if (control.has_map()) {
       overheard_ += Spell(Cue(actor, to), message);
-      applied = Adopt(to, control.map());
+      status = Adopt(to, control.map());
+    } else if (control.has_allowance() && actor >= kServer0) {
+      if (store.map()->Serves(actor - kServer0))
+        store.replicator().OnAllowance(actor - kServer0, control.allowance());
     } else {
-      applied = store.OnControl(session, control, now_);
+      status = store.OnControl(session, control, now_);
     }
-    took_all_ &= applied.ok();
+    took_all_ &= status.ok();
   }
 
   static bool IsConfirmation(const Batch& batch) {

@@ -174,7 +174,7 @@ void Observer::OnBatch(const Process& from, const Process* to, const Batch& batc
       if (std::exchange(next, after) == after)
         world_.Count(record.codec == Codec::kTwoBit ? "path: 2bit push sent again"
                                                     : "path: push sent again");
-    } else if (record.op == Op::kResult && record.As<EntryRecord>().marks_since != 0) {
+    } else if (record.op == Op::kResult && record.As<EntryRecord>().changes_since != 0) {
       world_.Count("path: partition's entry sent again");
     } else if (record.op == Op::kPatch && record.payload_bytes > kEmptyPatchBytes) {
       world_.Count("path: partition changed while copied");

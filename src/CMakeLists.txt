@@ -15,4 +15,4 @@ foreach(module base device ndarray van protocol updater table checkpoint node st
   add_subdirectory(${module})
 endforeach()
 
-add_subdirectory(ps)
+add_subdirectory(compat/ps)

@@ -1,9 +1,9 @@
 add_library(fuzz_targets STATIC
   checkpoint_target.cc data_targets.cc guard_target.cc reshape.cc scheduler_target.cc
   server_target.cc worker_target.cc
-  ${PROJECT_SOURCE_DIR}/examples/mlp/idx.cc ${PROJECT_SOURCE_DIR}/src/ps/packet_stream.cc)
+  ${PROJECT_SOURCE_DIR}/examples/mlp/idx.cc ${PROJECT_SOURCE_DIR}/src/compat/ps/packet_stream.cc)
 set_source_files_properties(
-  ${PROJECT_SOURCE_DIR}/examples/mlp/idx.cc ${PROJECT_SOURCE_DIR}/src/ps/packet_stream.cc
+  ${PROJECT_SOURCE_DIR}/examples/mlp/idx.cc ${PROJECT_SOURCE_DIR}/src/compat/ps/packet_stream.cc
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_definitions(fuzz_targets PRIVATE
   DMLC_USE_GLOG=1 KVSTORE_FIXTURES="${PROJECT_SOURCE_DIR}/tests/checkpoint/fixtures")

@@ -2,10 +2,10 @@
 
 #include <array>
 
+#include "compat/ps/packet_stream.h"
 #include "fuzz/dialogue.h"
 #include "fuzz/targets.h"
 #include "protocol/helpers.h"
-#include "ps/packet_stream.h"
 #include "van/tcp_stream.h"
 #include "worker/pipeline.h"
 

@@ -10,12 +10,12 @@
 
 #include "absl/status/statusor.h"
 #include "base/progress_timer.h"
+#include "compat/ps/directory.h"
+#include "compat/ps/flow_control.h"
+#include "compat/ps/packet_stream.h"
 #include "node/handoff.h"
 #include "node/host.h"
 #include "node/ticker.h"
-#include "ps/directory.h"
-#include "ps/flow_control.h"
-#include "ps/packet_stream.h"
 
 namespace kvstore::pslite {
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/progress_timer.h"
-#include "ps/barriers.h"
+#include "compat/ps/barriers.h"
 #include "scheduler/effects.h"
 #include "scheduler/node_table.h"
 

@@ -11,8 +11,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/status.h"
+#include "compat/ps/session.h"
 #include "glog/logging.h"
-#include "ps/session.h"
 
 namespace ps {
 namespace {

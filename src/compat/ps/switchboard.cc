@@ -1,4 +1,4 @@
-#include "ps/switchboard.h"
+#include "compat/ps/switchboard.h"
 
 #include <algorithm>
 #include <utility>

@@ -9,7 +9,7 @@
 #include <optional>
 #include <vector>
 
-#include "ps/desk.h"
+#include "compat/ps/desk.h"
 
 namespace kvstore::pslite {
 

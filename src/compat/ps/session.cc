@@ -1,4 +1,4 @@
-#include "ps/session.h"
+#include "compat/ps/session.h"
 
 #include <algorithm>
 #include <cstdio>

@@ -16,9 +16,9 @@
 #include "absl/status/statusor.h"
 #include "base/completion.h"
 #include "base/progress_timer.h"
+#include "compat/ps/directory.h"
+#include "compat/ps/packet_stream.h"
 #include "node/host.h"
-#include "ps/directory.h"
-#include "ps/packet_stream.h"
 
 namespace kvstore::pslite {
 

@@ -1,4 +1,4 @@
-#include "ps/desk.h"
+#include "compat/ps/desk.h"
 
 #include <algorithm>
 #include <limits>

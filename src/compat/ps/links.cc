@@ -1,4 +1,4 @@
-#include "ps/links.h"
+#include "compat/ps/links.h"
 
 #include <algorithm>
 #include <utility>
@@ -6,10 +6,10 @@
 #include "absl/strings/str_format.h"
 #include "base/address_space.h"
 #include "base/status.h"
+#include "compat/ps/packet_van.h"
 #include "glog/logging.h"
 #include "node/guarded_van.h"
 #include "node/listen.h"
-#include "ps/packet_van.h"
 #include "van/catalog.h"
 #include "van/shm_stream.h"
 

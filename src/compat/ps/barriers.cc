@@ -1,9 +1,9 @@
-#include "ps/barriers.h"
+#include "compat/ps/barriers.h"
 
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "ps/directory.h"
+#include "compat/ps/directory.h"
 
 namespace kvstore::pslite {
 

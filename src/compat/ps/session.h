@@ -10,11 +10,11 @@
 #include <vector>
 
 #include "base/completion.h"
+#include "compat/ps/links.h"
+#include "compat/ps/scheduler_thread.h"
+#include "compat/ps/settings.h"
+#include "compat/ps/switchboard.h"
 #include "node/scheduler_client.h"
-#include "ps/links.h"
-#include "ps/scheduler_thread.h"
-#include "ps/settings.h"
-#include "ps/switchboard.h"
 
 namespace kvstore::pslite {
 

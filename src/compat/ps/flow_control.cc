@@ -1,4 +1,4 @@
-#include "ps/flow_control.h"
+#include "compat/ps/flow_control.h"
 
 #include <algorithm>
 

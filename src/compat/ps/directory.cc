@@ -1,4 +1,4 @@
-#include "ps/directory.h"
+#include "compat/ps/directory.h"
 
 #include <algorithm>
 #include <tuple>

@@ -1,10 +1,10 @@
-#include "ps/director.h"
+#include "compat/ps/director.h"
 
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
 #include "base/status.h"
-#include "ps/directory.h"
+#include "compat/ps/directory.h"
 #include "scheduler/admission.h"
 #include "scheduler/coordinator.h"
 

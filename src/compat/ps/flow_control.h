@@ -12,9 +12,9 @@
 #include <vector>
 
 #include "base/progress_timer.h"
-#include "ps/desk.h"
-#include "ps/directory.h"
-#include "ps/packet_stream.h"
+#include "compat/ps/desk.h"
+#include "compat/ps/directory.h"
+#include "compat/ps/packet_stream.h"
 
 // An app may have a window of bytes in requests that one node's handler has not yet returned from.
 // Credit does not wait for the response, since a handler may put that off until more requests come.

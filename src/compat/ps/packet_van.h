@@ -5,8 +5,8 @@
 #include <string>
 #include <utility>
 
+#include "compat/ps/packet_stream.h"
 #include "kvstore/van.h"
-#include "ps/packet_stream.h"
 
 namespace kvstore::pslite {
 

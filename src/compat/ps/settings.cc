@@ -1,4 +1,4 @@
-#include "ps/settings.h"
+#include "compat/ps/settings.h"
 
 #include <algorithm>
 #include <array>

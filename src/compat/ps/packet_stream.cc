@@ -1,4 +1,4 @@
-#include "ps/packet_stream.h"
+#include "compat/ps/packet_stream.h"
 
 #include <algorithm>
 #include <array>

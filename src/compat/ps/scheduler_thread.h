@@ -5,11 +5,11 @@
 #include <utility>
 
 #include "base/completion.h"
+#include "compat/ps/director.h"
 #include "glog/logging.h"
 #include "node/guarded_van.h"
 #include "node/host.h"
 #include "node/ticker.h"
-#include "ps/director.h"
 
 namespace kvstore::pslite {
 

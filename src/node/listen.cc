@@ -22,10 +22,9 @@ absl::StatusOr<std::string> Retry(const Config& config, const char* variables,
     if (host.ok()) return host;
     const std::string message =
         absl::StrFormat("%s. Check %s.", host.status().message(), variables);
-    const ProgressTimer::Action verdict =
-        timer.Check(Clock::now(), config.timeout, ProgressTimer::kQuietAtStartUp);
-    if (verdict == ProgressTimer::Action::kGiveUp) return absl::DeadlineExceededError(message);
-    LOG_IF(INFO, verdict == ProgressTimer::Action::kWarn) << "waiting to start: " << message;
+    const auto action = timer.Check(Clock::now(), config.timeout, ProgressTimer::kQuietAtStartUp);
+    if (action == ProgressTimer::Action::kGiveUp) return absl::DeadlineExceededError(message);
+    LOG_IF(INFO, action == ProgressTimer::Action::kWarn) << "waiting to start: " << message;
   }
 }
 
@@ -41,8 +40,8 @@ absl::StatusOr<std::string> DefaultHost(const Config& config) {
   return host;
 }
 
-// Once, though a process may listen twice, or for several jobs.
-void WarnOfOpenDoor(const Config& config, const std::string& address) {
+// Warns only once, though a process may listen twice, or for several jobs.
+void WarnOfMissingSecret(const Config& config, const std::string& address) {
   static std::atomic_flag warned;
   LOG_IF(WARNING, !warned.test_and_set())
       << "this " << NameOf(config.role) << " listens at " << address
@@ -63,9 +62,8 @@ absl::StatusOr<Listening> Listen(Van& van, const Config& config) {
   KV_RETURN_IF_ERROR(host.status());
 
   Listening listening;
-  const absl::Status status = Catching([&] {
-    listening.bound = van.Listen(Endpoint{*host, config.bind.port}.ToString());
-  });
+  const absl::Status status =
+      Catching([&] { listening.bound = van.Listen(Endpoint{*host, config.bind.port}.ToString()); });
   if (absl::IsResourceExhausted(status)) return status;
   if (!status.ok()) {
     return absl::Status(status.code(),
@@ -78,7 +76,7 @@ absl::StatusOr<Listening> Listen(Van& van, const Config& config) {
         absl::StrFormat("van '%s' listens at '%s'. Make its Listen return HOST:PORT.", config.van,
                         listening.bound));
   }
-  if (config.secret.empty() && !IsLoopback(*bound)) WarnOfOpenDoor(config, listening.bound);
+  if (config.secret.empty() && !IsLoopback(*bound)) WarnOfMissingSecret(config, listening.bound);
   if (config.role == Role::kScheduler) {
     listening.advertised = config.scheduler.ToString();
     return listening;

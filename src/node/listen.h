@@ -6,6 +6,8 @@
 #include "base/config.h"
 #include "kvstore/van.h"
 
+// Chooses the address at which a node listens, and the one that it tells its peers. The scheduler,
+// servers and ps-lite nodes call this while they start, before the van goes to a loop's thread.
 namespace kvstore {
 
 struct Listening {

@@ -9,19 +9,15 @@
 namespace kvstore {
 namespace {
 
-// As many blocks as a ring holds.
+// A link's window is the bytes that it may have in flight. A shared-memory ring holds three blocks.
 constexpr std::uint64_t kShmWindow = 3 * Tuning::kBlockBytes;
-// Little enough to stay in the cache between one process and the next. With less, a lane would not
-// send one block while another is answered.
+// This is little enough to stay in the cache between one process and the next. With less, a lane
+// would not send one block while another is answered.
 constexpr std::uint64_t kLoopbackWindow = std::uint64_t{1} << 20;
-// Covers 1 ms of round trip at 16 Gbit/s, for each server. The lanes share it.
+// This covers 1 ms of round trip at 16 Gbit/s, for each server. The lanes share it.
 constexpr std::uint64_t kNetworkWindow = std::uint64_t{2} << 20;
 
-constexpr Duration kRetryPause = std::chrono::milliseconds(100);
-// A new server is known to be listening: only name services and forwarders can still be on their
-// way.
-constexpr Duration kLongestFirstConnect = std::chrono::seconds(60);
-// Longer than a van takes to give up on a connection.
+// A probe lasts longer than a van takes to give up on a connection.
 constexpr Duration kProbeLife = std::chrono::seconds(10);
 
 bool ListensOnLoopback(const proto::Node& node) {
@@ -34,64 +30,38 @@ bool ListensOnLoopback(const proto::Node& node) {
 void ServerLinks::OnMap(Instant now) {
   map_ = maps_.map();
   for (auto it = links_.begin(); it != links_.end();) {
-    auto& [server, link] = *it;
-    if (map_->Serves(server)) {
-      if (link.peer) maps_.Announce(*link.peer);
-      ++it;
-    } else {
-      Disconnect(server, link);
-      it = links_.erase(it);
+    const auto& [server, link] = *it++;
+    if (!map_->Serves(server)) {
+      RemoveLink(server);
+    } else if (link.peer) {
+      maps_.Announce(*link.peer);
     }
   }
   for (const ServerId server : LiveServers(map_->proto())) {
     const proto::Node& node = map_->server(server).node();
-    if (node.incarnation() == scheduler_client_.incarnation()) continue;
-    links_.try_emplace(server, Link{.shm = vans_.shm && !node.shm_address().empty(),
-                                    .last_contact = now,
-                                    .silence = ProgressTimer(now)});
+    if (node.incarnation() == scheduler_client_.incarnation() || links_.contains(server)) continue;
+    AddLink(server, node);
+    NoteHeard(server, now);
   }
-  unconnected_ = std::ranges::count_if(links_, [](const auto& each) { return !each.second.peer; });
 }
 
-Instant ServerLinks::KeepConnecting(Instant now) {
-  Instant next = Instant::max();
-  if (unconnected_ == 0) return next;
-  for (auto& [server, link] : links_) {
-    if (!link.peer && now >= link.connect_at) Connect(server, link);
-    if (!link.peer) next = std::min(next, link.connect_at);
-  }
-  return next;
-}
-
-void ServerLinks::Connect(ServerId server, Link& link) {
-  const proto::Node& node = map_->server(server).node();
-  link.peer = link.shm ? loop_.Connect(*vans_.shm, node.shm_address())
-                       : loop_.Connect(vans_.network, node.address());
-  --unconnected_;
-  server_at_[*link.peer] = server;
-  maps_.Announce(*link.peer);
-  proto::Control request;
-  proto::Attach& attach = *request.mutable_attach();
+proto::Attach ServerLinks::OnDialled(ServerId /*server*/, Peer peer) {
+  maps_.Announce(peer);
+  proto::Attach attach;
   *attach.mutable_map() = map_->notice();
   attach.set_role(static_cast<std::uint32_t>(self_.role));
   attach.set_incarnation(scheduler_client_.incarnation());
   attach.set_attempt(++attempts_);
-  attach.set_server(server);
   attach.set_lane(lane_);
-  // A link that is erased is disconnected, and that drops this callback.
-  loop_.Request(*link.peer, request, [this, server, &link](const auto& reply) {
-    if (!reply.ok()) {
-      link.error = std::string(reply.status().message());
-      Disconnect(server, link);
-      return OnAttemptFailed(server, link, loop_.Now());
-    }
-    link.up = true;
-    if (std::exchange(link.reported, false)) scheduler_client_.ReportUnreachable(server, "");
-    link.last_contact = loop_.Now();
-    // A connection that is made again and again is no progress.
-    if (!std::exchange(link.was_up, true)) NoteHeard(server, link.last_contact);
-    owner_.OnLinkUp(server, WindowOf(server, link));
-  });
+  return attach;
+}
+
+void ServerLinks::OnUp(ServerId server, Link& link) {
+  if (std::exchange(link.reported, false)) scheduler_client_.ReportUnreachable(server, "");
+  link.last_contact = loop_.Now();
+  // Only the first connection counts as progress, or one that kept breaking would never time out.
+  if (!std::exchange(link.was_up, true)) NoteHeard(server, link.last_contact);
+  owner_.OnLinkUp(server, WindowOf(server, link));
 }
 
 std::uint64_t ServerLinks::WindowOf(ServerId server, const Link& link) const {
@@ -104,36 +74,18 @@ std::uint64_t ServerLinks::WindowOf(ServerId server, const Link& link) const {
 
 void ServerLinks::Disconnect(ServerId server, Link& link) {
   EndProbe(link);
-  if (!link.peer) return;
-  server_at_.erase(*link.peer);
-  loop_.Disconnect(*std::exchange(link.peer, std::nullopt));
-  ++unconnected_;
-  if (std::exchange(link.up, false)) owner_.OnLinkDown(server);
+  const bool goes_down = link.up;
+  Dialer::Disconnect(server, link);
+  if (goes_down) owner_.OnLinkDown(server);
 }
 
 void ServerLinks::EndProbe(Link& link) {
   if (!link.probe) return;
-  server_at_.erase(*link.probe);
+  id_at_.erase(*link.probe);
   loop_.Disconnect(*std::exchange(link.probe, std::nullopt));
 }
 
-void ServerLinks::OnLost(Peer peer, const absl::Status& reason, Instant now) {
-  const auto entry = server_at_.find(peer);
-  if (entry == server_at_.end()) return;
-  const ServerId server = entry->second;
-  Link& link = links_.at(server);
-  const bool broke = link.up && peer == link.peer;
-  link.error = std::string(reason.message());
-  Disconnect(server, link);
-  if (broke) {
-    link.last_contact = now;
-  } else if (!std::exchange(link.shm, false)) {
-    OnAttemptFailed(server, link, now);
-  }
-}
-
 void ServerLinks::OnAttemptFailed(ServerId server, Link& link, Instant now) {
-  link.connect_at = now + kRetryPause;
   link.replaced = false;
   const Duration limit =
       link.was_up ? config_.heartbeat_timeout : std::min(config_.timeout, kLongestFirstConnect);
@@ -144,7 +96,7 @@ void ServerLinks::OnAttemptFailed(ServerId server, Link& link, Instant now) {
         "Connect again once it runs; to ride out longer gaps, raise KVSTORE_HEARTBEAT_TIMEOUT.",
         scheduler_client_.SchedulerName(), FormatSeconds(now - link.last_contact), link.error))});
   }
-  // One that could never be reached in a job that has not changed is set up wrongly, not dead.
+  // If the job has not changed, a server that was never reached is misconfigured rather than dead.
   if (!link.was_up && (map_->version().number == 1 || self_.role == Role::kReader)) {
     scheduler_client_.Report({absl::UnavailableError(CannotReach(server, link)),
                               NodeId{Role::kServer, map_->server(server).rank()}});
@@ -169,7 +121,7 @@ void ServerLinks::NoteHeard(ServerId server, Instant now) {
   EndProbe(link);
 }
 
-// A server that waits for others says so, and keeps that deadline itself.
+// A server that is waiting for other workers says so regularly, and keeps that deadline itself.
 bool ServerLinks::CheckSilences(Instant now) {
   bool awaited = false;
   for (auto& [server, link] : links_) {
@@ -187,14 +139,14 @@ bool ServerLinks::CheckSilences(Instant now) {
       Disconnect(server, link);
       link.replaced = true;
     }
-    // Failed attempts are to be heard of first, since the scheduler may have a remedy for those.
+    // A link that is down gets longer, so that the scheduler hears of it first and can fail over.
     const Duration limit =
         link.up ? config_.timeout : config_.timeout + config_.heartbeat_timeout + 2 * kRetryPause;
-    const ProgressTimer::Action verdict = link.silence.Check(
+    const auto action = link.silence.Check(
         now, limit, link.up ? ProgressTimer::kQuietInTraining : ProgressTimer::kQuietAtStartUp);
-    if (verdict == ProgressTimer::Action::kKeepWaiting) continue;
+    if (action == ProgressTimer::Action::kKeepWaiting) continue;
     const std::string message = DescribeSilence(server, link, now);
-    if (verdict == ProgressTimer::Action::kWarn) {
+    if (action == ProgressTimer::Action::kWarn) {
       node_.Warn(lane_, message);
     } else {
       scheduler_client_.Report({absl::DeadlineExceededError(message),
@@ -209,14 +161,14 @@ void ServerLinks::Probe(ServerId server, Link& link, Instant now) {
   if (link.silence.waited(now) < config_.heartbeat_timeout / 4) return;
   if (link.probe && now - link.probe_at < kProbeLife) return;
   EndProbe(link);
-  link.probe = loop_.Connect(vans_.network, map_->server(server).node().address());
+  link.probe = loop_.Connect(vans_.network, link.address);
   link.probe_at = now;
-  server_at_[*link.probe] = server;
+  id_at_[*link.probe] = server;
 }
 
 std::optional<ServerId> ServerLinks::ServerAt(Peer peer) const {
-  const auto found = server_at_.find(peer);
-  if (found == server_at_.end() || PeerOf(found->second) != peer) return std::nullopt;
+  const auto found = id_at_.find(peer);
+  if (found == id_at_.end() || PeerOf(found->second) != peer) return std::nullopt;
   return found->second;
 }
 

@@ -53,7 +53,7 @@ class KVWorker : public SimpleApp {
                  cmd, callback);
   }
 
-  // These do not: leave the inputs unchanged until the call has finished.
+  // These do not copy their inputs: leave the inputs unchanged until the call has finished.
   int ZPush(const SArray<Key>& keys, const SArray<Val>& vals, const SArray<int>& lens = {},
             int cmd = 0, const Callback& callback = nullptr, int priority = 0) {
     shim::Finisher finish;
@@ -149,7 +149,7 @@ class KVServer : public SimpleApp {
   explicit KVServer(int app_id) : SimpleApp(app_id) {}
   ~KVServer() override { obj_->Close(); }
 
-  // Requests wait until there is one.
+  // Requests wait until a handle is set.
   void set_request_handle(const ReqHandle& handle) {
     if (!handle) shim::Fail("a KVServer's handle is empty. Give it a function.");
     obj_->SetHandler(shim::Event::kKVRequest, [this, handle](const shim::Packet& request) {
@@ -159,8 +159,8 @@ class KVServer : public SimpleApp {
     });
   }
 
-  // May come after the handler has returned, and from any thread. For a pull, `pairs` repeats the
-  // request's keys. Its arrays are not copied, so leave them unchanged.
+  // May be called after the handler has returned, and from any thread. For a pull, `pairs` repeats
+  // the request's keys. Its arrays are not copied, so leave them unchanged.
   void Response(const KVMeta& request, const KVPairs<Val>& pairs = KVPairs<Val>()) {
     shim::Packet response =
         shim::Pack(request.pull ? Kind::kPull : Kind::kPush, request.cmd, pairs);

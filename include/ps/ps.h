@@ -18,7 +18,7 @@ inline int NumServers() { return Postoffice::Get()->num_servers(); }
 inline bool IsWorker() { return Postoffice::Get()->is_worker(); }
 inline bool IsServer() { return Postoffice::Get()->is_server(); }
 inline bool IsScheduler() { return Postoffice::Get()->is_scheduler(); }
-// Within this process's role. Known once Start has returned.
+// This process's rank within its role. It is known once Start has returned.
 inline int MyRank() { return Postoffice::Get()->my_rank(); }
 
 // Joins the job, and waits for every node to call it. A worker process may start several customers,
@@ -27,7 +27,7 @@ inline void Start(int customer_id, const char* argv0 = nullptr) {
   Postoffice::Get()->Start(customer_id, argv0, true);
 }
 
-// The same with no barrier. It still waits until every node has joined.
+// Start without its barrier. It still waits until every node has joined.
 inline void StartAsync(int customer_id, const char* argv0 = nullptr) {
   Postoffice::Get()->Start(customer_id, argv0, false);
 }
@@ -37,12 +37,12 @@ inline void Finalize(int customer_id, bool do_barrier = true) {
   Postoffice::Get()->Finalize(customer_id, do_barrier);
 }
 
-// Replaces any earlier one.
+// Replaces any earlier exit callback.
 inline void RegisterExitCallback(const std::function<void()>& callback) {
   Postoffice::Get()->RegisterExitCallback(callback);
 }
 
-// As they were before ps-lite had customer ids.
+// These overloads are for programs from before ps-lite had customer ids.
 inline void Start(const char* argv0 = nullptr) { Start(0, argv0); }
 inline void StartAsync(const char* argv0 = nullptr) { StartAsync(0, argv0); }
 // A template, so that a customer id of any integer type picks the other overload.

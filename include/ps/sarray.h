@@ -29,7 +29,7 @@ class SArray {
 
   explicit SArray(std::size_t size, V fill = V()) { resize(size, fill); }
 
-  // These copy.
+  // These copy the elements.
   explicit SArray(const std::vector<V>& elements) { CopyFrom(elements.begin(), elements.end()); }
   template <typename W>
   SArray(const std::initializer_list<W>& elements) {
@@ -41,7 +41,7 @@ class SArray {
     return *this;
   }
 
-  // These do not. If `deletable`, the last copy calls delete[].
+  // These share the caller's elements. If `deletable`, the last copy calls delete[].
   SArray(V* data, std::size_t size, bool deletable = false) {
     reset(data, size, [deletable](V* elements) {
       if (deletable) delete[] elements;
@@ -50,7 +50,7 @@ class SArray {
   explicit SArray(const std::shared_ptr<std::vector<V>>& elements)
       : SArray(elements, elements->data(), elements->size(), elements->size()) {}
 
-  // The same bytes, read as another type.
+  // These share another array's bytes, and read them as another type.
   template <typename W>
   explicit SArray(const SArray<W>& other) {
     *this = other;

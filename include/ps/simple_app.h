@@ -18,12 +18,12 @@ struct SimpleData {
   // A node id.
   int sender;
   int timestamp;
-  // The requester's.
+  // The requester's customer id.
   int customer_id;
 };
 
 // Requests of a number and a string, between the apps of one `app_id` on any nodes. An app has one
-// thread, which runs its handlers and callbacks one at a time. One that throws fails the job.
+// thread, which runs its handlers and callbacks one at a time. If one throws, the job fails.
 // Thread-safe. An app may be made before Start, and may outlive Finalize.
 class SimpleApp {
  public:
@@ -32,9 +32,9 @@ class SimpleApp {
   // A worker gets requests at the requester's `customer_id`, and other nodes at `app_id`.
   SimpleApp(int app_id, int customer_id) : obj_(new Customer(app_id, customer_id)) {}
   explicit SimpleApp(int app_id) : SimpleApp(app_id, app_id) {}
-  // First handles what has arrived.
+  // Handles the requests that have arrived before it returns.
   virtual ~SimpleApp() {
-    // Until then, handlers use obj_.
+    // Handlers use obj_, so they must have finished before it is destroyed.
     obj_->Close();
     delete obj_;
   }
@@ -56,7 +56,7 @@ class SimpleApp {
   // Returns when every recipient has responded, and the response handle or callback has run.
   virtual void Wait(int timestamp) { obj_->WaitRequest(timestamp); }
 
-  // May come after the handler has returned, and from any thread.
+  // May be called after the handler has returned, and from any thread.
   void Response(const SimpleData& request, const std::string& body = "") {
     shim::Packet response = Pack(request.head, body);
     response.peer = request.sender;
@@ -65,7 +65,7 @@ class SimpleApp {
     obj_->Respond(response);
   }
 
-  // Without one, each request gets an empty response.
+  // Without a request handle, each request gets an empty response.
   void set_request_handle(const Handle& handle) {
     obj_->SetHandler(shim::Event::kSimpleRequest, Adapt(handle));
   }

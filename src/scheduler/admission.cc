@@ -54,7 +54,7 @@ absl::Status CheckStoreType(const proto::Hello& hello, const std::string& earlie
       hello.store_type(), earlier));
 }
 
-// Workers can have set only an updater that every server has.
+// Workers may be using any updater that all the live servers have, so a new server needs those too.
 absl::Status CheckUpdaters(const proto::JobMap& map, const proto::Node& node) {
   const auto has = [](const proto::Node& server, const std::string& updater) {
     return std::ranges::count(server.updaters(), updater) > 0;
@@ -166,7 +166,7 @@ absl::Status CheckMayWait(const Config& config, const NodeTable& nodes, const pr
     return RankTaken(*other->second);
   }
   if (role != Role::kWorker || others.empty()) return absl::OkStatus();
-  // They all have one type.
+  // The workers that are waiting all have one store type, so any of them will do.
   return CheckStoreType(hello, others.begin()->second->hello.store_type());
 }
 
@@ -213,10 +213,30 @@ void AssignInitialSlots(const Config& config, NodeTable& nodes, proto::JobMap& m
   }
 }
 
-absl::StatusOr<std::optional<int>> FindRank(const proto::JobMap& map, const NodeTable& nodes,
-                                            const NodeTable::Entry& newcomer) {
-  return newcomer.role() == Role::kServer ? FindServerRank(map, nodes, newcomer)
-                                          : FindWorkerRank(map, nodes, newcomer);
+bool AdmitNewcomers(JobState& job, Rebalancer& rebalancer, bool admits_workers, Instant now) {
+  bool admitted = false;
+  job.nodes.ForEach([&](NodeTable::Entry& node) {
+    if (node.slot || node.returning || node.role() == Role::kReader) return;
+    const bool is_server = node.role() == Role::kServer;
+    // There is no rank yet while the node that has it may still turn out to be dead.
+    absl::StatusOr<std::optional<int>> rank = is_server ? FindServerRank(job.map, job.nodes, node)
+                                                        : FindWorkerRank(job.map, job.nodes, node);
+    if (rank.ok() && *rank && is_server) {
+      const absl::Status fits =
+          CheckLargeEnough(job.map, node.hello.node(), **rank, rebalancer.KnownLoads());
+      if (!fits.ok()) rank = fits;
+    }
+    if (!rank.ok()) {
+      job.Refuse(node, rank.status());
+      job.nodes.Remove(node);
+    } else if (*rank && (is_server || admits_workers)) {
+      AssignSlot(node, **rank, job.map);
+      job.effects.notices.push_back(node.Name() + " has joined the running job");
+      admitted = true;
+      if (is_server) rebalancer.NoteServersChanged(now);
+    }
+  });
+  return admitted;
 }
 
 absl::Status CheckLargeEnough(const proto::JobMap& map, const proto::Node& server, int rank,

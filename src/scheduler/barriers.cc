@@ -6,21 +6,12 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "base/status.h"
 
 namespace kvstore {
 namespace {
 
 constexpr auto kWorkers = static_cast<std::uint32_t>(Role::kWorker);
-
-bool InGroup(std::uint32_t roles, Role role) {
-  return (roles & static_cast<std::uint32_t>(role)) != 0;
-}
-
-Envelope::Shared Share(const proto::Barrier& barrier) {
-  proto::Control message;
-  *message.mutable_barrier() = barrier;
-  return Envelope::Share(message);
-}
 
 // A Load that a worker's death has interrupted must be made again, and succeed.
 std::optional<Failure> CountLoadAttempts(const proto::Barrier& last, proto::Barrier& barrier) {
@@ -45,28 +36,11 @@ std::optional<Failure> CountLoadAttempts(const proto::Barrier& last, proto::Barr
 }  // namespace
 
 absl::Status Barriers::Arrive(NodeId node, Peer from, const proto::Control& request, Instant now) {
-  const proto::BarrierRequest& barrier_request = request.barrier_request();
-  if (!InGroup(barrier_request.group(), node.role))
-    return absl::InvalidArgumentError("it is for another group");
-  Group& group = groups_[barrier_request.group()];
-  const Arrival arrival{from, request.request_id(), barrier_request};
-  if (barrier_request.epoch() == group.epoch()) {
-    // What a broken connection still held can come after the same request on its successor.
-    const auto [latest, is_new] = group.arrivals.try_emplace(node, arrival);
-    if (arrival.request > latest->second.request) latest->second = arrival;
-    if (is_new) group.timer.NoteProgress(now);
-    if (node.role == Role::kWorker) step_counts_.NoteSteps(node.rank, barrier_request.steps());
-  } else if (barrier_request.epoch() + 1 == group.epoch()) {
-    Answer(arrival, Share(*group.last));
-  } else if (barrier_request.epoch() > group.epoch()) {
-    return absl::InternalError(Describe(node) +
-                               " has been at a meeting that the scheduler has not");
-  }
+  KV_RETURN_IF_ERROR(Record(node, from, request, now));
+  const proto::BarrierRequest& call = request.barrier_request();
+  if (node.role == Role::kWorker && call.epoch() == groups_.at(call.group()).epoch())
+    step_counts_.NoteSteps(node.rank, call.steps());
   return absl::OkStatus();
-}
-
-void Barriers::Withdraw(NodeId node) {
-  for (auto& [roles, group] : groups_) group.arrivals.erase(node);
 }
 
 bool Barriers::IsMissing(const Group& group, Role role, const proto::NodeSlot& slot) const {
@@ -77,13 +51,13 @@ bool Barriers::IsMissing(const Group& group, Role role, const proto::NodeSlot& s
 }
 
 bool Barriers::AnyIsMissing(std::uint32_t roles, Group& group) const {
-  const auto any = [&](Role role, Straggler& straggler, const auto& slots) {
-    return InGroup(roles, role) && straggler.IsAmong(slots, [&](const proto::NodeSlot& slot) {
+  const auto any = [&](Role role, SlotScanner& scanner, const auto& slots) {
+    return InGroup(roles, role) && scanner.Any(slots, [&](const proto::NodeSlot& slot) {
       return IsMissing(group, role, slot);
     });
   };
-  return any(Role::kWorker, group.worker, map_.workers()) ||
-         any(Role::kServer, group.server, map_.servers());
+  return any(Role::kWorker, group.workers, map_.workers()) ||
+         any(Role::kServer, group.servers, map_.servers());
 }
 
 std::vector<NodeId> Barriers::Missing(std::uint32_t roles, const Group& group) const {
@@ -111,17 +85,14 @@ std::optional<Failure> Barriers::Release() {
       if (auto torn = CountLoadAttempts(group.last.value_or(proto::Barrier()), concluded))
         return torn;
     }
-    group.last = std::move(concluded);
-    const Envelope::Shared barrier = Share(*group.last);
-    for (const auto& [node, arrival] : group.arrivals) Answer(arrival, barrier);
-    group.arrivals.clear();
+    Pass(group, std::move(concluded));
   }
   return std::nullopt;
 }
 
-std::optional<Failure> Barriers::CountSteps(const Group& group, proto::Barrier& barrier) const {
+std::optional<Failure> Barriers::CountSteps(const Group& group, proto::Barrier& barrier) {
   StepCounts::Calls calls;
-  for (const auto& [node, arrival] : group.arrivals) calls[node.rank] = &arrival.barrier_request;
+  for (const auto& [node, arrival] : group.arrivals) calls[node.rank] = &arrival.call;
   return step_counts_.Conclude(group.last.value_or(proto::Barrier()), calls, barrier);
 }
 
@@ -145,14 +116,14 @@ proto::Barrier Barriers::Conclude(std::uint32_t roles, const Group& group) const
   std::map<proto::BarrierRequest::Kind, NodeId> first_caller;
   std::set<std::string> tags;
   for (const auto& [node, arrival] : group.arrivals) {
-    first_caller.try_emplace(arrival.barrier_request.kind(), node);
-    barrier.set_periodic_step(std::max(barrier.periodic_step(), arrival.barrier_request.step()));
-    if (!tags.insert(arrival.barrier_request.tag()).second) continue;
+    first_caller.try_emplace(arrival.call.kind(), node);
+    barrier.set_periodic_step(std::max(barrier.periodic_step(), arrival.call.step()));
+    if (!tags.insert(arrival.call.tag()).second) continue;
     proto::Barrier::Call& call = *barrier.add_calls();
-    call.set_tag(arrival.barrier_request.tag());
+    call.set_tag(arrival.call.tag());
     *call.mutable_first_caller() = ToProto(node);
   }
-  // Such a save could replace the checkpoint that the others are about to load.
+  // A periodic save yields to a Load, since it could replace the checkpoint that is to be loaded.
   if (first_caller.contains(proto::BarrierRequest::PERIODIC) && !tags.contains(kLoadTag)) {
     barrier.set_result(proto::Barrier::WORK);
     barrier.set_leader(first_caller.at(proto::BarrierRequest::PERIODIC).rank);
@@ -181,8 +152,7 @@ void Barriers::ConcludeWork(const Group& group, proto::Barrier& barrier) const {
   }
   barrier.set_result(proto::Barrier::DONE);
   for (const auto& [node, arrival] : group.arrivals) {
-    if (node.rank == opening.leader())
-      *barrier.mutable_outcome() = arrival.barrier_request.outcome();
+    if (node.rank == opening.leader()) *barrier.mutable_outcome() = arrival.call.outcome();
   }
   if (barrier.outcome().has_loaded()) barrier.set_last_periodic_step(0);
   if (opening.periodic_step() > 0) {
@@ -192,22 +162,12 @@ void Barriers::ConcludeWork(const Group& group, proto::Barrier& barrier) const {
   }
 }
 
-void Barriers::Answer(const Arrival& arrival, const Envelope::Shared& barrier) {
-  effects_.messages.push_back({arrival.peer, ReplyTo(arrival.request), barrier});
-}
-
-void Barriers::NoteProgress(NodeId node, Instant now) {
-  for (auto& [roles, group] : groups_) {
-    if (InGroup(roles, node.role) && !group.arrivals.contains(node)) group.timer.NoteProgress(now);
-  }
-}
-
 void Barriers::Survey(StallSampler& stalls, Instant now) const {
   for (const auto& each : groups_) {
     const Group& group = each.second;
     if (group.arrivals.empty()) continue;
     stalls.Offer(group.timer.waited(now), [&] {
-      Stall stall{.what = group.arrivals.begin()->second.barrier_request.tag()};
+      Stall stall{.what = group.arrivals.begin()->second.call.tag()};
       for (const NodeId node : Missing(each.first, group)) {
         if (node.role == Role::kWorker) stall.missing.push_back(node.rank);
       }
@@ -219,9 +179,8 @@ void Barriers::Survey(StallSampler& stalls, Instant now) const {
 std::optional<Failure> Barriers::CheckStalls(Duration timeout, Instant now) {
   for (auto& [roles, group] : groups_) {
     if (group.arrivals.empty()) continue;
-    const ProgressTimer::Action verdict =
-        group.timer.Check(now, timeout, ProgressTimer::kQuietInTraining);
-    if (verdict == ProgressTimer::Action::kKeepWaiting) continue;
+    const auto action = group.timer.Check(now, timeout, ProgressTimer::kQuietInTraining);
+    if (action == ProgressTimer::Action::kKeepWaiting) continue;
     const std::vector<NodeId> missing = Missing(roles, group);
     std::map<Role, std::vector<int>> absent;
     for (const NodeId node : missing) {
@@ -237,26 +196,15 @@ std::optional<Failure> Barriers::CheckStalls(Duration timeout, Instant now) {
     const std::string message = absl::StrFormat(
         "%s of %s has waited %s for %s, alive but moving no data. Make every worker reach this "
         "call, or raise KVSTORE_TIMEOUT.",
-        arrival.barrier_request.tag(), Describe(caller), FormatSeconds(group.timer.waited(now)),
+        arrival.call.tag(), Describe(caller), FormatSeconds(group.timer.waited(now)),
         absl::StrJoin(names, " and "));
-    if (verdict == ProgressTimer::Action::kGiveUp) {
+    if (action == ProgressTimer::Action::kGiveUp) {
       const auto& [role, ranks] = *absent.begin();
       return Failure{absl::DeadlineExceededError(message), NodeId{role, ranks.front()}};
     }
     effects_.warnings.push_back(message);
   }
   return std::nullopt;
-}
-
-void Barriers::Recall(const proto::Barrier& barrier) {
-  Group& group = groups_[barrier.group()];
-  if (barrier.epoch() >= group.epoch()) group.last = barrier;
-}
-
-void Barriers::AddLastTo(proto::Welcome& welcome) const {
-  for (const auto& [roles, group] : groups_) {
-    if (group.last) *welcome.add_barriers() = *group.last;
-  }
 }
 
 bool Barriers::LoadIsUnfinished() const {

@@ -6,6 +6,8 @@
 
 #include "node/event_loop.h"
 
+// The output of the scheduler's logic. A coordinator's parts append to it, and SchedulerLoop takes
+// it and carries it out at the end of each turn, all on the scheduler's loop thread.
 namespace kvstore {
 
 // A message for one node. What many nodes get is encoded once, since a map grows with their number.
@@ -15,7 +17,7 @@ struct Envelope {
     return std::make_shared<std::string>(part.SerializeAsString());
   }
 
-  // Protobuf merges messages that follow each other.
+  // Concatenated protobuf messages parse as their merge, so the shared part is simply appended.
   Message Encoded() const {
     Message message = Encode(own);
     if (shared) message.header += *shared;
@@ -27,7 +29,6 @@ struct Envelope {
   Shared shared;
 };
 
-// What the scheduler's logic wants done.
 struct SchedulerEffects {
   std::vector<Envelope> messages;
   std::vector<std::string> warnings;

@@ -44,7 +44,7 @@ class Goal {
     return For(shard, [](ServerId /*server*/, bool /*as_primary*/) { return true; });
   }
 
-  // Among the servers that `accepts(server, as_primary)`. Either copy may find none.
+  // Picks among the servers for which `accepts(server, as_primary)`. Either copy may get none.
   template <typename Accepts>
   Copies For(int shard, const Accepts& accepts) {
     ScoreDeclared(shard);
@@ -93,7 +93,7 @@ class Goal {
   std::vector<std::uint64_t> scores_;
 };
 
-// All of `now` are whole. A copy that is not wanted stays until the wanted one has replaced it.
+// Every copy in `now` is whole. An unwanted copy stays until the wanted one has replaced it.
 Copies StepToward(Copies now, Copies goal) {
   Copies next{.primary = now.Has(goal.primary) ? goal.primary : now.primary};
   if (goal.backup != kNoServer) {

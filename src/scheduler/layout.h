@@ -9,9 +9,10 @@
 // Which servers hold each shard. Where there is room, the goal is a pure function of the servers'
 // ranks and hosts, so a restarted scheduler pursues the same one, and a replacement gets what its
 // predecessor had. A copy for which its server has no room goes to the next best, or is not made.
+// Coordinator's parts call these pure functions on the scheduler's loop thread.
 namespace kvstore {
 
-// For a job whose servers hold nothing yet.
+// Places every shard at its goal, in a job whose servers hold nothing yet.
 void DealShards(proto::JobMap& map, int num_shards, int declared_servers);
 
 // What the servers have said of their memory. The default stands for shards that hold nothing.
@@ -45,7 +46,7 @@ struct Move {
   std::int64_t unplaced_bytes = 0;
 };
 // One step toward the goal: joining copies become whole ones, and others start to join. Every
-// server must have settled under `map`.
+// server must be in sync under `map`.
 Move MoveShards(proto::JobMap& map, const Loads& loads = {});
 
 // What `server` would hold if every server had room for its share.
@@ -57,7 +58,8 @@ struct Promotion {
   std::vector<int> lost;
 };
 
-// Takes the `dead` out of the layout. The `settled` have filled their shards' joining copies.
+// Takes the `dead` servers out of the layout. The `settled` ones are in sync under `map`, so the
+// joining copies of their shards are full.
 Promotion DropServers(proto::JobMap& map, const std::set<ServerId>& dead,
                       const std::set<ServerId>& settled);
 

@@ -12,7 +12,7 @@ namespace {
 constexpr Duration kSamplePeriod = std::chrono::seconds(1);
 constexpr std::size_t kSamplesKept = 300;
 constexpr std::size_t kEventsKept = 100;
-// Enough for any message of ours with a key's name. Parts of one come from peers.
+// Peers supply parts of an event's text, so it is cut here. Any of our own messages fits.
 constexpr std::size_t kLongestEvent = 8192;
 
 }  // namespace
@@ -39,7 +39,7 @@ void Monitor::TakeSample(Instant now) {
   std::vector<double> steps;
   for (const NodeTable::Entry& node : job_.nodes().entries()) {
     Trend& trend = trends_[node.incarnation()] = std::move(earlier[node.incarnation()]);
-    trend.Add(node.map_ack.stats(), now);
+    trend.Add(node.heartbeat.stats(), now);
     if (node.role() != Role::kWorker || !node.slot || !IsLive(job_.map().workers(*node.slot)))
       continue;
     const Trend::Rates rates = trend.RatesOver(1).value_or(Trend::Rates{});

@@ -12,8 +12,9 @@
 
 namespace kvstore {
 
-// Remembers how a job has lately fared, from what its Coordinator hears anyway. It has no I/O and
-// no clock, and changes nothing in the job.
+// Keeps a job's recent events and rates for the status report, from what its Coordinator hears
+// anyway. It has no I/O and no clock, and changes nothing in the job. The scheduler ticks it, and
+// WriteReport reads it, on the scheduler's loop thread.
 class Monitor {
  public:
   struct Event {
@@ -21,7 +22,7 @@ class Monitor {
     bool warns;
     std::string text;
   };
-  // Over all workers.
+  // One second of the job, over all workers.
   struct Sample {
     Instant at;
     Trend::Rates rates;
@@ -35,9 +36,9 @@ class Monitor {
   void OnTick(Instant now);
   void NoteEvent(Event event);
 
-  // Of a process, or of one of which nothing is known.
+  // Returns an empty trend for an unknown process.
   const Trend& TrendOf(std::uint64_t incarnation) const;
-  // The scheduler's own looks at the collective calls.
+  // These two have the scheduler's own samples of which workers the barriers wait for.
   const StallSampler& stalls() const { return stall_sampler_; }
   const Trend& own_trend() const { return own_trend_; }
   const std::deque<Event>& events() const { return events_; }

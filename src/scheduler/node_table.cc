@@ -9,7 +9,7 @@ namespace {
 
 constexpr std::int64_t kLongestHeartbeatTimeoutMs = 100'000'000'000;
 
-// A returning node's hello has a whole map.
+// A returning node's hello has a whole map, which is too large to keep for every node.
 proto::Hello Essentials(const proto::Hello& hello) {
   proto::Hello kept;
   kept.set_role(hello.role());
@@ -39,7 +39,7 @@ NodeTable::Entry& NodeTable::Connect(Peer peer, const proto::Control& request, I
                         .returning = hello.memory().has_map(),
                         .arrived = now,
                         .heartbeat_timeout = std::max<Duration>(config_.heartbeat_timeout, asked),
-                        .map_ack = hello.map_ack()});
+                        .heartbeat = hello.map_ack()});
     entry = &entries_.back();
     by_incarnation_[entry->incarnation()] = std::prev(entries_.end());
     OfRole& alike = by_role_[entry->role()];
@@ -47,7 +47,7 @@ NodeTable::Entry& NodeTable::Connect(Peer peer, const proto::Control& request, I
     alike.initial_nodes += IsInitial(*entry);
   }
   entry->peers.insert(peer);
-  // What a broken connection still held can come after the hello on its successor.
+  // A hello from a broken connection can arrive after its repetition on the next connection.
   if (!entry->request || request.request_id() > entry->request->second)
     entry->request.emplace(peer, request.request_id());
   entry->last_heard = now;
@@ -61,8 +61,8 @@ void NodeTable::Disconnect(Peer peer, const std::string& reason, Instant now) {
   if (!found) return;
   Entry& entry = *found.mapped();
   entry.peers.erase(peer);
-  entry.hung_up = now;
-  entry.hang_up_reason = reason;
+  entry.disconnected = now;
+  entry.disconnect_reason = reason;
 }
 
 void NodeTable::Remove(const Entry& entry) {
@@ -91,6 +91,21 @@ NodeTable::Entry* NodeTable::Find(Peer peer) {
 NodeTable::Entry* NodeTable::Find(std::uint64_t incarnation) {
   const auto found = by_incarnation_.find(incarnation);
   return found == by_incarnation_.end() ? nullptr : &*found->second;
+}
+
+bool NodeTable::SaidGoodbye(std::uint64_t incarnation) const {
+  return std::ranges::any_of(Of(Role::kServer), [&](const auto& server) {
+    return std::ranges::count(server.second->heartbeat.departed(), incarnation) > 0;
+  });
+}
+
+std::optional<std::uint64_t> NodeTable::StepsAtGoodbye(std::uint64_t incarnation) const {
+  for (const auto& [key, server] : Of(Role::kServer)) {
+    for (const proto::Heartbeat::FinalSteps& worker : server->heartbeat.final_steps()) {
+      if (worker.incarnation() == incarnation) return worker.steps();
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace kvstore

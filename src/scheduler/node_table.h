@@ -15,13 +15,14 @@
 
 namespace kvstore {
 
-// The processes that the scheduler is in touch with, whether or not they have a seat in the map.
+// The processes that the scheduler is in touch with, whether or not they have a slot in the map.
+// It is part of JobState, and is used on the scheduler's loop thread.
 class NodeTable {
  public:
   struct Entry {
-    // Only the role, rank, node and store type.
+    // Only the hello's role, rank, node, store type and limit on lanes are kept.
     proto::Hello hello;
-    // -1 until it has a seat, unless it asked for one.
+    // -1 until it has a slot, unless it asked for a rank.
     int rank = -1;
     // A worker's rank or a server's id.
     std::optional<int> slot;
@@ -29,22 +30,27 @@ class NodeTable {
     bool returning = false;
     // More than one, if it has found this scheduler silent and dialled again.
     std::set<Peer> peers;
-    // Its Hello, until that is answered.
+    // The connection and request id of its hello, until that is answered.
     std::optional<std::pair<Peer, std::uint64_t>> request;
     Instant arrived;
     Instant last_heard;
-    // Its silence up to then may be the scheduler's own fault.
+    // Silence before this time does not count, because the scheduler itself may have been cut off.
     Instant excused_until;
     Duration heartbeat_timeout{};
     // When its last connection closed, and why.
-    Instant hung_up;
-    std::string hang_up_reason;
-    proto::Heartbeat map_ack;
+    Instant disconnected;
+    std::string disconnect_reason;
+    // Its latest, which has a server's map acknowledgement and each node's statistics.
+    proto::Heartbeat heartbeat;
 
     Role role() const { return static_cast<Role>(hello.role()); }
     NodeId id() const { return {role(), rank}; }
     std::uint64_t incarnation() const { return hello.node().incarnation(); }
     std::string Name() const;
+    // A failure can be blamed only on a worker or server that has a rank.
+    std::optional<NodeId> AsCulprit() const {
+      return rank >= 0 && role() != Role::kScheduler ? std::optional(id()) : std::nullopt;
+    }
   };
 
   explicit NodeTable(const Config& config) : config_(config) {}
@@ -53,7 +59,7 @@ class NodeTable {
   Entry& Connect(Peer peer, const proto::Control& request, Instant now);
   void Disconnect(Peer peer, const std::string& reason, Instant now);
   void Remove(const Entry& entry);
-  // Removes one that may be only asleep, and keeps its connections in lapsed() until they close.
+  // Removes a node that may be only frozen, and keeps its connections in lapsed() until they close.
   void Lapse(const Entry& entry);
 
   Entry* Find(Peer peer);
@@ -61,14 +67,23 @@ class NodeTable {
   // In the order that they came.
   std::list<Entry>& entries() { return entries_; }
   const std::list<Entry>& entries() const { return entries_; }
-  // Of one role, by the rank that each asked for, and its incarnation.
+  // `visit` may remove the entry that it is given.
+  template <typename Visitor>
+  void ForEach(const Visitor& visit) {
+    for (auto it = entries_.begin(); it != entries_.end();) visit(*it++);
+  }
+  // The nodes of one role, by the rank that each asked for and then by incarnation.
   using Index = std::map<std::pair<int, std::uint64_t>, const Entry*>;
   const Index& Of(Role role) const { return by_role_.at(role).index; }
-  // How many of them could have one of a new job's seats.
+  // An initial node is one that could have a slot in a new job's first map.
   int CountInitialNodes(Role role) const { return by_role_.at(role).initial_nodes; }
   bool IsInitial(const Entry& entry) const;
-  bool AllHaveHungUp() const { return by_peer_.empty(); }
+  bool AllHaveDisconnected() const { return by_peer_.empty(); }
   const std::set<Peer>& lapsed() const { return lapsed_; }
+
+  // Whether a server has reported this worker's goodbye, and the steps that it had taken by then.
+  bool SaidGoodbye(std::uint64_t incarnation) const;
+  std::optional<std::uint64_t> StepsAtGoodbye(std::uint64_t incarnation) const;
 
  private:
   struct OfRole {

@@ -9,7 +9,8 @@
 
 namespace kvstore {
 
-// Tells how long each stage takes when the servers change: promotion, rebuilding and balancing.
+// Logs how long each stage takes when the servers change: promotion, rebuilding and balancing.
+// Rebalancer calls it on the scheduler's loop thread.
 class RepairLog {
  public:
   // The references outlive this.
@@ -17,7 +18,7 @@ class RepairLog {
 
   // The next map is the first without some dead servers.
   void NoteLoss(int promoted, Instant now);
-  // A server has come, or is to go.
+  // A server has come, or is to be drained.
   void NoteChange(Instant now);
   // Every server has this map or a newer one.
   void NoteAdopted(MapVersion version, Instant now);

@@ -22,7 +22,7 @@ constexpr Duration kWorryingSilence = std::chrono::milliseconds(1500);
 constexpr double kWorryingWaitSeconds = 1;
 constexpr std::size_t kSamplesInARate = 5;
 constexpr std::size_t kMostFindings = 20;
-// With all that a job may have, the report would not fit in a message.
+// With as many readers as a job may have, the report would not fit in a message.
 constexpr int kMostReadersListed = 1000;
 
 template <typename T>
@@ -102,7 +102,7 @@ class ReportWriter {
         ++kind;
       }
     }
-    // Ids grow, so of the processes that have had a rank, the last stays.
+    // Ids grow, so of the processes that have had a rank, the latest is shown.
     std::map<int, ServerId> by_rank;
     for (ServerId id = 0; id < map_.servers_size(); ++id) by_rank[map_.servers(id).rank()] = id;
     for (const auto& [rank, id] : by_rank) {
@@ -155,7 +155,7 @@ class ReportWriter {
                           FormatSeconds(silence)));
       return "silent";
     }
-    const std::int64_t age_us = entry->map_ack.stats().age_us();
+    const std::int64_t age_us = entry->heartbeat.stats().age_us();
     if (role == Role::kServer && age_us > Microseconds(kWorryingSilence)) {
       findings_.push_back(
           absl::StrFormat("%s has answered nothing for %.1f s, though it is alive: look for a slow "
@@ -167,7 +167,7 @@ class ReportWriter {
   }
 
   void AddStats(const NodeTable::Entry& entry, Json& node) {
-    const proto::NodeStats& stats = entry.map_ack.stats();
+    const proto::NodeStats& stats = entry.heartbeat.stats();
     const Trend& trend = monitor_.TrendOf(entry.incarnation());
     const std::optional<Trend::Rates> rates = trend.RatesOver(kSamplesInARate);
     node["resident_bytes"] = stats.resident_bytes();
@@ -192,12 +192,13 @@ class ReportWriter {
       findings_.push_back(entry.Name() + " " + budget.DescribeNearlyFull(memory.room()));
   }
 
-  // Each server's longest, and the scheduler's. A round is open on many servers, and shows once.
+  // Lists the longest wait of each server and of the scheduler. A round is open on many servers,
+  // but is listed once.
   Json Waits() {
     std::vector<const proto::StallSamples*> stall_samples = {&monitor_.stalls().seen()};
     for (const proto::NodeSlot& slot : map_.servers()) {
       if (const NodeTable::Entry* entry = EntryOf(slot))
-        stall_samples.push_back(&entry->map_ack.stats().stalls());
+        stall_samples.push_back(&entry->heartbeat.stats().stalls());
     }
     std::erase_if(stall_samples, [](const proto::StallSamples* each) { return !each->has_wait(); });
     std::ranges::stable_sort(stall_samples, std::greater(), [](const proto::StallSamples* each) {

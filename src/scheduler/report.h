@@ -5,6 +5,8 @@
 
 #include "scheduler/monitor.h"
 
+// Writes the job's status report. The scheduler calls it on its loop thread, for `kvctl status` and
+// for each request to the status page.
 namespace kvstore {
 
 // What the scheduler knows of its own process.

@@ -2,51 +2,43 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <future>
 #include <utility>
 
-#include "base/completion.h"
 #include "base/interruption.h"
 #include "base/status.h"
 #include "glog/logging.h"
-#include "node/event_loop.h"
 #include "node/guarded_van.h"
 #include "node/listen.h"
-#include "node/ticker.h"
 #include "scheduler/coordinator.h"
 #include "scheduler/report.h"
+#include "scheduler/scheduler_loop.h"
 #include "status/page.h"
 
 namespace kvstore {
 namespace {
 
-// Also how long a request for the page can delay the exit.
+// How long the status page waits for a report, and so how long a request can delay the exit.
 constexpr Duration kTimeToReport = std::chrono::seconds(1);
 
-// Connects a Coordinator to the network, the clock and the log.
-class Scheduler final : private EventLoop::Handler {
+// A store's scheduler: a Coordinator on the loop, with a Monitor and the status page beside it.
+class Scheduler final : public SchedulerLoop {
  public:
   Scheduler(const Config& config, Host& host, std::unique_ptr<Van> van)
-      : config_(config),
-        host_(host),
-        loop_(host.clock()),
+      : SchedulerLoop(host, std::move(van)),
+        config_(config),
         coordinator_(config, host.Random(), host.CalendarMicroseconds(), loop_.Now(),
-                     IssuePass(config)) {
-    loop_.AddVan(std::move(van));
-  }
+                     IssuePass(config)) {}
 
   absl::Status Run() {
     const absl::StatusOr<std::unique_ptr<StatusPage>> page = OpenStatusPage();
     KV_RETURN_IF_ERROR(page.status());
-    Completion ended;
-    const auto thread =
-        host_.Run(loop_, *this, [&](absl::Status thrown) { ended.Finish(std::move(thrown)); });
-    const Interruption::Guard stop([this] { loop_.mailbox()->Post([this] { loop_.Stop(); }); });
-    const absl::Status thrown = ended.Wait();
-    thread->Join();
-    KV_RETURN_IF_ERROR(thrown);
-    return coordinator_.outcome() ? coordinator_.outcome()->status : Interruption::Status();
+    Start(coordinator_);
+    const Interruption::Guard stop([this] { Stop(); });
+    const absl::Status ended = AwaitEnd();
+    Join();
+    KV_RETURN_IF_ERROR(ended);
+    return coordinator_.outcome() ? absl::OkStatus() : Interruption::Status();
   }
 
  private:
@@ -64,65 +56,36 @@ class Scheduler final : private EventLoop::Handler {
     return page;
   }
 
-  // On the page's thread.
+  // Runs on the status page's thread.
   std::optional<std::string> AskLoopForReport() {
     const auto report = std::make_shared<std::promise<std::string>>();
     std::future<std::string> written = report->get_future();
-    loop_.mailbox()->Post([this, report] { report->set_value(Report(loop_.Now())); });
+    loop_.mailbox()->Post([this, report] { report->set_value(*Report(loop_.Now())); });
     if (written.wait_for(kTimeToReport) != std::future_status::ready) return std::nullopt;
     return written.get();
   }
 
-  std::string Report(Instant now) {
+  absl::StatusOr<std::string> Report(Instant now) override {
     return WriteReport(config_, coordinator_, monitor_,
                        {host_.Name(), getpid(), host_.ResidentBytes(), now,
                         static_cast<double>(host_.CalendarMicroseconds()) / 1e6});
   }
 
-  absl::Status OnControl(Peer from, const proto::Control& message, Instant now) override {
-    if (!message.has_status()) return coordinator_.OnMessage(from, message, now);
-    proto::Control reply = ReplyTo(message.request_id());
-    reply.set_report(Report(now));
-    loop_.Send(from, reply);
-    return absl::OkStatus();
+  std::string DescribeFailure(const Failure& /*failure*/) const override {
+    return "ending the other nodes";
   }
 
-  void OnLost(Peer peer, const absl::Status& reason, Instant now) override {
-    coordinator_.OnLost(peer, std::string(reason.message()), now);
-  }
-
-  Instant OnTurn(Instant now) override {
-    const bool tick = ticker_.Due(now);
-    if (tick || now >= coordinator_.next_deadline()) coordinator_.OnTick(now);
-    if (tick) monitor_.OnTick(now);
-    // Before the nodes hear of it, so that kvlaunch has this line when they exit. It reads it to
-    // tell the first failure from those that followed.
-    const std::optional<Failure>& outcome = coordinator_.outcome();
-    if (outcome && !outcome->status.ok() && !std::exchange(failure_logged_, true)) {
-      const std::string where = outcome->culprit ? " at " + Describe(*outcome->culprit) : "";
-      LOG(ERROR) << "job failed" << where << ": ending the other nodes";
-    }
-    const SchedulerEffects effects = coordinator_.TakeEffects();
-    for (const std::string& warning : effects.warnings) {
-      LOG(WARNING) << warning;
-      monitor_.NoteEvent({now, /*warns=*/true, warning});
-    }
-    for (const std::string& notices : effects.notices) {
-      LOG(INFO) << notices;
-      monitor_.NoteEvent({now, /*warns=*/false, notices});
-    }
-    for (const Envelope& envelope : effects.messages) loop_.Send(envelope.to, envelope.Encoded());
-    if (coordinator_.MayExit(now)) loop_.Stop();
-    return std::min(ticker_.next(), coordinator_.next_deadline());
+  void Observe(const SchedulerEffects& effects, bool is_tick, Instant now) override {
+    if (is_tick) monitor_.OnTick(now);
+    for (const std::string& text : effects.warnings)
+      monitor_.NoteEvent({now, /*warns=*/true, text});
+    for (const std::string& text : effects.notices)
+      monitor_.NoteEvent({now, /*warns=*/false, text});
   }
 
   const Config& config_;
-  Host& host_;
-  EventLoop loop_;
   Coordinator coordinator_;
   Monitor monitor_{coordinator_};
-  Ticker ticker_;
-  bool failure_logged_ = false;
 };
 
 }  // namespace

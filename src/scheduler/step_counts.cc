@@ -13,7 +13,7 @@ std::uint64_t StepsAt(const proto::Barrier& barrier, int rank) {
   return barrier.steps().empty() ? 0 : barrier.steps(std::min(rank, barrier.steps_size() - 1));
 }
 
-// A replacement that has yet to resume can count fewer steps than its rank had at the meeting.
+// A replacement that has yet to resume can count fewer steps than its rank had at the barrier.
 std::uint64_t StepsSince(const proto::Barrier& barrier, int rank, std::uint64_t steps) {
   return steps - std::min(steps, StepsAt(barrier, rank));
 }
@@ -44,7 +44,7 @@ Failure LoneCall(const StepCounts::Calls& calls, const std::string& name,
 }  // namespace
 
 std::optional<Failure> StepCounts::Conclude(const proto::Barrier& last, const Calls& calls,
-                                            proto::Barrier& barrier) const {
+                                            proto::Barrier& barrier) {
   *barrier.mutable_steps() = last.steps();
   *barrier.mutable_closed_ahead() = last.closed_ahead();
   barrier.set_last_call(last.last_call());
@@ -59,14 +59,14 @@ std::optional<Failure> StepCounts::Conclude(const proto::Barrier& last, const Ca
   if (barrier.result() == proto::Barrier::CALLS_DIFFER) return std::nullopt;
   if (barrier.result() == proto::Barrier::WORK && barrier.periodic_step() > 0)
     return CheckPeriodicSave(last, calls);
-  // Those who made a call have yet to meet the ones who have only joined.
+  // Some workers called Join and others made a call, which then waits for the next barrier.
   const bool joined = barrier.result() == proto::Barrier::JOINED;
   if (joined && barrier.calls_size() > 1) return std::nullopt;
 
   const std::vector<int> ahead = ClosedAhead(last, calls);
   const std::string& tag = calls.begin()->second->tag();
   // Asynchronous workers often end with different counts, and the last one's save must not be lost
-  // for that. There the job fails only if the caller trains on.
+  // for that. Such a job fails only if the caller trains on.
   if (!ahead.empty() && !joined && (HasRounds(map_.store_type()) || tag == kLoadTag))
     return LoneCall(calls, tag, ahead, "closed");
   barrier.mutable_closed_ahead()->Assign(ahead.begin(), ahead.end());
@@ -159,7 +159,7 @@ std::optional<Failure> StepCounts::CheckNobodyTrainsOnAlone(const proto::Barrier
       NodeId{Role::kWorker, training.front()}};
 }
 
-void StepCounts::NoteWhoIsBehind(const proto::Barrier& last, const Calls& calls) const {
+void StepCounts::NoteWhoIsBehind(const proto::Barrier& last, const Calls& calls) {
   const auto has_led_on = [&](const auto& each) {
     return !behind_.contains(each.first) && StepsSince(last, each.first, each.second->steps()) > 0;
   };

@@ -7,7 +7,7 @@ namespace {
 
 // Heartbeats and samples together hide a step for nearly this long.
 constexpr double kLongestLagSeconds = 2;
-// With fewer, chance decides.
+// With fewer stall samples than this, the share that awaited a worker is mostly noise.
 constexpr std::uint64_t kFewestLooks = 15;
 
 double SecondsBetween(std::int64_t from_us, std::int64_t to_us) {
@@ -36,7 +36,7 @@ std::optional<Trend::Rates> Trend::RatesOver(std::size_t samples) const {
   const proto::NodeStats& last = samples_.back();
   const proto::NodeStats& first =
       samples_[samples_.size() - 1 - std::min(samples, samples_.size() - 1)];
-  // A worker at rest notes nothing, and then its vitals only age.
+  // A worker at rest notes nothing, and then its statistics only age.
   const auto moment = [](const proto::NodeStats& stats) {
     return SecondsBetween(0, stats.noted_us()) + SecondsBetween(0, stats.age_us());
   };
@@ -73,7 +73,7 @@ std::vector<int> FindOutliers(const std::vector<std::optional<double>>& by_rank,
   }
   if (sorted.size() < 2) return {};
   std::ranges::sort(sorted);
-  // For any value above it, this is the lower median of the others.
+  // For any value above it, the element chosen here is the lower median of the other values.
   const double median = sorted[(sorted.size() - 2) / 2];
   std::vector<int> outliers;
   for (int rank = 0; rank < std::ssize(by_rank); ++rank) {

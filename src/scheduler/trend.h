@@ -10,10 +10,11 @@
 
 namespace kvstore {
 
-// A node's last few vitals, a second apart, and the rates that they show.
+// A node's last few statistics, sampled a second apart, and the rates that they show. Monitor feeds
+// it, and WriteReport reads it, on the scheduler's loop thread.
 class Trend {
  public:
-  // In samples.
+  // How many samples are kept.
   static constexpr std::size_t kWindow = 10;
 
   struct Rates {
@@ -25,9 +26,9 @@ class Trend {
 
   // In bytes a second, over the last `samples`.
   std::optional<Rates> RatesOver(std::size_t samples) const;
-  // Of the latest steps, or of the present one if that has taken far longer.
+  // The duration of the latest steps, or of the unfinished one if that has taken far longer.
   std::optional<double> StepSeconds(Instant now) const;
-  // Raises each rank's entry to the share of this node's looks in the window that found it missing.
+  // Raises each rank's entry to the share of this node's recent stall samples that awaited it.
   void RaiseAwaitedShares(std::vector<double>& shares) const;
 
  private:

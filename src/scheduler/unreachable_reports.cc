@@ -14,8 +14,8 @@ void UnreachableReports::Add(Party reporter, const proto::Unreachable& report, I
   }
 }
 
-std::optional<UnreachableReports::Case> UnreachableReports::Take(const proto::JobMap& map,
-                                                                 Instant now) {
+std::optional<UnreachableReports::Finding> UnreachableReports::Take(const proto::JobMap& map,
+                                                                    Instant now) {
   if (messages_.empty() || now - first_ < kTimeToGather) return std::nullopt;
   const auto lives = [&](Party party) {
     const int slots = party.role == Role::kServer ? map.servers_size() : map.workers_size();
@@ -31,14 +31,14 @@ std::optional<UnreachableReports::Case> UnreachableReports::Take(const proto::Jo
     }
   }
   if (most == 0) return std::nullopt;
-  Case heard;
+  Finding finding;
   for (const auto& [party, messages] : by_party) {
-    if (messages.size() == most) heard.suspects.push_back(party);
+    if (messages.size() == most) finding.suspects.push_back(party);
   }
-  std::ranges::sort(heard.suspects, {},
+  std::ranges::sort(finding.suspects, {},
                     [](Party party) { return std::pair(party.role, -party.slot); });
-  heard.message = by_party[heard.suspects.front()].front();
-  return heard;
+  finding.message = by_party[finding.suspects.front()].front();
+  return finding;
 }
 
 }  // namespace kvstore

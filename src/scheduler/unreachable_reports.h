@@ -12,8 +12,9 @@
 
 namespace kvstore {
 
-// Reports of nodes that cannot reach a server. One does not tell whose fault it is, so they are
-// gathered for a moment: a node whose network is broken is in most of them.
+// Gathers reports from nodes that cannot reach a server. A single report does not tell whose fault
+// it is, but a node whose network is broken appears in most of them. Failover calls this on the
+// scheduler's loop thread.
 class UnreachableReports {
  public:
   static constexpr Duration kTimeToGather = std::chrono::milliseconds(400);
@@ -24,17 +25,17 @@ class UnreachableReports {
 
     auto operator<=>(const Party&) const = default;
   };
-  struct Case {
-    // Those in the most pairs: servers before workers, and newer ones, which hold less, first.
+  struct Finding {
+    // The nodes in the most reports: servers before workers, and newer (emptier) servers first.
     std::vector<Party> suspects;
-    // One that concerns the first of them.
+    // The message of a report that involves the first suspect.
     std::string message;
   };
 
-  // Or takes one back.
+  // A report with an empty message withdraws an earlier one.
   void Add(Party reporter, const proto::Unreachable& report, Instant now);
-  // Once it is time, and unless all pairs have lost a party since.
-  std::optional<Case> Take(const proto::JobMap& map, Instant now);
+  // Returns nothing until kTimeToGather has passed, or if each report involves a node that is gone.
+  std::optional<Finding> Take(const proto::JobMap& map, Instant now);
 
  private:
   std::map<std::pair<Party, Party>, std::string> messages_;

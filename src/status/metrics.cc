@@ -13,7 +13,7 @@ namespace {
 
 using Labels = std::vector<prometheus::ClientMetric::Label>;
 
-// A counter if its name ends in _total.
+// A metric is a counter if its name ends in _total, and otherwise a gauge.
 struct Metric {
   const char* field;
   const char* name;
@@ -54,7 +54,7 @@ class Families {
     families_.push_back({"kvstore_" + name, help, type});
   }
 
-  // Leaves out null.
+  // A null value adds no sample.
   void Add(const nlohmann::json& value, Labels labels = {}) {
     if (value.is_null()) return;
     prometheus::ClientMetric& metric = families_.back().metric.emplace_back();

@@ -4,7 +4,8 @@
 
 namespace kvstore {
 
-// The scheduler's report in Prometheus's text format.
+// Converts the scheduler's JSON report to Prometheus's text format. It has no state. StatusPage
+// calls it on the page's thread, for each request for the metrics.
 std::string MetricsOf(const std::string& report);
 
 }  // namespace kvstore

@@ -79,7 +79,7 @@ absl::StatusOr<std::unique_ptr<StatusPage>> StatusPage::Open(const Endpoint& add
   KV_RETURN_IF_ERROR(Catching(&RequireRoomForThread));
 
   std::unique_ptr<StatusPage> page(new StatusPage(socket->LocalAddress(), std::move(source)));
-  // The daemon closes its own.
+  // The HTTP daemon closes the descriptor that it is given, so it gets a duplicate.
   if (const int listener = fcntl(socket->fd(), F_DUPFD_CLOEXEC, 0); listener >= 0) {
     CloseOnFork(listener);
     page->daemon_ = MHD_start_daemon(MHD_USE_EPOLL_INTERNAL_THREAD | MHD_USE_ITC, 0, nullptr,

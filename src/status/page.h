@@ -13,9 +13,10 @@ struct MHD_Daemon;
 namespace kvstore {
 
 // Serves a job's report over HTTP, on a thread of its own: as a page, as JSON and as metrics.
+// The scheduler opens it when it starts, and destroys it on the same thread when the job has ended.
 class StatusPage {
  public:
-  // Called on that thread. Returns the report, or nothing if there is none to be had now.
+  // Called on the page's thread. Returns the report, or nothing if there is none to be had now.
   using Source = std::function<std::optional<std::string>()>;
 
   struct Response {
@@ -29,7 +30,7 @@ class StatusPage {
   StatusPage(const StatusPage&) = delete;
   StatusPage& operator=(const StatusPage&) = delete;
 
-  // `own_host` stands in if it listens on every interface.
+  // The URL names `own_host` if the page listens on every interface.
   std::string Url(const std::string& own_host) const;
   // `host` is the request's header of that name.
   Response Answer(const std::string& method, const std::string& path,

@@ -167,7 +167,7 @@ function drawPlot(id, report, series, format) {
 // ---- The page ----
 
 function draw(report) {
-  // So that in a large job, those that need a look are among the rows shown.
+  // Nodes that need attention come first, since a large job shows only some rows.
   const troubledFirst = (a, b) => (stateOf(a) === "ok") - (stateOf(b) === "ok");
   const nodes = (...roles) => {
     const found = report.nodes.filter((node) => roles.includes(node.role));
@@ -206,7 +206,7 @@ async function refresh(lastHeard) {
     const response = await fetch("status.json", { signal: AbortSignal.timeout(DEADLINE_MS) });
     if (response.ok) report = await response.json();
   } catch {
-    // Said below.
+    // The code below shows that the scheduler did not answer.
   }
   setTimeout(refresh, REFRESH_MS, report?.time ?? lastHeard);
   byId("lost").hidden = report !== null;

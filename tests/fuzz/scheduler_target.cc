@@ -15,7 +15,7 @@ namespace {
 using namespace kvstore;  // NOLINT(google-build-using-namespace)
 
 // A cue's low three bits are a peer, or for kWait how long, and the next two are one of these.
-enum Happening : std::uint8_t { kSay = 0, kHangUp = 8, kWait = 16, kRestart = 24 };
+enum Happening : std::uint8_t { kSay = 0, kDisconnect = 8, kWait = 16, kRestart = 24 };
 
 class SchedulerRig {
  public:
@@ -38,7 +38,7 @@ class SchedulerRig {
         took_all_ &=
             ParseControl(line.message, control) && job_->OnMessage(peer, control, now_).ok();
         break;
-      case kHangUp:
+      case kDisconnect:
         job_->OnLost(peer, "closed", now_);
         break;
       case kWait:
@@ -89,9 +89,9 @@ bool RunScheduler(std::string_view input) {
 
 // Writes a dialogue against a real scheduler, so that the nodes know its maps. Peers 0 and 1 are
 // workers, 7 is a reader, and the others are servers.
-class Playwright {
+class ScriptWriter {
  public:
-  explicit Playwright(std::uint8_t mode) : rig_(mode), script_(1, static_cast<char>(mode)) {
+  explicit ScriptWriter(std::uint8_t mode) : rig_(mode), script_(1, static_cast<char>(mode)) {
     for (const int peer : {0, 1, 2, 3}) SayHello(peer);
     Rest();
   }
@@ -186,15 +186,15 @@ class Playwright {
 std::vector<std::string> SchedulerSeeds() {
   std::vector<std::string> seeds;
   for (std::uint8_t mode = 0; mode < 3; ++mode) {
-    Playwright barriers(mode);
+    ScriptWriter barriers(mode);
     barriers.EnterBarrier(0, proto::BarrierRequest::WHOLE);
     barriers.Restart();
     barriers.EnterBarrier(1, proto::BarrierRequest::OPEN);
     barriers.EnterBarrier(2, proto::BarrierRequest::CLOSE);
     barriers.Close();
-    Playwright moves(mode);
+    ScriptWriter moves(mode);
     moves.Say(0, [](auto& c) { c.mutable_unreachable()->set_server(1); });
-    moves.Add(kHangUp + 3);
+    moves.Add(kDisconnect + 3);
     moves.Rest();
     moves.SayHello(5);
     moves.Rest();

@@ -44,7 +44,7 @@ class CoordinatorTest : public testing::Test {
     EXPECT_TRUE(coordinator_.OnMessage({0, connection}, heartbeat, At(when)).ok());
   }
 
-  std::string Verdict() const {
+  std::string Outcome() const {
     return coordinator_.outcome() ? std::string(coordinator_.outcome()->status.message()) : "none";
   }
 
@@ -61,7 +61,7 @@ TEST_F(CoordinatorTest, TakenRankAndAnotherStoreTypeAreRefused) {
               HasSubstr("'dist_async' store, but an earlier worker created 'dist_sync'"));
   coordinator_.OnLost({0, 2}, "closed", At(0s));
   coordinator_.OnTick(At(1s));
-  EXPECT_EQ(Verdict(), "none");
+  EXPECT_EQ(Outcome(), "none");
 }
 
 TEST_F(CoordinatorTest, SaysWhoIsMissingByRankWhereItCan) {
@@ -87,7 +87,7 @@ TEST_F(CoordinatorTest, ReadersAreLimited) {
   EXPECT_EQ(Hello(6, Role::kReader, -1), "");
 }
 
-TEST_F(CoordinatorTest, SilentReaderGetsTheVerdictUnlessItHasHungUp) {
+TEST_F(CoordinatorTest, SilentReaderGetsTheOutcomeUnlessItHasDisconnected) {
   StartJob();
   EXPECT_EQ(Hello(4, Role::kReader, -1) + Hello(5, Role::kReader, -1), "");
   for (const Van::Connection node : {1, 2, 3}) Heartbeat(node, 4s);
@@ -111,9 +111,9 @@ TEST_F(CoordinatorTest, SilentNodeIsBlamed) {
   Heartbeat(1, 3s);
   Heartbeat(3, 3s);
   coordinator_.OnTick(At(4s));
-  EXPECT_EQ(Verdict(), "none");
+  EXPECT_EQ(Outcome(), "none");
   coordinator_.OnTick(At(4100ms));
-  EXPECT_THAT(Verdict(), HasSubstr("worker 1 (host h, pid 2) has sent no heartbeat for 4.1 s"));
+  EXPECT_THAT(Outcome(), HasSubstr("worker 1 (host h, pid 2) has sent no heartbeat for 4.1 s"));
 }
 
 TEST_F(CoordinatorTest, ReplacementIsNotRefusedJustAfterTheSchedulerWasCutOff) {
@@ -126,13 +126,13 @@ TEST_F(CoordinatorTest, ReplacementIsNotRefusedJustAfterTheSchedulerWasCutOff) {
   EXPECT_EQ(Hello(4, Role::kServer, 0), "");
 }
 
-TEST_F(CoordinatorTest, FirstFailureIsTheVerdictForAll) {
+TEST_F(CoordinatorTest, FirstFailureIsTheOutcomeForAll) {
   StartJob();
   coordinator_.OnLost({0, 3}, "closed", At(1s));
   coordinator_.OnLost({0, 1}, "closed", At(1s));
-  EXPECT_EQ(coordinator_.next_deadline(), At(1s + Coordinator::kTimeToRedial));
+  EXPECT_EQ(coordinator_.next_deadline(), At(1s + FailureDetector::kTimeToRedial));
   coordinator_.OnTick(coordinator_.next_deadline());
-  EXPECT_THAT(Verdict(), HasSubstr("server 0 (host h, pid 3) is gone"));
+  EXPECT_THAT(Outcome(), HasSubstr("server 0 (host h, pid 3) is gone"));
   EXPECT_FALSE(coordinator_.MayExit(At(1s)));
   coordinator_.OnLost({0, 2}, "closed", At(1s));
   EXPECT_TRUE(coordinator_.MayExit(At(1s)));
@@ -145,7 +145,7 @@ TEST_F(CoordinatorTest, ReaderOfAnEarlierJobDoesNotKeepANewOneFromStarting) {
   StartJob();
   for (const Van::Connection node : {1, 2, 3}) Heartbeat(node, 4s);
   coordinator_.OnTick(At(5s));
-  EXPECT_EQ(Verdict(), "none");
+  EXPECT_EQ(Outcome(), "none");
 }
 
 TEST(Barriers, TheAnswerGoesToTheLaterRequestWhicheverComesLast) {
@@ -181,7 +181,7 @@ TEST_F(CoordinatorTest, SayingHelloAgainDoesNotProlongTheStart) {
   hello_time_ = 599s;
   Hello(1, Role::kWorker, 0);
   coordinator_.OnTick(At(600s));
-  EXPECT_THAT(Verdict(), HasSubstr("the job did not start in 600 s"));
+  EXPECT_THAT(Outcome(), HasSubstr("the job did not start in 600 s"));
 }
 
 TEST(NodeTable, TheWelcomeGoesToTheLaterHelloWhicheverComesLast) {
@@ -195,16 +195,16 @@ TEST(NodeTable, TheWelcomeGoesToTheLaterHelloWhicheverComesLast) {
   }
 }
 
-TEST_F(CoordinatorTest, RecoveryFailsIfNoWorkerRemembersTheMeetings) {
+TEST_F(CoordinatorTest, RecoveryFailsIfNoWorkerRemembersTheBarriers) {
   proto::JobMap& map = *memory_.mutable_map() = MapOf(2, 1);
   map.set_on_worker_death(static_cast<std::uint32_t>(WorkerPolicy::kWait));
   EXPECT_EQ(Hello(map.servers(0).node().incarnation(), Role::kServer, 0), "");
   Heartbeat(map.servers(0).node().incarnation(), 4s);
   coordinator_.OnTick(At(5s));
-  EXPECT_EQ(Verdict(), "none");
+  EXPECT_EQ(Outcome(), "none");
   Heartbeat(map.servers(0).node().incarnation(), 45s);
   coordinator_.OnTick(At(45s));
-  EXPECT_THAT(Verdict(), HasSubstr("the scheduler and every worker have died together"));
+  EXPECT_THAT(Outcome(), HasSubstr("the scheduler and every worker have died together"));
 }
 
 // A scheduler that may be a new job's, or an earlier job's successor.
@@ -232,7 +232,7 @@ TEST_F(EarlierJobTest, ItsWorkersFailureDoesNotEndTheNewJob) {
   // This one's rank is taken, which could not be said while it might have been a replacement.
   EXPECT_EQ(Hello(4, Role::kWorker, 1), "");
   coordinator_.OnTick(At(100ms));
-  EXPECT_EQ(Verdict(), "none");
+  EXPECT_EQ(Outcome(), "none");
   EXPECT_EQ(coordinator_.map().job_id(), 42);
   EXPECT_EQ(coordinator_.nodes().entries().size(), 3);
 }
@@ -251,7 +251,7 @@ TEST_F(EarlierJobTest, IsRecoveredIfTheServerThatItNeedsComesLate) {
   coordinator_.OnTick(At(20s));
   hello_time_ = 20s;
   Return(10, Role::kServer, 0);
-  EXPECT_EQ(Verdict(), "none");
+  EXPECT_EQ(Outcome(), "none");
   EXPECT_EQ(coordinator_.map().job_id(), 10);
 }
 
@@ -293,7 +293,7 @@ TEST_F(JoiningCopyTest, DoesNotSucceedAPrimaryThatDiesBeforeThat) {
   Report(kPrimary, 3, 2);
   coordinator_.OnLost({0, kPrimary}, "closed", At(0s));
   coordinator_.OnTick(At(1s));
-  EXPECT_THAT(Verdict(), HasSubstr("No copy is left of 4096 of the 4096 shards"));
+  EXPECT_THAT(Outcome(), HasSubstr("No copy is left of 4096 of the 4096 shards"));
 }
 
 TEST(Scale, MessagesGrowNoFasterThanTheNodes) {
@@ -311,37 +311,37 @@ TEST(Scale, MessagesGrowNoFasterThanTheNodes) {
   }
 }
 
-TEST(Straggler, AsksAboutEachFewTimesYetNoticesOneThatFallsBack) {
+TEST(SlotScanner, AsksAboutEachFewTimesYetNoticesOneThatFallsBack) {
   proto::JobMap map = MapOf(100, 1);
-  Straggler straggler;
+  SlotScanner scanner;
   int questions = 0;
   const auto is_awaited = [&](const proto::NodeSlot& slot) {
     ++questions;
     return IsLive(slot);
   };
   for (proto::NodeSlot& slot : *map.mutable_workers()) {
-    EXPECT_TRUE(straggler.IsAmong(map.workers(), is_awaited));
+    EXPECT_TRUE(scanner.Any(map.workers(), is_awaited));
     slot.set_state(proto::NodeSlot::LEFT);
   }
-  EXPECT_FALSE(straggler.IsAmong(map.workers(), is_awaited));
+  EXPECT_FALSE(scanner.Any(map.workers(), is_awaited));
   EXPECT_LE(questions, 300);
   map.mutable_workers(7)->set_state(proto::NodeSlot::PRESENT);
-  EXPECT_TRUE(straggler.IsAmong(map.workers(), is_awaited));
+  EXPECT_TRUE(scanner.Any(map.workers(), is_awaited));
 }
 
 TEST(UnreachableReports, TheNodeInMostPairsIsSuspectedWhoeverReportsFirst) {
   const proto::JobMap map = MapOf(2, 3);
   const auto suspects =
       [&](const std::vector<std::pair<UnreachableReports::Party, ServerId>>& pairs) {
-        UnreachableReports complaints;
+        UnreachableReports reports;
         for (const auto& [reporter, accused] : pairs) {
           proto::Unreachable report;
           report.set_server(accused);
           report.set_message("no route");
-          complaints.Add(reporter, report, At(0s));
+          reports.Add(reporter, report, At(0s));
         }
-        EXPECT_FALSE(complaints.Take(map, At(100ms)));
-        return complaints.Take(map, At(1s)).value_or(UnreachableReports::Case{}).suspects;
+        EXPECT_FALSE(reports.Take(map, At(100ms)));
+        return reports.Take(map, At(1s)).value_or(UnreachableReports::Finding{}).suspects;
       };
   const UnreachableReports::Party server0{Role::kServer, 0}, server2{Role::kServer, 2},
       worker{Role::kWorker, 1};

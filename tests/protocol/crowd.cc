@@ -79,7 +79,7 @@ class Crowd {
   void Kill(Node& node);
   void Close(Node& worker);
   void PlayDeaths(Role role, int count, const std::string& death, const std::string& replacement);
-  // Whether all have one map, which seats just the living and has every copy in its place.
+  // Whether all have one map, which lists just the living and has every copy in its place.
   bool AtRest();
 
   const Config config_;
@@ -115,8 +115,7 @@ std::vector<Phase> Crowd::Run() {
   Play("start-up", at_rest);
 
   for (const Duration after : {0ms, 500ms})
-    Spread(
-        Living(), [&](Node& node) { Beat(node); }, after);
+    Spread(Living(), [&](Node& node) { Beat(node); }, after);
   Play("heartbeats, 1 s", at_rest);
 
   Spread(Living(Role::kWorker),
@@ -191,7 +190,7 @@ void Crowd::Spread(const std::vector<Node*>& nodes, const Action& action, Durati
   }
 }
 
-// As the scheduler's shell does it.
+// Carries out the coordinator's effects, as SchedulerLoop does.
 void Crowd::Turn() {
   const bool tick = ticker_.Due(now_) || now_ >= coordinator_->next_deadline();
   if (!tick && inbox_.empty()) return;

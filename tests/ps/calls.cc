@@ -12,7 +12,7 @@ void Identity() {
   CHECK_EQ(node.id, ps::IsScheduler() ? 1 : (ps::IsServer() ? 8 : 9) + 2 * rank);
   CHECK_EQ(node.role == ps::Node::SERVER, ps::IsServer());
   CHECK(!ps::Postoffice::Get()->is_recovery() && ps::Postoffice::Get()->GetDeadNodes().empty());
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
 }
 
 void Sums() {
@@ -25,7 +25,7 @@ void Sums() {
     kv.Wait(99);
     kv.Wait(99);
     CHECK(finished.size() == 100 && std::is_sorted(finished.begin(), finished.end()));
-    Meet(ps::kWorkerGroup);
+    PassBarrier(ps::kWorkerGroup);
 
     std::vector<float> sums;
     const std::thread::id caller = std::this_thread::get_id();
@@ -48,7 +48,7 @@ void Sums() {
     kv.Wait(kv.Push({}, {}, {}, 0, [&] { called = true; }));
     CHECK(called);
   }
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
 }
 
 // As MXNet uses it: bytes, keys that repeat or descend within a server, and lengths of 0. The
@@ -82,7 +82,7 @@ void Lens() {
     kv.Wait(kv.PushPull({KeyAt(0, 0), KeyAt(1, 0)}, {1, 2, 3}, &outs, &lens, 99));
     CHECK(Holds(outs, {1, 2, 3}) && Holds(lens, {2, 1}));
   }
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
 }
 
 // Synchronous rounds: the last push answers them all, from another thread.
@@ -112,7 +112,7 @@ void DeferredResponses() {
       CHECK(Holds(total, {3 * step}));
     }
   }
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
 }
 
 // The first push holds the handler up until the others have arrived.
@@ -130,7 +130,7 @@ void Priorities() {
     all_sent.Open();
     self->Response(request);
   });
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
   if (ps::IsWorker() && ps::MyRank() == 0) {
     ps::KVWorker<float> kv(3, 0);
     int last = kv.Push({0}, {0});
@@ -140,7 +140,7 @@ void Priorities() {
     signal.Wait(signal.Request(0, "", ps::Postoffice::ServerRankToID(0)));
     for (int timestamp = 0; timestamp <= last; ++timestamp) kv.Wait(timestamp);
   }
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
   if (ps::IsServer() && ps::MyRank() == 0) CHECK(Holds(order, {0, 5, 2, 4, 3, 1}));
 }
 
@@ -164,7 +164,7 @@ void Slicer() {
     kv.Wait(kv.Pull({1, 2, 3}, &owners));
     CHECK(Holds(owners, {1, 0, 0}));
   }
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
 }
 
 void SimpleApps() {
@@ -192,8 +192,8 @@ void SimpleApps() {
     responders.clear();
   }
   without_handle.Wait(answered_by_default);
-  if (!ps::IsWorker()) Meet(ps::kScheduler + ps::kServerGroup);
-  Meet(kEveryone);
+  if (!ps::IsWorker()) PassBarrier(ps::kScheduler + ps::kServerGroup);
+  PassBarrier(kEveryone);
 }
 
 // The response to an app that is gone must not finish its successor's request of that timestamp.
@@ -223,10 +223,22 @@ void SuccessiveApps() {
     });
     deleted.Await();
   }
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
 }
 
 // Each throws at once, sends nothing, and leaves the job usable.
+// Two threads of worker 0 are in barriers of one group at once, and match worker 1's two calls.
+void OverlappingBarriers() {
+  if (ps::IsWorker()) {
+    if (ps::MyRank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    std::thread first([] { PassBarrier(ps::kWorkerGroup); });
+    if (ps::MyRank() == 1) first.join();
+    PassBarrier(ps::kWorkerGroup);
+    if (ps::MyRank() == 0) first.join();
+  }
+  PassBarrier(kEveryone);
+}
+
 void BadCalls() {
   if (ps::IsWorker()) {
     ps::KVWorker<float> kv(0, 0);
@@ -242,7 +254,7 @@ void BadCalls() {
     CHECK(Throws("no request with the timestamp 0", [&] { kv.Wait(0); }));
     CHECK(Throws("12 is no node", [&] { kv.Request(0, "", 12); }));
     CHECK(Throws("already has app 0, customer 0", [] { ps::SimpleApp twin(0, 0); }));
-    CHECK(Throws("is not of the group", [] { Meet(ps::kServerGroup); }));
+    CHECK(Throws("is not of the group", [] { PassBarrier(ps::kServerGroup); }));
     CHECK(Throws("one too many", [] { ps::Start(1); }));
     CHECK(Throws("is no node", [&] { kv.Response(ps::SimpleData()); }));
 
@@ -252,7 +264,7 @@ void BadCalls() {
                     [&] { refused = Throws("cannot wait for its own app", [&] { kv.Wait(0); }); }));
     CHECK(refused && Holds(sums, {0, 0}));
   }
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
 }
 
 }  // namespace
@@ -266,5 +278,6 @@ Scenarios Calls() {
           {"slicer", Slicer},
           {"simple apps", SimpleApps},
           {"successive apps", SuccessiveApps},
+          {"overlapping barriers", OverlappingBarriers},
           {"bad calls", BadCalls}};
 }

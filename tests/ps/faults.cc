@@ -20,7 +20,7 @@ void PullFrom(const FloatServer::ReqHandle& handle, std::size_t size = 0) {
     std::vector<float> out(size);
     kv.Wait(kv.Pull(KeyOnEachServer(), &out));
   }
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
 }
 
 void Echo(const ps::KVMeta& meta, Floats request, FloatServer* self) {
@@ -51,7 +51,7 @@ void ServersWaitByThemselves() {
   try {
     TrainForEver();
   } catch (const dmlc::Error& error) {
-    CHECK(Throws(error.what(), [] { Meet(ps::kWorkerGroup); }));
+    CHECK(Throws(error.what(), [] { PassBarrier(ps::kWorkerGroup); }));
     CHECK(Throws(error.what(), [] { ps::KVWorker<float>(0, 1).Push({0}, {0}); }));
     CHECK(Throws(error.what(), [] { ps::Postoffice::Get()->GetDeadNodes(); }));
     Say("every later call throws it too");
@@ -74,7 +74,7 @@ void NoResponseForCallback() {
     kv.Push({0}, {0}, {}, 0, [&] { called.Open(); });
     called.Await();
   }
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
 }
 
 // Neither is a fault: a request that nobody waits for, and servers in Finalize while workers
@@ -120,7 +120,7 @@ void StuckCallback() {
 }
 
 void SkippedBarrier() {
-  if (IsWorker(0)) Meet(ps::kWorkerGroup);
+  if (IsWorker(0)) PassBarrier(ps::kWorkerGroup);
 }
 
 void WorkerLeavesEarly() {

@@ -49,7 +49,7 @@ void SlowServers() {
     }
     kv.Wait(last);
   }
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
   if (ps::IsServer()) CHECK_EQ(count, ps::MyRank() == 0 ? kFloodRequests + 1 : kTinyRequests);
   SayPeak();
 }
@@ -69,9 +69,9 @@ void Relay() {
     ps::KVWorker<float> kv(1, 0);
     kv.Wait(Flood(kv, 0, kFloodRequests / 2));
   }
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
   if (ps::IsServer() && ps::MyRank() == 0) onward.Wait(last);
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
   if (ps::IsServer() && ps::MyRank() == 1) CHECK_EQ(count, kFloodRequests);
   SayPeak();
 }
@@ -90,7 +90,7 @@ void LateResponses() {
     ps::KVWorker<float> kv(1, 0);
     kv.Wait(Flood(kv, 0, kEach));
   }
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
 }
 
 // Each server's handler floods the same handler of the server `distance` further on.
@@ -105,7 +105,7 @@ void Circle(int distance, bool waits) {
         const int next = (ps::MyRank() + distance) % 2;
         if (meta.cmd == 1) {
           // Until both are in their handlers.
-          Meet(ps::kServerGroup);
+          PassBarrier(ps::kServerGroup);
           if (waits && ps::MyRank() == 1) {
             // Server 0 gets to this only after its flood.
             onward.Wait(Flood(onward, next, 1));
@@ -145,7 +145,7 @@ void StuckHandler() {
     ps::KVWorker<float> kv(1, 0);
     Flood(kv, 1);
   }
-  Meet(kEveryone);
+  PassBarrier(kEveryone);
 }
 
 }  // namespace

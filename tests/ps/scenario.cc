@@ -126,7 +126,7 @@ void Customers() {
   if (second.joinable()) second.join();
 }
 
-// As MXNet ends: a command stops the servers, and nobody meets. The scheduler leaves first.
+// As MXNet ends: a command stops the servers, and there is no barrier. The scheduler leaves first.
 void WithoutBarriers() {
   Gate stop;
   std::atomic<int> commands(0);
@@ -137,7 +137,7 @@ void WithoutBarriers() {
   });
   ps::StartAsync(0);
   if (ps::IsWorker()) {
-    Meet(ps::kWorkerGroup);
+    PassBarrier(ps::kWorkerGroup);
     app.Wait(app.Request(0, "stop", ps::kServerGroup));
   }
   if (ps::IsServer()) stop.Await();

@@ -17,7 +17,7 @@ Scenarios Faults();
 Scenarios Floods();
 
 inline void Say(const std::string& line) { std::cout << line + "\n" << std::flush; }
-inline void Meet(int group) { ps::Postoffice::Get()->Barrier(0, group); }
+inline void PassBarrier(int group) { ps::Postoffice::Get()->Barrier(0, group); }
 
 // The key at `offset` in a server's range.
 inline ps::Key KeyAt(int server, ps::Key offset) {

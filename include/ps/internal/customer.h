@@ -16,16 +16,16 @@ struct Packet {
 
   Kind kind = Kind::kSimple;
   bool is_request = false;
-  // The other node: the recipient of one that is sent, and the sender of one that has arrived.
+  // The other node: the recipient of a packet being sent, or the sender of one that has arrived.
   int peer = 0;
   int app_id = 0;
-  // The requester's.
+  // The requester's customer id, in a response too.
   int customer_id = 0;
   int timestamp = 0;
   int head = 0;
   int priority = 0;
   SArray<char> keys;
-  // Or a simple one's body.
+  // The values, or the body of a SimpleApp's request or response.
   SArray<char> vals;
   SArray<char> lens;
 };
@@ -36,7 +36,8 @@ using Finisher = std::function<void(const std::vector<Packet>& responses)>;
 
 }  // namespace shim
 
-// An app's end of the job: its address, its thread and its unfinished requests.
+// An app's end of the job: its address, its thread and its unfinished requests. SimpleApp
+// and its subclasses own one each, and call it from any of the program's threads.
 class KVSTORE_API Customer {
  public:
   ~Customer();
@@ -60,7 +61,7 @@ class KVSTORE_API Customer {
 
   void SetHandler(shim::Event event, shim::Handler handler);
   // `finish` may be empty. With `has_callback`, the program may be waiting without Wait, so the
-  // deadline runs from now.
+  // deadline starts with this call.
   int Send(std::vector<shim::Packet> requests, shim::Finisher finish, bool has_callback);
   void Respond(shim::Packet response);
   // Handles what has arrived, and ends the thread. Idempotent.

@@ -29,7 +29,7 @@ class KVSTORE_API Postoffice {
   void Barrier(int customer_id, int group);
   void Barrier(int group) { Barrier(0, group); }
 
-  // These need only the variables.
+  // These need only the DMLC_* variables, and work before Start.
   int num_workers() const;
   int num_servers() const;
   bool is_worker() const;
@@ -37,7 +37,7 @@ class KVSTORE_API Postoffice {
   bool is_scheduler() const;
   int verbose() const;
   const std::vector<int>& GetNodeIDs(int node_or_group) const;
-  // By rank. Keys from the last one's end on belong to no server.
+  // The ranges are by rank. Keys beyond the last range belong to no server.
   const std::vector<Range>& GetServerKeyRanges() const { return DivideKeys(kMaxKey); }
 
   // These need Start.

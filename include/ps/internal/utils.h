@@ -51,7 +51,8 @@ inline const char* GetEnv(const char* name, const char* if_unset) {
   return text != nullptr ? text : if_unset;
 }
 
-// Ours alone. Programs say `using namespace ps`, and may have their own `internal` or `detail`.
+// Names that are not ps-lite's go here. Programs say `using namespace ps`, and may have their own
+// `internal` or `detail`.
 namespace shim {
 
 // These headers use no CHECK, whose meaning depends on what else a file includes.

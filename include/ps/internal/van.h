@@ -15,7 +15,7 @@ struct KVSTORE_API Node {
 
   Role role = WORKER;
   int id = 0;
-  // Where it takes requests.
+  // The address at which the node takes requests.
   std::string hostname;
   int port = 0;
   bool is_recovery = false;
@@ -24,7 +24,7 @@ struct KVSTORE_API Node {
 // Only for asking who this node is: messages go through apps.
 class KVSTORE_API Van {
  public:
-  // Once Start has returned.
+  // May be called once Start has returned.
   const Node& my_node() const;
 };
 

@@ -1,8 +1,8 @@
 # A library of its own, since ps-lite's interface needs what libkvstore rules out: one job for the
 # whole process, and the right to end it.
 add_library(kvstore_ps SHARED
-  barriers.cc desk.cc director.cc directory.cc flow_control.cc links.cc packet_stream.cc
-  postoffice.cc session.cc settings.cc switchboard.cc)
+  barriers.cc customer_impl.cc ps_coordinator.cc directory.cc flow_control.cc links.cc packet_stream.cc
+  postoffice.cc session.cc settings.cc customer_router.cc)
 add_library(kvstore::ps ALIAS kvstore_ps)
 target_compile_features(kvstore_ps INTERFACE cxx_std_11)
 target_compile_definitions(kvstore_ps PRIVATE DMLC_USE_GLOG=1)

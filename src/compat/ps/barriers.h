@@ -1,54 +1,36 @@
 #pragma once
 
-#include <cstdint>
-#include <map>
 #include <optional>
 #include <set>
 #include <string>
-#include <utility>
-#include <vector>
 
-#include "base/progress_timer.h"
-#include "scheduler/effects.h"
+#include "scheduler/barrier_table.h"
 
 namespace kvstore::pslite {
 
 inline constexpr const char* kFinalizeTag = "Finalize";
 
-// The scheduler's barriers. As in ps-lite, a node's Nth call for a group meets the others' Nth,
-// whether it came from Start, Barrier or Finalize.
-class Barriers {
+// ps-lite's rule for barriers: a node's Nth call for a group matches the others' Nth, whether it
+// came from Start, Barrier or Finalize, and a barrier needs every node of its group, even one that
+// has left. PsCoordinator calls this on the scheduler's loop thread.
+class PsBarriers : public BarrierTable {
  public:
   // The references outlive this.
-  Barriers(const Config& config, SchedulerEffects& effects) : config_(config), effects_(effects) {}
+  PsBarriers(const Config& config, SchedulerEffects& effects)
+      : BarrierTable(effects), config_(config) {}
 
-  absl::Status Arrive(int id, Peer from, const proto::Control& request, Instant now);
-  void NoteProgress(int id, Instant now);
-  void NoteDeparture(int id) { departed_.insert(id); }
+  absl::Status Arrive(NodeId node, Peer from, const proto::Control& request, Instant now);
+  // Returns false if the node had left already.
+  bool NoteDeparture(int id) { return departed_.insert(id).second; }
+  bool AllHaveDeparted() const;
   // Fails for a barrier that cannot fill, or whose missing nodes have long done nothing.
-  std::optional<Failure> Check(Instant now);
+  std::optional<Failure> CheckStalls(Instant now);
 
  private:
-  struct Arrival {
-    Peer peer;
-    std::uint64_t request;
-    std::string tag;
-  };
-  struct Open {
-    std::set<int> missing;
-    std::map<int, Arrival> arrivals;
-    ProgressTimer timer;
-  };
-
-  std::string DescribeStall(const Open& barrier_request, Instant now) const;
-  static std::string DescribeCall(const Open& barrier_request);
+  std::string DescribeStall(const Group& group, const std::set<int>& missing, Instant now) const;
+  static std::string DescribeCall(const Group& group);
 
   const Config& config_;
-  SchedulerEffects& effects_;
-  // By group and epoch.
-  std::map<std::pair<std::uint32_t, std::uint32_t>, Open> open_;
-  // By group: the epoch after the last that has filled.
-  std::map<std::uint32_t, std::uint32_t> next_epoch_;
   std::set<int> departed_;
 };
 

@@ -21,7 +21,7 @@ std::vector<int> ListNodes(int group, int workers, int servers) {
   return ids;
 }
 
-// Their seats are followed by the scheduler's, and by one that is nobody's.
+// The servers' slots are followed by the scheduler's, and by one that is nobody's.
 int CountServers(const JobMap& map) { return map.proto().servers_size() - 2; }
 
 }  // namespace

@@ -12,7 +12,8 @@
 
 namespace kvstore::pslite {
 
-// What every node says that it is, and what only our scheduler's map says.
+// The store types in a node's hello and in the map. They differ because a store's scheduler would
+// copy the first into its map, and a node must be able to tell that scheduler from a PsCoordinator.
 inline constexpr const char* kNodeType = "ps-lite";
 inline constexpr const char* kJobType = "ps-lite job";
 
@@ -27,17 +28,17 @@ std::optional<std::vector<int>> MembersOf(int group, const Config& config);
 std::string NameOfNode(int id);
 // "the scheduler, server 1 and workers 0-3".
 std::string NameOfNodes(const std::vector<int>& ids);
-// The scheduler has no rank to be blamed by.
+// The node to blame for a failure. The scheduler has no rank, so it is never named.
 std::optional<NodeId> Culprit(int id);
 
 // Which process plays each node. A worker process has a node for each customer that it has started,
-// and goes by the lowest of their ids.
+// and goes by the lowest of their ids. Session makes this when the job starts, and shares it.
 class Directory {
  public:
-  // `map` is a Director's, and `incarnation` is of one of this process's nodes.
+  // `map` is a PsCoordinator's, and `incarnation` is of one of this process's nodes.
   Directory(std::shared_ptr<const JobMap> map, std::uint64_t incarnation);
 
-  // These are for any thread.
+  // Any thread may call these.
   std::uint64_t job_id() const { return map_->proto().job_id(); }
   int self() const { return self_; }
   bool Has(int id) const { return process_of_.contains(id); }
@@ -48,9 +49,9 @@ class Directory {
   // "server 1 (host a, pid 7)".
   std::string Describe(int id) const;
 
-  // These are for one.
+  // Only the links' thread may call these.
   void NoteDepartures(const JobMap& newer);
-  // Such a process had delivered all that it sent.
+  // A process that has left delivered all that it sent before it did.
   bool HasLeft(int process) const { return departed_.contains(process); }
 
  private:

@@ -9,7 +9,7 @@
 namespace kvstore::pslite {
 namespace {
 
-// About what the records of a request take at both ends.
+// Roughly the memory that a request's bookkeeping takes at both ends.
 constexpr std::uint64_t kRequestOverheadBytes = 1024;
 
 std::uint64_t CostOf(const Packet& request) {
@@ -19,20 +19,20 @@ std::uint64_t CostOf(const Packet& request) {
 }  // namespace
 
 void SendWindows::AwaitRoom(const Route& route) {
-  const bool on_desk = Desk::IsAnyDesksThread();
+  const bool in_handler = CustomerImpl::OnAnyCustomerThread();
   std::unique_lock lock(mutex_);
   Window& window = windows_[route];
   const auto has_room = [&] {
-    const std::uint64_t size = window_bytes_ + (on_desk ? window.overdraft : 0);
+    const std::uint64_t size = window_bytes_ + (in_handler ? window.overdraft : 0);
     return closed_ || window.sent - window.handled < size + window.last_cost;
   };
   if (has_room()) return;
-  const Desk::Waiting waiting;
+  const CustomerImpl::Waiting waiting;
   ++window.waiters;
-  window.waiting_desks += on_desk ? 1 : 0;
+  window.waiting_handlers += in_handler ? 1 : 0;
   room_made_.wait(lock, has_room);
   --window.waiters;
-  window.waiting_desks -= on_desk ? 1 : 0;
+  window.waiting_handlers -= in_handler ? 1 : 0;
 }
 
 void SendWindows::Charge(const Packet& request) {
@@ -51,7 +51,7 @@ void SendWindows::OnCredit(const Route& route, std::uint64_t handled) {
   NoteProgress(window);
 }
 
-void SendWindows::Forgive(const Directory& directory, int process) {
+void SendWindows::CreditAll(const Directory& directory, int process) {
   const std::lock_guard lock(mutex_);
   for (auto& [route, window] : windows_) {
     if (directory.ProcessOf(route.recipient) != process) continue;
@@ -84,16 +84,15 @@ std::optional<Failure> SendWindows::Check(const Directory& directory, Duration t
   for (auto& [route, window] : windows_) {
     if (std::exchange(window.progressed, false) || window.waiters == 0)
       window.timer.NoteProgress(now);
-    const ProgressTimer::Action verdict =
-        window.timer.Check(now, timeout, ProgressTimer::kQuietInTraining);
-    if (verdict == ProgressTimer::Action::kKeepWaiting) continue;
+    const auto action = window.timer.Check(now, timeout, ProgressTimer::kQuietInTraining);
+    if (action == ProgressTimer::Action::kKeepWaiting) continue;
     const std::string message = absl::StrFormat(
         "%s has waited %s to send a request (%s), because %s handles none of the %s that it has "
         "been sent. Look at the handler there, or raise KVSTORE_TIMEOUT or KVSTORE_QUEUE_BYTES.",
         NameOfNode(directory.self()), FormatSeconds(window.timer.waited(now)),
         Address{route.app_id, route.customer_id}.ToString(), NameOfNode(route.recipient),
         FormatMebibytes(static_cast<std::int64_t>(window.sent - window.handled)));
-    if (verdict == ProgressTimer::Action::kGiveUp)
+    if (action == ProgressTimer::Action::kGiveUp)
       return Failure{absl::DeadlineExceededError(message), Culprit(route.recipient)};
     LOG(WARNING) << message;
   }
@@ -104,7 +103,7 @@ std::vector<FlowNotice> SendWindows::MakeProbes(int self) {
   const std::lock_guard lock(mutex_);
   std::vector<FlowNotice> probes;
   for (auto& [route, window] : windows_) {
-    const bool waits = window.waiting_desks > 0;
+    const bool waits = window.waiting_handlers > 0;
     if (!std::exchange(window.stalled, waits) || !waits) continue;
     probes.push_back({.number = ++probes_made_, .route = route, .prober = self});
     if (!window.first_probe) window.first_probe = probes_made_;
@@ -113,11 +112,12 @@ std::vector<FlowNotice> SendWindows::MakeProbes(int self) {
 }
 
 // Nodes pass on only a prober's newest probe, so the one that returns may have started on another
-// route than the circle's. All that have been stalled since then are widened.
+// route than the circle's. Every window stalled since that probe is widened.
 void SendWindows::OnProbeReturned(std::uint64_t number) {
   const std::lock_guard lock(mutex_);
   for (auto& [route, window] : windows_) {
-    if (!window.first_probe || number < *window.first_probe || window.waiting_desks == 0) continue;
+    if (!window.first_probe || number < *window.first_probe || window.waiting_handlers == 0)
+      continue;
     window.overdraft = 2 * (window.sent - window.handled) - window_bytes_;
     NoteProgress(window);
   }

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "base/progress_timer.h"
-#include "compat/ps/desk.h"
+#include "compat/ps/customer_impl.h"
 #include "compat/ps/directory.h"
 #include "compat/ps/packet_stream.h"
 
@@ -24,7 +24,8 @@
 // the window is doubled for handlers and callbacks.
 namespace kvstore::pslite {
 
-// The sender's side. Thread-safe.
+// The sender's side. The program's threads wait here for room, and the links' thread brings credit
+// and makes the checks. Thread-safe.
 class SendWindows {
  public:
   explicit SendWindows(std::uint64_t window_bytes) : window_bytes_(window_bytes) {}
@@ -35,7 +36,7 @@ class SendWindows {
   // `handled` counts from the start of the job, so a credit that is lost does no harm.
   void OnCredit(const Route& route, std::uint64_t handled);
   // Credits all that has been sent to a process.
-  void Forgive(const Directory& directory, int process);
+  void CreditAll(const Directory& directory, int process);
   void Close();
 
   bool HasWaiters() const;
@@ -46,7 +47,7 @@ class SendWindows {
   // since the last.
   std::vector<FlowNotice> MakeProbes(int self);
   void OnProbeReturned(std::uint64_t number);
-  // All that have been used.
+  // Every route that has been used.
   std::vector<Route> routes() const;
 
  private:
@@ -58,10 +59,10 @@ class SendWindows {
     // What handlers and callbacks may send beyond the window.
     std::uint64_t overdraft = 0;
     int waiters = 0;
-    int waiting_desks = 0;
+    int waiting_handlers = 0;
     bool progressed = true;
     ProgressTimer timer;
-    // Since the last credit, a desk has been seen waiting, and probes from this number on went out.
+    // Since the last credit: whether a handler was seen waiting, and the first probe that went out.
     bool stalled = false;
     std::optional<std::uint64_t> first_probe;
   };
@@ -76,7 +77,7 @@ class SendWindows {
   bool closed_ = false;
 };
 
-// The receiver's side. One thread calls it, and any may drop a Receipt.
+// The receiver's side. Only the links' thread calls it, but any thread may drop a Receipt.
 class Credits {
  public:
   // `on_due` is called, on any thread and perhaps after this is gone, when a good part of a window

@@ -16,19 +16,16 @@
 namespace kvstore::pslite {
 namespace {
 
-// The peer is known to be listening: only name services and forwarders can still be on their way.
-constexpr Duration kLongestDialling = std::chrono::seconds(60);
-
 std::uint64_t WindowBytes(const Config& config) {
   return config.queue_bytes.value_or(std::uint64_t{16} << 20);
 }
 
 }  // namespace
 
-Links::Links(const Config& config, Owner& owner)
-    : config_(config),
+Links::Links(const Config& config, EventLoop& loop, Owner& owner)
+    : Dialer(loop, {}),
+      config_(config),
       owner_(owner),
-      loop_(ThisMachine().clock(), EventLoop::kDataPathSpin),
       windows_(WindowBytes(config)),
       // A receipt can outlive this, and the mailbox then drops the task.
       credits_(WindowBytes(config),
@@ -65,8 +62,8 @@ std::size_t Links::AddVan(std::unique_ptr<Van> van) {
 }
 
 void Links::Run(Directory& directory, const proto::Pass& pass) {
-  network_van_ = AddVan(GuardNetwork(std::move(network_), pass, config_));
-  if (shm_) shm_van_ = AddVan(Guard(std::move(shm_), pass));
+  vans_.network = AddVan(GuardNetwork(std::move(network_), pass, config_));
+  if (shm_) vans_.shm = AddVan(Guard(std::move(shm_), pass));
   directory_ = &directory;
   thread_ = ThisMachine().Run(loop_, *this, [this](const absl::Status& thrown) {
     links_.clear();
@@ -83,7 +80,7 @@ void Links::NoteDepartures(std::shared_ptr<const JobMap> map) {
   loop_.mailbox()->Post([this, map = std::move(map)] {
     directory_->NoteDepartures(*map);
     for (const auto& [process, link] : links_) {
-      if (directory_->HasLeft(process)) windows_.Forgive(*directory_, process);
+      if (directory_->HasLeft(process)) windows_.CreditAll(*directory_, process);
     }
   });
 }
@@ -95,22 +92,18 @@ void Links::Send(const Packet& packet) {
     has_sent_ = true;
     const int process = directory_->ProcessOf(to);
     if (is_request) return SendRequest(process, std::move(messages));
-    // A requester that has lost its connection knows it.
+    // A response is dropped if its connection is lost. The requester notices that loss itself.
     if (const auto caller = callers_.find(process); caller != callers_.end())
       Transmit(caller->second, std::move(messages));
   });
 }
 
 void Links::SendRequest(int process, std::vector<Message> messages) {
-  // That is a failure only for a request that is awaited.
-  if (directory_->HasLeft(process)) return windows_.Forgive(*directory_, process);
-  const auto [found, is_new] = links_.try_emplace(process);
-  Link& link = found->second;
-  if (is_new) {
-    link.shm = shm_van_ && !directory_->At(process).shm_address().empty();
-    link.timer.NoteProgress(loop_.Now());
-    Dial(process, link);
-  }
+  // The request is dropped. If it is awaited, CustomerImpl::Check fails the job.
+  if (directory_->HasLeft(process)) return windows_.CreditAll(*directory_, process);
+  if (!links_.contains(process))
+    AddLink(process, directory_->At(process)).timer.NoteProgress(loop_.Now());
+  Link& link = links_.at(process);
   ++link.unanswered;
   if (link.up) return Transmit(*link.peer, std::move(messages));
   if (!link.broken) std::ranges::move(messages, std::back_inserter(link.queue));
@@ -120,28 +113,15 @@ void Links::Transmit(Peer to, std::vector<Message> messages) {
   for (Message& message : messages) loop_.Send(to, std::move(message));
 }
 
-void Links::Dial(int process, Link& link) {
-  const proto::Node& node = directory_->At(process);
-  link.peer = link.shm ? loop_.Connect(*shm_van_, node.shm_address())
-                       : loop_.Connect(network_van_, node.address());
-  dialled_[*link.peer] = process;
-  proto::Control request;
-  proto::Attach& attach = *request.mutable_attach();
+proto::Attach Links::OnDialled(int /*process*/, Peer /*peer*/) {
+  proto::Attach attach;
   attach.mutable_map()->set_job_id(directory_->job_id());
   attach.set_incarnation(directory_->At(directory_->self()).incarnation());
-  attach.set_server(process);
-  loop_.Request(*link.peer, request,
-                [this, process](const auto& reply) { OnAttached(process, reply.status()); });
+  return attach;
 }
 
-void Links::OnAttached(int process, const absl::Status& status) {
-  Link& link = links_.at(process);
+void Links::OnUp(int process, Link& link) {
   const Peer peer = *link.peer;
-  if (!status.ok()) {
-    loop_.Disconnect(peer);
-    return OnLost(peer, status, loop_.Now());
-  }
-  link.up = true;
   channels_.emplace(peer, Channel{.process = process});
   Transmit(peer, std::exchange(link.queue, {}));
   for (const Flushing& flushing : std::exchange(link.flushes, {})) StartFlush(peer, flushing);
@@ -169,13 +149,14 @@ absl::Status Links::Accept(Peer from, const proto::Attach& attach) {
   return absl::OkStatus();
 }
 
-// A program may keep any array for ever, and one that was left in a ring would hold up the rest.
+// Bodies are copied out of a shared-memory ring, since a program may keep any array for ever, and
+// one that was left in the ring would hold up later messages.
 Buffer Links::Place(Peer from, std::string_view /*header*/, std::size_t size) {
   if (!channels_.contains(from)) {
     loop_.Disconnect(from);
     return {};
   }
-  const bool could_borrow = from.van == shm_van_ && size <= ShmLayout::kMaxWholeBytes;
+  const bool could_borrow = from.van == vans_.shm && size <= ShmLayout::kMaxWholeBytes;
   return could_borrow ? pool_.Take(size) : Buffer{};
 }
 
@@ -232,29 +213,25 @@ void Links::OnLost(Peer peer, const absl::Status& reason, Instant now) {
     const auto caller = callers_.find(channel.mapped().process);
     if (caller != callers_.end() && caller->second == peer) callers_.erase(caller);
   }
-  const auto dialled = dialled_.extract(peer);
-  if (!dialled) return;
-  const int process = dialled.mapped();
-  Link& link = links_.at(process);
-  link.peer.reset();
-  link.error = std::string(reason.message());
-  if (!std::exchange(link.up, false)) {
-    if (std::exchange(link.shm, false)) Dial(process, link);
-  } else if (link.unanswered > 0) {
+  Dialer::OnLost(peer, reason, now);
+}
+
+void Links::OnBroken(int process, Link& link, Instant now) {
+  if (link.unanswered > 0) {
     link.broken = true;
-    link.timer.NoteProgress(now);
-  } else {
-    // The next request dials again. The last credit may have been lost.
-    windows_.Forgive(*directory_, process);
-    links_.erase(process);
+    link.connect_at = Instant::max();
+    return link.timer.NoteProgress(now);
   }
+  // The last credit may have been lost with the connection. The next request dials again.
+  windows_.CreditAll(*directory_, process);
+  RemoveLink(process);
 }
 
 void Links::Flush() {
   Handoff<bool> flushed;
   loop_.mailbox()->Post([this, flushing = flushed.MakeGiver()] {
     for (const auto& [peer, channel] : channels_) StartFlush(peer, flushing);
-    // A broken link holds it until that has been explained.
+    // A link that is down holds the flush until it comes up, its peer leaves, or the job fails.
     for (auto& [process, link] : links_) {
       if (!link.up) link.flushes.push_back(flushing);
     }
@@ -262,7 +239,7 @@ void Links::Flush() {
   flushed.Take().IgnoreError();
 }
 
-// Messages arrive in order, so the reply vouches for all before it.
+// Messages arrive in order, so the reply to this request shows that all earlier ones have arrived.
 void Links::StartFlush(Peer peer, const Flushing& flushing) {
   std::vector<Instant>& asked = channels_.at(peer).flushes;
   asked.push_back(loop_.Now());
@@ -272,7 +249,11 @@ void Links::StartFlush(Peer peer, const Flushing& flushing) {
 }
 
 Instant Links::OnTurn(Instant now) {
-  if (!ticker_.Due(now)) return ticker_.next();
+  if (ticker_.Due(now)) OnTick(now);
+  return std::min(ticker_.next(), KeepConnecting(now));
+}
+
+void Links::OnTick(Instant now) {
   for (auto& [process, link] : links_) {
     if (!link.up) CheckLink(process, link, now);
   }
@@ -282,11 +263,11 @@ Instant Links::OnTurn(Instant now) {
   if (std::optional<Failure> stall = windows_.Check(*directory_, config_.timeout, now))
     owner_.Report(*std::move(stall));
   owner_.OnTick(now, std::exchange(has_sent_, false));
-  return ticker_.next();
 }
 
 void Links::CheckLink(int process, Link& link, Instant now) {
   if (directory_->HasLeft(process)) {
+    link.connect_at = Instant::max();
     link.queue.clear();
     link.flushes.clear();
     return;
@@ -302,16 +283,15 @@ void Links::CheckLink(int process, Link& link, Instant now) {
              self, directory_->Describe(process), link.error)),
          Culprit(process)});
   }
-  if (!link.peer) Dial(process, link);
-  const ProgressTimer::Action verdict = link.timer.Check(
-      now, std::min(config_.timeout, kLongestDialling), ProgressTimer::kQuietAtStartUp);
-  if (verdict == ProgressTimer::Action::kKeepWaiting) return;
+  const auto action = link.timer.Check(now, std::min(config_.timeout, kLongestFirstConnect),
+                                       ProgressTimer::kQuietAtStartUp);
+  if (action == ProgressTimer::Action::kKeepWaiting) return;
   const std::string message = absl::StrFormat(
       "%s cannot reach %s at %s (%s). Give that node an address that the others can reach, with "
       "DMLC_NODE_HOST, DMLC_INTERFACE or KVSTORE_ADVERTISE.",
-      self, directory_->Describe(process), directory_->At(process).address(), link.error);
-  LOG_IF(WARNING, verdict == ProgressTimer::Action::kWarn) << message;
-  if (verdict == ProgressTimer::Action::kGiveUp)
+      self, directory_->Describe(process), link.address, link.error);
+  LOG_IF(WARNING, action == ProgressTimer::Action::kWarn) << message;
+  if (action == ProgressTimer::Action::kGiveUp)
     owner_.Report({absl::UnavailableError(message), Culprit(process)});
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::string_view kMagic = "PSL";
 constexpr std::array kArrays = {&Packet::keys, &Packet::lens, &Packet::vals};
-// Up to here, a copy costs less than a further message.
+// Up to this size, a copy costs less than a further message.
 constexpr std::size_t kLargestCopied = std::size_t{32} << 10;
 constexpr std::size_t kAlignment = alignof(std::max_align_t);
 
@@ -32,7 +32,7 @@ struct Envelope {
   std::uint16_t last_array;
 };
 static_assert(std::has_unique_object_representations_v<Envelope>, "it has padding");
-// A notice is told by its length.
+// A notice is recognised by the length of its header.
 static_assert(std::has_unique_object_representations_v<FlowNotice> &&
               sizeof(FlowNotice) != sizeof(Envelope));
 
@@ -70,7 +70,7 @@ std::vector<Message> EncodePacket(const Packet& packet, BufferPool& pool) {
   std::vector<Message> messages;
   if (total > kLargestCopied) {
     for (std::size_t i = 0; i < kArrays.size(); ++i) {
-      // The last one ends the packet.
+      // The message of the last array ends the packet.
       if (envelope.sizes[i] == 0 && i + 1 < kArrays.size()) continue;
       messages.push_back({HeaderOf(envelope, i, i), BufferOf(packet.*kArrays[i])});
     }

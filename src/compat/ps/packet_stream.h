@@ -11,11 +11,13 @@
 #include "kvstore/van.h"
 #include "ps/internal/customer.h"
 
+// The wire format of ps-lite's packets and of flow control. Links encodes a packet on the thread
+// that sends it, and decodes on its own thread.
 namespace kvstore::pslite {
 
 using ps::shim::Packet;
 
-// A packet on a connection. A small one is copied into one message. A large one is a message for
+// A small packet is copied into one message. A large one becomes a message for
 // each of its arrays, which are sent from where they lie. Changing this needs a new kWireVersion.
 std::vector<Message> EncodePacket(const Packet& packet, BufferPool& pool);
 
@@ -28,7 +30,7 @@ struct Route {
   auto operator<=>(const Route&) const = default;
 };
 
-// Of a request whose `peer` is its recipient.
+// The request's `peer` must still be its recipient.
 inline Route RouteOf(const Packet& request) {
   return {request.peer, request.app_id, request.customer_id};
 }
@@ -43,10 +45,10 @@ struct FlowNotice {
 };
 
 Message EncodeNotice(const FlowNotice& notice);
-// Nothing if it is another kind of message.
+// Returns nothing if it is another kind of message.
 std::optional<FlowNotice> ParseNotice(std::string_view header);
 
-// Holds for notices too. The other messages on a connection are the event loop's.
+// True for flow notices too. The other messages on a connection are the event loop's.
 bool IsOfPacket(std::string_view header);
 
 // Puts one connection's messages together again.

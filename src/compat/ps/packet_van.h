@@ -10,7 +10,8 @@
 
 namespace kvstore::pslite {
 
-// A van that takes packets' messages aside, since an event loop knows only its own kinds.
+// Wraps a van and diverts the messages of ps-lite packets to a sink, since an event loop decodes
+// only its own kinds of message. Links wraps each of its vans in one, and polls it on its thread.
 class PacketVan final : public Van, private Van::Receiver {
  public:
   using Sink = std::function<void(Connection from, const Message& message)>;

@@ -21,13 +21,13 @@ namespace impl = kvstore::pslite;
 using impl::Session;
 using kvstore::Role;
 
-// What follows from one reading of the variables.
+// The settings from one reading of the variables, and what has been derived from them.
 struct View {
   impl::Settings settings;
   std::map<int, std::vector<int>> node_ids;
   // By the largest key.
   std::map<std::uint64_t, std::vector<Range>> key_ranges;
-  // Once a job has started with these settings.
+  // Set once a job has started with these settings.
   std::optional<Node> self;
 };
 
@@ -35,14 +35,14 @@ void ReportThrown(const absl::Status& thrown);
 void Respond(const shim::Packet& response);
 
 struct Process {
-  impl::Switchboard switchboard{ReportThrown, Respond};
+  impl::CustomerRouter router{ReportThrown, Respond};
 
   std::mutex mutex;
   std::shared_ptr<Session> session;
   // Calls of Start that wait to be admitted.
   int joining = 0;
   Postoffice::Callback exit_callback;
-  // Programs hold references into the old ones.
+  // Old views are kept, because programs hold references into them.
   std::list<View> views;
   View* view = nullptr;
 };
@@ -88,9 +88,9 @@ std::shared_ptr<Session> SessionFor(std::string_view call) {
 
 void Require(const absl::Status& status) {
   if (status.ok()) return;
-  // What is thrown on a desk's thread does not reach the program's own.
+  // What is thrown on a customer's thread does not reach the program's own.
   const std::shared_ptr<Session> session = FindSession();
-  if (session && !impl::Desk::IsAnyDesksThread()) session->NoteThrown(status);
+  if (session && !impl::CustomerImpl::OnAnyCustomerThread()) session->NoteThrown(status);
   Throw(status);
 }
 
@@ -123,9 +123,9 @@ absl::Status Join(int customer_id) {
   if (!process.session) {
     // The program may have set variables since it first asked.
     process.view = nullptr;
-    // Adding a variable moves them all, which must not happen under our threads.
+    // Adding a variable moves the whole environment, which must not happen under our threads.
     setenv("DMLC_RANK", "", /*replace=*/0);
-    process.session = std::make_shared<Session>(CurrentView().settings, process.switchboard);
+    process.session = std::make_shared<Session>(CurrentView().settings, process.router);
   }
   const std::shared_ptr<Session> session = process.session;
   ++process.joining;
@@ -158,7 +158,7 @@ void ReportThrown(const absl::Status& thrown) {
       {kvstore::WithContext(thrown, "at " + impl::NameOfNode(self)), impl::Culprit(self)});
 }
 
-// One that comes after Finalize is dropped, since its requester has left or has been told.
+// A response that comes after Finalize is dropped, since its requester has left or has been told.
 void Respond(const shim::Packet& response) {
   const std::shared_ptr<Session> session = FindSession();
   if (!session) return;
@@ -222,7 +222,7 @@ void Postoffice::Start(int customer_id, const char* /*argv0*/, bool do_barrier) 
 }
 
 void Postoffice::Finalize(int customer_id, bool do_barrier) {
-  // Customer 0 may have left for all.
+  // Customer 0's Finalize may have ended the session for all customers already.
   const std::shared_ptr<Session> session =
       do_barrier ? SessionFor(impl::kFinalizeTag) : FindSession();
   if (!session || !Require(session->Finalize(customer_id, do_barrier))) return;
@@ -235,7 +235,7 @@ void Postoffice::Finalize(int customer_id, bool do_barrier) {
 }
 
 void Postoffice::RegisterExitCallback(const Callback& callback) {
-  // The old one is dropped after the lock, since the program's destructors run then.
+  // The old callback is dropped outside the lock, since that runs the program's destructors.
   Callback swapped = callback;
   const std::lock_guard lock(ThisProcess().mutex);
   ThisProcess().exit_callback.swap(swapped);
@@ -292,24 +292,24 @@ std::vector<int> Postoffice::GetDeadNodes(int /*seconds*/) const {
 }
 
 struct Customer::State {
-  std::shared_ptr<impl::Desk> desk;
+  std::shared_ptr<impl::CustomerImpl> customer;
 };
 
 Customer::Customer(int app_id, int customer_id)
     : app_id_(app_id),
       customer_id_(customer_id),
-      state_(new State{Require(ThisProcess().switchboard.Add({app_id, customer_id}))}) {}
+      state_(new State{Require(ThisProcess().router.Add({app_id, customer_id}))}) {}
 
 Customer::~Customer() { Close(); }
 
 void Customer::SetHandler(shim::Event event, shim::Handler handler) {
-  ThisProcess().switchboard.SetHandler(*state_->desk, event, std::move(handler));
+  ThisProcess().router.SetHandler(*state_->customer, event, std::move(handler));
 }
 
 int Customer::Send(std::vector<shim::Packet> requests, shim::Finisher finish, bool has_callback) {
   const std::shared_ptr<Session> session = SessionFor("a request");
   if (requests.empty()) {
-    const int timestamp = Require(state_->desk->Expect({}, {}, nullptr, false)).timestamp;
+    const int timestamp = Require(state_->customer->Expect({}, {}, nullptr, false)).timestamp;
     if (finish) finish({});
     return timestamp;
   }
@@ -322,7 +322,7 @@ int Customer::Send(std::vector<shim::Packet> requests, shim::Finisher finish, bo
     processes.push_back(session->directory()->ProcessOf(request.peer));
     session->AwaitRoom(request);
   }
-  const impl::Desk::Ticket ticket = Require(state_->desk->Expect(
+  const impl::CustomerImpl::Ticket ticket = Require(state_->customer->Expect(
       requests.front().kind, std::move(processes), std::move(finish), has_callback));
   for (shim::Packet& request : requests) {
     request.timestamp = ticket.wire_timestamp;
@@ -331,7 +331,7 @@ int Customer::Send(std::vector<shim::Packet> requests, shim::Finisher finish, bo
   return ticket.timestamp;
 }
 
-void Customer::WaitRequest(int timestamp) { Require(state_->desk->Wait(timestamp)); }
+void Customer::WaitRequest(int timestamp) { Require(state_->customer->Wait(timestamp)); }
 
 void Customer::Respond(shim::Packet response) {
   response.app_id = app_id_;
@@ -339,16 +339,16 @@ void Customer::Respond(shim::Packet response) {
 }
 
 void Customer::Close() {
-  impl::Desk& desk = *state_->desk;
-  if (!ThisProcess().switchboard.Remove(desk)) return;
+  impl::CustomerImpl& customer = *state_->customer;
+  if (!ThisProcess().router.Remove(customer)) return;
   const std::shared_ptr<Session> session = FindSession();
   const absl::Status health = session ? session->health() : absl::OkStatus();
   const kvstore::Config config = session ? session->config() : kvstore::Config();
   const kvstore::Duration limit = health.ok() ? config.timeout : config.heartbeat_timeout;
-  if (desk.Stop(limit)) return;
+  if (customer.Stop(limit)) return;
   impl::EndProcess(absl::StrFormat(
       "%s cannot be destroyed: a handler or callback of it has not returned for %s. %s",
-      desk.address().ToString(), kvstore::FormatSeconds(limit),
+      customer.address().ToString(), kvstore::FormatSeconds(limit),
       health.ok() ? "Look at it, or raise KVSTORE_TIMEOUT."
                   : absl::StrFormat("The job has failed: %s", health.message())));
 }

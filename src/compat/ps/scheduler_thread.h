@@ -2,69 +2,43 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <utility>
 
-#include "base/completion.h"
-#include "compat/ps/director.h"
-#include "glog/logging.h"
+#include "compat/ps/ps_coordinator.h"
 #include "node/guarded_van.h"
-#include "node/host.h"
-#include "node/ticker.h"
+#include "scheduler/scheduler_loop.h"
 
 namespace kvstore::pslite {
 
-// Connects a Director to the network, the clock and the log, beside the scheduler's own program.
-class SchedulerThread final : private EventLoop::Handler {
+// Runs a PsCoordinator on a thread of its own, beside the program that has the scheduler's role.
+// That process's Session owns it.
+class SchedulerThread final : public SchedulerLoop {
  public:
   // `config` outlives this, and `van` is listening already.
   SchedulerThread(const Config& config, std::unique_ptr<Van> van, std::uint64_t own_incarnation)
-      : loop_(ThisMachine().clock()),
-        director_(config, ThisMachine().Random(), IssuePass(config), own_incarnation, loop_.Now()) {
-    loop_.AddVan(std::move(van));
-    thread_ = ThisMachine().Run(loop_, *this, [this](absl::Status outcome) {
-      if (director_.outcome()) outcome.Update(director_.outcome()->status);
-      ended_.Finish(std::move(outcome));
-    });
+      : SchedulerLoop(ThisMachine(), std::move(van)),
+        coordinator_(config, host_.Random(), IssuePass(config), own_incarnation, loop_.Now()) {
+    Start(coordinator_);
   }
 
   ~SchedulerThread() override {
-    loop_.mailbox()->Post([this] { loop_.Stop(); });
-    thread_->Join();
+    Stop();
+    Join();
   }
-
-  // Returns the job's outcome, once the nodes have heard it. Thread-safe.
-  absl::Status AwaitEnd() { return ended_.Wait(); }
 
  private:
-  absl::Status OnControl(Peer from, const proto::Control& message, Instant now) override {
-    return director_.OnMessage(from, message, now);
+  absl::StatusOr<std::string> Report(Instant /*now*/) override {
+    return absl::FailedPreconditionError(
+        "the job is a ps-lite program's, which keeps no status. Look at the nodes' logs.");
   }
 
-  void OnLost(Peer peer, const absl::Status& reason, Instant now) override {
-    director_.OnLost(peer, std::string(reason.message()), now);
+  // The program may never print the failure, so the log has it in full.
+  std::string DescribeFailure(const Failure& failure) const override {
+    return std::string(failure.status.message());
   }
 
-  Instant OnTurn(Instant now) override {
-    if (ticker_.Due(now)) director_.OnTick(now);
-    // kvlaunch reads this line, and must have it before the nodes exit: then it restarts none.
-    const std::optional<Failure>& outcome = director_.outcome();
-    if (outcome && !outcome->status.ok() && !std::exchange(failure_logged_, true)) {
-      LOG(ERROR) << "job failed" << (outcome->culprit ? " at " + Describe(*outcome->culprit) : "")
-                 << ": " << outcome->status.message();
-    }
-    const SchedulerEffects effects = director_.TakeEffects();
-    for (const std::string& warning : effects.warnings) LOG(WARNING) << warning;
-    for (const auto& envelope : effects.messages) loop_.Send(envelope.to, envelope.Encoded());
-    if (director_.MayExit(now)) loop_.Stop();
-    return ticker_.next();
-  }
-
-  EventLoop loop_;
-  Director director_;
-  Ticker ticker_;
-  bool failure_logged_ = false;
-  Completion ended_;
-  std::unique_ptr<Host::Thread> thread_;
+  PsCoordinator coordinator_;
 };
 
 }  // namespace kvstore::pslite

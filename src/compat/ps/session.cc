@@ -23,7 +23,7 @@ absl::Status Finalized() {
       "this process has left the job. Make and wait for every request before Finalize.");
 }
 
-Endpoint WayTo(const std::string& bound) {
+Endpoint DialableAddress(const std::string& bound) {
   Endpoint endpoint = *Endpoint::Parse(bound);
   if (endpoint.host == "0.0.0.0") endpoint.host = "127.0.0.1";
   if (endpoint.host == "::") endpoint.host = "::1";
@@ -40,28 +40,28 @@ void EndProcess(const std::string& message) {
 }
 
 absl::Status Session::Join(int customer_id) {
-  const absl::StatusOr<std::shared_ptr<NodeSlot>> slot = AddSlot(customer_id);
-  KV_RETURN_IF_ERROR(slot.status());
-  if (*slot == nullptr) return health();
-  const absl::Status admitted = AwaitAdmission(**slot);
+  const absl::StatusOr<std::shared_ptr<LocalNode>> node = AddNode(customer_id);
+  KV_RETURN_IF_ERROR(node.status());
+  if (*node == nullptr) return health();
+  const absl::Status admitted = AwaitAdmission(**node);
   if (admitted.ok()) return admitted;
-  // The others must hear it before this process exits.
+  // The other nodes must hear of the failure before this process exits.
   if (scheduler_) scheduler_->AwaitEnd().IgnoreError();
   const std::lock_guard lock(mutex_);
-  slots_.erase(customer_id);
+  nodes_.erase(customer_id);
   return admitted;
 }
 
-// Null if that customer has joined already.
-absl::StatusOr<std::shared_ptr<Session::NodeSlot>> Session::AddSlot(int customer_id) {
+// Returns null if that customer has joined already.
+absl::StatusOr<std::shared_ptr<Session::LocalNode>> Session::AddNode(int customer_id) {
   const std::lock_guard lock(mutex_);
-  const auto known = slots_.find(customer_id);
-  if (known != slots_.end() && known->second->joined && !known->second->leaving) return nullptr;
-  if (known != slots_.end()) {
+  const auto known = nodes_.find(customer_id);
+  if (known != nodes_.end() && known->second->joined && !known->second->leaving) return nullptr;
+  if (known != nodes_.end()) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "customer %d has been started already. Give each thread's Start its own id.", customer_id));
   }
-  if (started_ || (!slots_.empty() && config_.role != Role::kWorker)) {
+  if (started_ || (!nodes_.empty() && config_.role != Role::kWorker)) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "customer %d is one too many. Only a worker can start several, each on its own thread, and "
         "each counts toward DMLC_NUM_WORKER. An app needs no Start of its own.",
@@ -75,40 +75,40 @@ absl::StatusOr<std::shared_ptr<Session::NodeSlot>> Session::AddSlot(int customer
 
   Config config = config_;
   // A launcher gives a process one rank.
-  if (!slots_.empty()) config.rank.reset();
+  if (!nodes_.empty()) config.rank.reset();
   if (config.role != Role::kScheduler)
-    return slots_[customer_id] = std::make_shared<NodeSlot>(config);
+    return nodes_[customer_id] = std::make_shared<LocalNode>(config);
 
   std::unique_ptr<Van> van = ThisMachine().MakeControlVan(config_.secret);
   const absl::StatusOr<Listening> listening = Listen(*van, config_);
   KV_RETURN_IF_ERROR(listening.status());
   config.role = Role::kServer;
-  config.scheduler = WayTo(listening->bound);
-  auto slot = std::make_shared<NodeSlot>(config);
+  config.scheduler = DialableAddress(listening->bound);
+  auto node = std::make_shared<LocalNode>(config);
   scheduler_ = std::make_unique<SchedulerThread>(config_, std::move(van),
-                                                 slot->scheduler_client.incarnation());
-  return slots_[customer_id] = slot;
+                                                 node->scheduler_client.incarnation());
+  return nodes_[customer_id] = node;
 }
 
-absl::Status Session::AwaitAdmission(NodeSlot& slot) {
+absl::Status Session::AwaitAdmission(LocalNode& node) {
   proto::Hello hello;
   *hello.mutable_node() = *addresses_;
   hello.set_store_type(kNodeType);
-  const absl::StatusOr<SchedulerClient::Admission> admission = slot.scheduler_client.Join(hello);
+  const absl::StatusOr<SchedulerClient::Admission> admission = node.scheduler_client.Join(hello);
   KV_RETURN_IF_ERROR(admission.status());
   if (admission->map->proto().store_type() != kJobType) {
-    slot.scheduler_client.Report({absl::FailedPreconditionError(
+    node.scheduler_client.Report({absl::FailedPreconditionError(
         "this is a ps-lite program, and the job's scheduler is not. Run the program in every role, "
         "as kvlaunch does with --same-command.")});
-    return slot.scheduler_client.ended()->Wait();
+    return node.scheduler_client.ended()->Wait();
   }
   {
     const std::lock_guard lock(mutex_);
-    slot.joined = true;
-    if (!started_) Begin(*admission, slot.scheduler_client.incarnation());
+    node.joined = true;
+    if (!started_) Begin(*admission, node.scheduler_client.incarnation());
   }
-  slot.scheduler_client.WatchMaps([this](const auto& map) { links_.NoteDepartures(map); });
-  slot.scheduler_client.ended()->OnDone([this](const absl::Status& status) { Fail(status); });
+  node.scheduler_client.WatchMaps([this](const auto& map) { links_.NoteDepartures(map); });
+  node.scheduler_client.ended()->OnDone([this](const absl::Status& status) { Fail(status); });
   return absl::OkStatus();
 }
 
@@ -116,22 +116,22 @@ void Session::Begin(const SchedulerClient::Admission& admission, std::uint64_t i
   directory_.emplace(admission.map, incarnation);
   const std::vector<int>& ids = directory_->NodesOf(directory_->self());
   std::size_t index = 0;
-  for (const auto& [customer_id, slot] : slots_) {
-    if (!directory_->FindProcess(slot->scheduler_client.incarnation())) continue;
+  for (const auto& [customer_id, node] : nodes_) {
+    if (!directory_->FindProcess(node->scheduler_client.incarnation())) continue;
     if (index > 0) further_customers_[ids[index]] = customer_id;
     ++index;
   }
-  switchboard_.SetState(absl::OkStatus());
+  router_.SetState(absl::OkStatus());
   started_ = true;
   links_.Run(*directory_, admission.pass);
 }
 
-// Those that the job still counts on.
-std::vector<std::shared_ptr<Session::NodeSlot>> Session::JoinedSlots() const {
+// The nodes that have joined and have not yet left.
+std::vector<std::shared_ptr<Session::LocalNode>> Session::JoinedNodes() const {
   const std::lock_guard lock(mutex_);
-  std::vector<std::shared_ptr<NodeSlot>> joined;
-  for (const auto& [customer_id, slot] : slots_) {
-    if (slot->joined && !slot->scheduler_client.ended()->done()) joined.push_back(slot);
+  std::vector<std::shared_ptr<LocalNode>> joined;
+  for (const auto& [customer_id, node] : nodes_) {
+    if (node->joined && !node->scheduler_client.ended()->done()) joined.push_back(node);
   }
   return joined;
 }
@@ -139,85 +139,89 @@ std::vector<std::shared_ptr<Session::NodeSlot>> Session::JoinedSlots() const {
 absl::Status Session::Barrier(int customer_id, int group, const std::string& tag) {
   KV_RETURN_IF_ERROR(health());
   proto::Control request;
-  std::shared_ptr<NodeSlot> slot;
+  std::shared_ptr<LocalNode> node;
+  BarrierCount* count = nullptr;
   {
     const std::lock_guard lock(mutex_);
-    const auto found = slots_.size() == 1 ? slots_.begin() : slots_.find(customer_id);
-    if (found == slots_.end() || !found->second->joined || found->second->leaving) {
+    const auto found = nodes_.size() == 1 ? nodes_.begin() : nodes_.find(customer_id);
+    if (found == nodes_.end() || !found->second->joined || found->second->leaving) {
       return absl::FailedPreconditionError(absl::StrFormat(
           "%s: customer %d is not in the job. Call it between that customer's Start and Finalize.",
           tag, customer_id));
     }
-    slot = found->second;
-    request.mutable_barrier_request()->set_epoch(slot->epochs[group]++);
+    node = found->second;
+    count = &node->barriers[group];
   }
+  const std::lock_guard one_at_a_time(count->mutex);
+  request.mutable_barrier_request()->set_epoch(count->epoch++);
   request.mutable_barrier_request()->set_group(group);
   request.mutable_barrier_request()->set_tag(tag);
-  if (slot->scheduler_client.Ask(std::move(request)).ok()) return absl::OkStatus();
+  if (node->scheduler_client.Ask(std::move(request)).ok()) return absl::OkStatus();
   // Another thread may have made this customer leave.
-  return slot->scheduler_client.health().ok() ? Finalized() : AwaitFailure();
+  return node->scheduler_client.health().ok() ? Finalized() : AwaitFailure();
 }
 
 absl::StatusOr<bool> Session::Finalize(int customer_id, bool do_barrier) {
   KV_RETURN_IF_ERROR(health());
   if (do_barrier) {
-    // The others may leave from now on. The barrier has a deadline for whoever still waits.
-    switchboard_.StopAwaitingCallbacks();
-    // So that no node leaves before what was sent to it has arrived.
+    // Other nodes may leave after this barrier, so callbacks may never run.
+    // The barrier has a deadline for whoever still waits.
+    router_.StopAwaitingCallbacks();
+    // The flush ensures that no node leaves before what was sent to it has arrived.
     links_.Flush();
     KV_RETURN_IF_ERROR(Barrier(customer_id, kEveryone, kFinalizeTag));
   }
-  std::vector<std::shared_ptr<NodeSlot>> leavers;
+  std::vector<std::shared_ptr<LocalNode>> leavers;
   bool is_last = true;
   {
     const std::lock_guard lock(mutex_);
-    if (shutting_) return false;
-    for (const auto& [id, slot] : slots_) {
-      if (!slot->joined || slot->leaving) continue;
-      slot->leaving = customer_id == 0 || id == customer_id;
-      is_last &= slot->leaving;
-      if (slot->leaving) leavers.push_back(slot);
+    if (leaving_job_) return false;
+    for (const auto& [id, node] : nodes_) {
+      if (!node->joined || node->leaving) continue;
+      node->leaving = customer_id == 0 || id == customer_id;
+      is_last &= node->leaving;
+      if (node->leaving) leavers.push_back(node);
     }
-    shutting_ = is_last;
+    leaving_job_ = is_last;
   }
   if (is_last) {
-    KV_RETURN_IF_ERROR(Shut(leavers));
+    KV_RETURN_IF_ERROR(LeaveJob(leavers));
     return true;
   }
-  for (const auto& slot : leavers) {
-    slot->scheduler_client.Leave({});
-    if (!slot->scheduler_client.health().ok()) return AwaitFailure();
+  for (const auto& node : leavers) {
+    node->scheduler_client.Leave({});
+    if (!node->scheduler_client.health().ok()) return AwaitFailure();
   }
   return false;
 }
 
-absl::Status Session::Shut(const std::vector<std::shared_ptr<NodeSlot>>& slots) {
-  switchboard_.StopAwaitingCallbacks();
-  for (const auto& desk : switchboard_.desks()) {
-    if (desk->Drain(config_.timeout)) continue;
+absl::Status Session::LeaveJob(const std::vector<std::shared_ptr<LocalNode>>& nodes) {
+  router_.StopAwaitingCallbacks();
+  for (const auto& customer : router_.customers()) {
+    if (customer->Drain(config_.timeout)) continue;
     Report({absl::DeadlineExceededError(absl::StrFormat(
                 "Finalize of %s has waited %s for a handler or callback of %s to return. Look at "
                 "it, or raise KVSTORE_TIMEOUT.",
                 NameOfNode(directory_->self()), FormatSeconds(config_.timeout),
-                desk->address().ToString())),
+                customer->address().ToString())),
             Culprit(directory_->self())});
     return AwaitFailure();
   }
   links_.Flush();
-  for (const auto& slot : slots) slot->scheduler_client.Leave({});
+  for (const auto& node : nodes) node->scheduler_client.Leave({});
   // Another customer's thread may still be leaving, and must be heard before this process exits.
-  for (const auto& slot : JoinedSlots()) slot->scheduler_client.ended()->Wait().IgnoreError();
-  for (const auto& slot : slots) Fail(slot->scheduler_client.health());
+  for (const auto& node : JoinedNodes()) node->scheduler_client.ended()->Wait().IgnoreError();
+  for (const auto& node : nodes) Fail(node->scheduler_client.health());
   links_.Stop();
   KV_RETURN_IF_ERROR(stopped_.Wait());
-  // The others' barriers and heartbeats need it.
+  // The scheduler's process stays to the end, since the others' barriers and heartbeats need it.
   return scheduler_ ? scheduler_->AwaitEnd() : absl::OkStatus();
 }
 
 void Session::Report(Failure failure) {
-  const std::vector<std::shared_ptr<NodeSlot>> slots = JoinedSlots();
-  for (const auto& slot : slots) slot->scheduler_client.Report(failure);
-  if (slots.empty()) Fail(failure.status);
+  const std::vector<std::shared_ptr<LocalNode>> nodes = JoinedNodes();
+  for (const auto& node : nodes) node->scheduler_client.Report(failure);
+  if (nodes.empty()) Fail(failure.status);
 }
 
 void Session::Fail(const absl::Status& status) {
@@ -237,7 +241,7 @@ absl::Status Session::AwaitFailure() {
   return Finalized();
 }
 
-// Of the desk that takes the route's requests.
+// The address of the customer that takes the route's requests.
 Address Session::AddressOf(const Route& route) const {
   if (config_.role != Role::kWorker) return {route.app_id, route.app_id};
   const auto further = further_customers_.find(route.recipient);
@@ -247,26 +251,24 @@ Address Session::AddressOf(const Route& route) const {
 void Session::OnPacket(Packet packet, int recipient, Receipt receipt) {
   const Address to = packet.is_request ? AddressOf({recipient, packet.app_id, packet.customer_id})
                                        : Address{packet.app_id, packet.customer_id};
-  switchboard_.Deliver(to, std::move(packet), std::move(receipt));
+  router_.Deliver(to, std::move(packet), std::move(receipt));
 }
 
-bool Session::IsWaiting(const Route& route) const {
-  return switchboard_.IsWaiting(AddressOf(route));
-}
+bool Session::IsWaiting(const Route& route) const { return router_.IsWaiting(AddressOf(route)); }
 
 void Session::OnTick(Instant now, bool has_sent) {
   // A request's wait has its own deadline, with a better message than a barrier's.
-  const bool working = has_sent || switchboard_.IsAwaiting() || links_.windows().HasWaiters();
-  const std::vector<std::shared_ptr<NodeSlot>> slots = JoinedSlots();
-  for (const auto& slot : slots) {
-    if (working) slot->scheduler_client.NoteProgress();
+  const bool working = has_sent || router_.IsAwaiting() || links_.windows().HasWaiters();
+  const std::vector<std::shared_ptr<LocalNode>> nodes = JoinedNodes();
+  for (const auto& node : nodes) {
+    if (working) node->scheduler_client.NoteProgress();
   }
-  if (!slots.empty()) CheckScheduler(slots.front()->scheduler_client, now);
-  if (std::optional<Failure> stall = switchboard_.Check(*directory_, config_.timeout, now))
+  if (!nodes.empty()) CheckScheduler(nodes.front()->scheduler_client, now);
+  if (std::optional<Failure> stall = router_.Check(*directory_, config_.timeout, now))
     Report(*std::move(stall));
 }
 
-// A SchedulerClient would wait for the scheduler to be restarted.
+// A SchedulerClient would wait for the scheduler to be restarted, which a ps-lite job cannot use.
 void Session::CheckScheduler(const SchedulerClient& scheduler_client, Instant now) {
   if (!scheduler_client.scheduler_away()) return scheduler_away_since_.reset();
   if (!scheduler_away_since_) scheduler_away_since_ = now;
@@ -280,18 +282,18 @@ void Session::CheckScheduler(const SchedulerClient& scheduler_client, Instant no
 void Session::OnStopped(const absl::Status& thrown) {
   if (!thrown.ok()) {
     Report({WithContext(thrown, NameOfNode(directory_->self())), Culprit(directory_->self())});
-    for (const auto& slot : JoinedSlots()) Fail(slot->scheduler_client.ended()->Wait());
+    for (const auto& node : JoinedNodes()) Fail(node->scheduler_client.ended()->Wait());
     Fail(thrown);
   }
   std::unique_lock lock(mutex_);
   const absl::Status failure = failure_;
   lock.unlock();
   if (!failure.ok()) {
-    for (const auto& slot : JoinedSlots()) slot->scheduler_client.Quit(failure);
-    // The others must hear it before this process exits.
+    for (const auto& node : JoinedNodes()) node->scheduler_client.Quit(failure);
+    // The other nodes must hear of the failure before this process exits.
     if (scheduler_) scheduler_->AwaitEnd().IgnoreError();
   }
-  switchboard_.SetState(failure.ok() ? Finalized() : failure);
+  router_.SetState(failure.ok() ? Finalized() : failure);
   links_.windows().Close();
   stopped_.Finish(failure);
   if (failure.ok()) return;

@@ -102,14 +102,14 @@ const char* FindVariable(const char* name) {
 
 absl::StatusOr<Settings> ReadSettings() {
   Options options = ConfigOverrides();
-  // A job of SimpleApps needs no servers, as a store does.
+  // Unlike a store, a job of SimpleApps needs no servers.
   const bool has_servers = !IsZero("DMLC_NUM_SERVER");
   if (!has_servers) options.Set("DMLC_NUM_SERVER", "1");
   absl::StatusOr<Config> job = ReadConfig(options);
   KV_RETURN_IF_ERROR(job.status());
   if (!has_servers) job->num_servers = 0;
   KV_RETURN_IF_ERROR(CheckPromises(*job));
-  // Otherwise a store's scheduler would refuse this node for that, which is not the cause.
+  // A store's scheduler would refuse this node over KVSTORE_REPLICAS=1, hiding the real mistake.
   job->replicas.reset();
   const absl::StatusOr<Config> listening = ReadListening(*job, options);
   KV_RETURN_IF_ERROR(listening.status());

@@ -6,6 +6,8 @@
 #include "absl/status/statusor.h"
 #include "base/config.h"
 
+// Reads a ps-lite program's settings from the environment and from its own overrides.
+// postoffice.cc calls these functions from any of the program's threads.
 namespace kvstore::pslite {
 
 struct Settings {
@@ -14,7 +16,7 @@ struct Settings {
   Config listening;
 };
 
-// ps::Environment's state. Thread-safe, and what is found stays valid.
+// These two are behind ps::Environment. A string that is found stays valid for ever.
 void OverrideVariables(const std::unordered_map<std::string, std::string>& values);
 const char* FindVariable(const char* name);
 

@@ -42,19 +42,20 @@ using Receipt = std::shared_ptr<const void>;
 const char* NameOf(Packet::Kind kind);
 
 // What is behind a ps::Customer: its unfinished requests, and the thread that runs its handlers and
-// callbacks. Thread-safe. None of the program's code runs under its lock.
-class Desk {
+// callbacks. The program's threads call it through postoffice.cc, and the links' thread through
+// CustomerRouter. Thread-safe. None of the program's code runs under its lock.
+class CustomerImpl {
  public:
-  // Is told what the program's code threw on the thread.
+  // Is told what a handler or callback threw.
   using Reporter = std::function<void(const absl::Status&)>;
 
   struct Ticket {
     int timestamp;
-    // What the requests are to carry.
+    // The timestamp that the request's packets carry.
     int wire_timestamp;
   };
 
-  // While this lives, the calling thread's desk, if it has one, waits for another app.
+  // While this lives, the customer whose thread made it, if any, counts as blocked on another app.
   class Waiting {
    public:
     Waiting();
@@ -63,39 +64,40 @@ class Desk {
     Waiting& operator=(const Waiting&) = delete;
   };
 
-  // A desk numbers its requests on from its predecessor's at that address, so that it cannot take
-  // a late response for its own. The thread keeps it until Stop.
-  static std::shared_ptr<Desk> Make(Address address, std::uint64_t first_number, Reporter report);
-  Desk(Address address, std::uint64_t first_number, Reporter report);
+  // A customer numbers its requests on from its predecessor's at that address, so that it cannot
+  // take a late response for its own. Its thread keeps it alive until Stop.
+  static std::shared_ptr<CustomerImpl> Make(Address address, std::uint64_t first_number,
+                                            Reporter report);
+  CustomerImpl(Address address, std::uint64_t first_number, Reporter report);
 
-  static bool IsAnyDesksThread();
+  static bool OnAnyCustomerThread();
   const Address& address() const { return address_; }
   std::uint64_t next_number() const;
   bool is_waiting() const { return waiting_; }
 
-  // Returns the one that it replaces.
+  // Returns the handler that it replaces.
   std::shared_ptr<const Handler> SetHandler(Event event, Handler handler);
   // Returns false if there is no handler for it.
   bool TakeRequest(const Packet& request, const Receipt& receipt);
   void TakeResponse(Packet response);
 
-  // `from` has the process of each response that is to come.
+  // Registers a new request. `from` has the process of each response that is to come.
   absl::StatusOr<Ticket> Expect(Packet::Kind kind, std::vector<int> from, Finisher finish,
                                 bool has_callback);
   absl::Status Wait(int timestamp);
 
   // Unless `state` is OK, drops what is queued, and fails unfinished and later requests with it.
   void SetState(const absl::Status& state);
-  // From now on, only a request for which Wait has been called has a deadline.
+  // After this, only a request for which Wait has been called has a deadline.
   void StopAwaitingCallbacks();
   bool IsAwaiting() const;
   // Keeps the deadline of the oldest request that is awaited.
   std::optional<Failure> Check(const Directory& directory, Duration timeout, Instant now);
 
-  // These return false if a handler or callback ran for `limit` without returning. On the desk's
-  // own thread they do not wait. Waits for what has arrived to be handled.
+  // Drain waits for what has arrived to be handled, and Stop then ends the thread too. They return
+  // false if a handler or callback ran for `limit` without returning. On the customer's own thread
+  // they do not wait.
   bool Drain(Duration limit);
-  // The same, and ends the thread.
   bool Stop(Duration limit);
 
  private:
@@ -116,7 +118,7 @@ class Desk {
     Receipt receipt;
     std::uint64_t number = 0;
   };
-  // Descending by priority, and then ascending by arrival.
+  // Tasks run by descending priority, and then in order of arrival.
   using Turn = std::pair<std::int64_t, std::uint64_t>;
 
   void Run();
@@ -139,7 +141,8 @@ class Desk {
   std::uint64_t next_number_;
   std::map<std::uint64_t, Request> requests_;
   std::set<std::uint64_t> awaited_;
-  // The oldest of those at the last check, and whether it or an older one has had a response since.
+  // The oldest awaited request at the last check, and whether it or an older one has had a response
+  // since then.
   std::optional<std::uint64_t> timed_;
   bool progressed_ = false;
   ProgressTimer timer_;

@@ -1,4 +1,4 @@
-#include "compat/ps/desk.h"
+#include "compat/ps/customer_impl.h"
 
 #include <algorithm>
 #include <limits>
@@ -13,7 +13,7 @@ namespace {
 // A timestamp is the low bits of a request's number.
 constexpr std::uint64_t kTimestampMask = std::numeric_limits<int>::max();
 
-thread_local Desk* this_threads_desk = nullptr;
+thread_local CustomerImpl* this_threads_customer = nullptr;
 
 }  // namespace
 
@@ -35,40 +35,41 @@ const char* NameOf(Packet::Kind kind) {
   return "Request";
 }
 
-Desk::Waiting::Waiting() {
-  if (this_threads_desk != nullptr) this_threads_desk->waiting_ = true;
+CustomerImpl::Waiting::Waiting() {
+  if (this_threads_customer != nullptr) this_threads_customer->waiting_ = true;
 }
 
-Desk::Waiting::~Waiting() {
-  if (this_threads_desk != nullptr) this_threads_desk->waiting_ = false;
+CustomerImpl::Waiting::~Waiting() {
+  if (this_threads_customer != nullptr) this_threads_customer->waiting_ = false;
 }
 
-std::shared_ptr<Desk> Desk::Make(Address address, std::uint64_t first_number, Reporter report) {
-  auto desk = std::make_shared<Desk>(address, first_number, std::move(report));
-  desk->thread_ = ThisMachine().Spawn([desk] { desk->Run(); });
-  return desk;
+std::shared_ptr<CustomerImpl> CustomerImpl::Make(Address address, std::uint64_t first_number,
+                                                 Reporter report) {
+  auto customer = std::make_shared<CustomerImpl>(address, first_number, std::move(report));
+  customer->thread_ = ThisMachine().Spawn([customer] { customer->Run(); });
+  return customer;
 }
 
-Desk::Desk(Address address, std::uint64_t first_number, Reporter report)
+CustomerImpl::CustomerImpl(Address address, std::uint64_t first_number, Reporter report)
     : address_(address),
       first_number_(first_number),
       report_(std::move(report)),
       next_number_(first_number) {}
 
-bool Desk::IsAnyDesksThread() { return this_threads_desk != nullptr; }
+bool CustomerImpl::OnAnyCustomerThread() { return this_threads_customer != nullptr; }
 
-std::uint64_t Desk::next_number() const {
+std::uint64_t CustomerImpl::next_number() const {
   const std::lock_guard lock(mutex_);
   return next_number_;
 }
 
-std::shared_ptr<const Handler> Desk::SetHandler(Event event, Handler handler) {
+std::shared_ptr<const Handler> CustomerImpl::SetHandler(Event event, Handler handler) {
   auto shared = std::make_shared<const Handler>(std::move(handler));
   const std::lock_guard lock(mutex_);
   return std::exchange(handlers_[event], std::move(shared));
 }
 
-bool Desk::TakeRequest(const Packet& request, const Receipt& receipt) {
+bool CustomerImpl::TakeRequest(const Packet& request, const Receipt& receipt) {
   const std::lock_guard lock(mutex_);
   const auto handler = handlers_.find(request.kind == Packet::Kind::kSimple ? Event::kSimpleRequest
                                                                             : Event::kKVRequest);
@@ -77,12 +78,12 @@ bool Desk::TakeRequest(const Packet& request, const Receipt& receipt) {
   return true;
 }
 
-void Desk::TakeResponse(Packet response) {
+void CustomerImpl::TakeResponse(Packet response) {
   const std::lock_guard lock(mutex_);
   const std::optional<std::uint64_t> number = NumberOf(response.timestamp);
   if (!number || !state_.ok()) return;
   response.timestamp = TimestampOf(*number);
-  // Even a second response to one request, as in ps-lite.
+  // The response handle gets even a second response to one request, as in ps-lite.
   if (const auto handler = handlers_.find(Event::kSimpleResponse);
       handler != handlers_.end() && response.kind == Packet::Kind::kSimple) {
     Enqueue(0, {handler->second, response});
@@ -97,13 +98,13 @@ void Desk::TakeResponse(Packet response) {
   progressed_ |= *number <= timed_;
   if (request.finish) request.responses.push_back(std::move(response));
   if (!request.missing.empty()) return;
-  // Waking the thread is needless if it has nothing to run, now or first.
+  // The thread need not wake if this request has no callback and no earlier task is unfinished.
   if (!request.finish && tasks_done_ == tasks_made_) return Complete(*number);
   Enqueue(0, {.number = *number});
 }
 
-absl::StatusOr<Desk::Ticket> Desk::Expect(Packet::Kind kind, std::vector<int> from, Finisher finish,
-                                          bool has_callback) {
+absl::StatusOr<CustomerImpl::Ticket> CustomerImpl::Expect(Packet::Kind kind, std::vector<int> from,
+                                                          Finisher finish, bool has_callback) {
   const std::lock_guard lock(mutex_);
   KV_RETURN_IF_ERROR(state_);
   const std::uint64_t number = next_number_++;
@@ -116,7 +117,7 @@ absl::StatusOr<Desk::Ticket> Desk::Expect(Packet::Kind kind, std::vector<int> fr
   return Ticket{TimestampOf(number), static_cast<int>(number & kTimestampMask)};
 }
 
-absl::Status Desk::Wait(int timestamp) {
+absl::Status CustomerImpl::Wait(int timestamp) {
   std::shared_ptr<Completion> done;
   {
     const std::lock_guard lock(mutex_);
@@ -130,7 +131,7 @@ absl::Status Desk::Wait(int timestamp) {
     if (found == requests_.end()) return absl::OkStatus();
     done = found->second.done;
     if (done->done()) return done->status();
-    if (this_threads_desk == this) {
+    if (this_threads_customer == this) {
       return absl::FailedPreconditionError(absl::StrFormat(
           "a handler or callback cannot wait for its own app's %s, because it runs on the thread "
           "that would finish that. Use a callback, another app or another thread.",
@@ -143,7 +144,7 @@ absl::Status Desk::Wait(int timestamp) {
   return done->Wait();
 }
 
-void Desk::SetState(const absl::Status& state) {
+void CustomerImpl::SetState(const absl::Status& state) {
   std::map<Turn, Task> dropped;
   const std::lock_guard lock(mutex_);
   state_ = state;
@@ -158,17 +159,18 @@ void Desk::SetState(const absl::Status& state) {
   }
 }
 
-void Desk::StopAwaitingCallbacks() {
+void CustomerImpl::StopAwaitingCallbacks() {
   const std::lock_guard lock(mutex_);
   std::erase_if(awaited_, [&](std::uint64_t number) { return !requests_.at(number).waited_for; });
 }
 
-bool Desk::IsAwaiting() const {
+bool CustomerImpl::IsAwaiting() const {
   const std::lock_guard lock(mutex_);
   return !awaited_.empty();
 }
 
-std::optional<Failure> Desk::Check(const Directory& directory, Duration timeout, Instant now) {
+std::optional<Failure> CustomerImpl::Check(const Directory& directory, Duration timeout,
+                                           Instant now) {
   const std::lock_guard lock(mutex_);
   if (awaited_.empty()) return std::nullopt;
   const std::uint64_t number = *awaited_.begin();
@@ -185,8 +187,8 @@ std::optional<Failure> Desk::Check(const Directory& directory, Duration timeout,
                        subject(), directory.Describe(process))),
                    Culprit(process)};
   }
-  const ProgressTimer::Action verdict = timer_.Check(now, timeout, ProgressTimer::kQuietInTraining);
-  if (verdict == ProgressTimer::Action::kKeepWaiting) return std::nullopt;
+  const auto action = timer_.Check(now, timeout, ProgressTimer::kQuietInTraining);
+  if (action == ProgressTimer::Action::kKeepWaiting) return std::nullopt;
   const std::string waited = FormatSeconds(timer_.waited(now));
   const std::string message =
       missing.empty() ? absl::StrFormat(
@@ -198,14 +200,14 @@ std::optional<Failure> Desk::Check(const Directory& directory, Duration timeout,
                             "Response for every request, look for a worker that it waits for, or "
                             "raise KVSTORE_TIMEOUT.",
                             subject(), waited, NameOfNodes(missing));
-  LOG_IF(WARNING, verdict == ProgressTimer::Action::kWarn) << message;
-  if (verdict == ProgressTimer::Action::kWarn) return std::nullopt;
+  LOG_IF(WARNING, action == ProgressTimer::Action::kWarn) << message;
+  if (action == ProgressTimer::Action::kWarn) return std::nullopt;
   return Failure{absl::DeadlineExceededError(message),
                  Culprit(missing.empty() ? directory.self() : missing.front())};
 }
 
-bool Desk::Drain(Duration limit) {
-  if (this_threads_desk == this) return true;
+bool CustomerImpl::Drain(Duration limit) {
+  if (this_threads_customer == this) return true;
   std::unique_lock lock(mutex_);
   for (const std::uint64_t goal = tasks_made_; tasks_done_ < goal;) {
     const std::uint64_t before = tasks_done_;
@@ -214,24 +216,24 @@ bool Desk::Drain(Duration limit) {
   return true;
 }
 
-bool Desk::Stop(Duration limit) {
+bool CustomerImpl::Stop(Duration limit) {
   std::map<Turn, Task> dropped;
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
-    // A handler is deleting its own app, which the rest would need.
-    if (this_threads_desk == this) dropped.swap(queue_);
+    // A handler is deleting its own app, which the queued tasks would need.
+    if (this_threads_customer == this) dropped.swap(queue_);
     tasks_done_ += dropped.size();
     task_made_.notify_one();
   }
-  if (this_threads_desk == this) return true;
+  if (this_threads_customer == this) return true;
   if (!Drain(limit)) return false;
   thread_->Join();
   return true;
 }
 
-void Desk::Run() {
-  this_threads_desk = this;
+void CustomerImpl::Run() {
+  this_threads_customer = this;
   std::unique_lock lock(mutex_);
   while (true) {
     task_made_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
@@ -246,7 +248,7 @@ void Desk::Run() {
   }
 }
 
-void Desk::Handle(const Task& task) {
+void CustomerImpl::Handle(const Task& task) {
   const Packet& packet = task.packet;
   const absl::Status thrown = Catching([&] { (*task.handler)(packet); });
   if (thrown.ok()) return;
@@ -256,7 +258,7 @@ void Desk::Handle(const Task& task) {
                               NameOfNode(packet.peer))));
 }
 
-void Desk::Finish(std::uint64_t number) {
+void CustomerImpl::Finish(std::uint64_t number) {
   std::unique_lock lock(mutex_);
   Request& request = requests_.at(number);
   if (request.done->done()) return;
@@ -268,7 +270,7 @@ void Desk::Finish(std::uint64_t number) {
   });
   lock.lock();
   if (thrown.ok()) return Complete(number);
-  // It fails with the job.
+  // The request stays unfinished, and fails when the job's failure arrives.
   request.finishing = false;
   if (!state_.ok()) request.done->Finish(state_);
   const std::string call = Describe(number);
@@ -276,28 +278,28 @@ void Desk::Finish(std::uint64_t number) {
   report_(WithContext(thrown, call + " failed"));
 }
 
-void Desk::Enqueue(int priority, Task task) {
+void CustomerImpl::Enqueue(int priority, Task task) {
   queue_.emplace(Turn(-std::int64_t{priority}, tasks_made_++), std::move(task));
   task_made_.notify_one();
 }
 
-void Desk::Complete(std::uint64_t number) {
+void CustomerImpl::Complete(std::uint64_t number) {
   awaited_.erase(number);
   requests_.extract(number).mapped().done->Finish(absl::OkStatus());
 }
 
-// The newest that has these low bits.
-std::optional<std::uint64_t> Desk::NumberOf(std::uint64_t wire_timestamp) const {
+// Finds the newest request whose number has these low bits.
+std::optional<std::uint64_t> CustomerImpl::NumberOf(std::uint64_t wire_timestamp) const {
   const std::uint64_t age = (next_number_ - 1 - wire_timestamp) & kTimestampMask;
   if (age >= next_number_ - first_number_) return std::nullopt;
   return next_number_ - 1 - age;
 }
 
-int Desk::TimestampOf(std::uint64_t number) const {
+int CustomerImpl::TimestampOf(std::uint64_t number) const {
   return static_cast<int>((number - first_number_) & kTimestampMask);
 }
 
-std::string Desk::Describe(std::uint64_t number) const {
+std::string CustomerImpl::Describe(std::uint64_t number) const {
   return absl::StrFormat("%s (%s, timestamp %d)", NameOf(requests_.at(number).kind),
                          address_.ToString(), TimestampOf(number));
 }

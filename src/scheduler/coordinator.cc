@@ -94,6 +94,9 @@ void Coordinator::OnGoodbye(const Entry& node, Peer from, const proto::Control& 
                             Instant now) {
   job_.map.mutable_workers(node.rank)->set_state(proto::NodeSlot::LEFT);
   barriers_.step_counts().NoteClosed(node.rank, request.goodbye().steps());
+  // If this process now fails, kvlaunch must not take that for a death that the job survives.
+  if (static_cast<WorkerPolicy>(map().on_worker_death()) != WorkerPolicy::kFail)
+    job_.effects.notices.push_back(node.Name() + " has closed its store");
   const std::size_t reply = job_.effects.messages.size();
   job_.Send(from, ReplyTo(request.request_id()));
   // Only a server that joined after the worker's last map has missed the goodbye, and needs a new

@@ -120,7 +120,7 @@ void Failover::CheckVacancies(Instant now) {
   for (const proto::NodeSlot& slot : map_.workers()) {
     if (slot.state() != proto::NodeSlot::DEAD) continue;
     ProgressTimer& timer = vacancies_.try_emplace(slot.rank(), now).first->second;
-    const auto action = timer.Check(now, job_.config.timeout, ProgressTimer::kQuietAtStartUp);
+    const auto action = timer.Check(now, job_.config.timeout, ProgressTimer::kQuietWhileNodesLoad);
     if (action == ProgressTimer::Action::kKeepWaiting) continue;
     const std::string message = absl::StrFormat(
         "%s died %s ago, and nothing has taken its place. Start a worker with DMLC_WORKER_ID=%d, "

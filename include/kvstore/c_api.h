@@ -24,7 +24,7 @@ extern "C" {
 #endif
 
 // Rises with each addition.
-#define KVSTORE_C_API_VERSION 2
+#define KVSTORE_C_API_VERSION 3
 // That of the library that is loaded.
 KVSTORE_API int32_t kvstore_c_api_version(void);
 
@@ -239,13 +239,20 @@ KVSTORE_API KVStoreStatus kvstore_wait_all(KVStoreWorker* kv);
 
 // Collective calls
 
-// The values of kvstore_allreduce's `op`.
-enum { KVSTORE_SUM = 0, KVSTORE_MIN = 1, KVSTORE_MAX = 2 };
+// The values of `op`.
+enum { KVSTORE_SUM = 0, KVSTORE_MIN = 1, KVSTORE_MAX = 2, KVSTORE_MEAN = 3 };
 
 KVSTORE_API KVStoreStatus kvstore_join(KVStoreWorker* kv);
 KVSTORE_API KVStoreStatus kvstore_barrier(KVStoreWorker* kv);
 KVSTORE_API KVStoreStatus kvstore_broadcast(KVStoreWorker* kv, KVStoreArray* array, int32_t root);
 KVSTORE_API KVStoreStatus kvstore_allreduce(KVStoreWorker* kv, KVStoreArray* array, int32_t op);
+// In these two, `num_lengths` is 0 for equal parts, or else the number of workers.
+KVSTORE_API KVStoreStatus kvstore_allgather(KVStoreWorker* kv, KVStoreArray* part,
+                                            KVStoreArray* out, const int64_t* lengths,
+                                            size_t num_lengths);
+KVSTORE_API KVStoreStatus kvstore_reduce_scatter(KVStoreWorker* kv, KVStoreArray* whole,
+                                                 KVStoreArray* out, int32_t op,
+                                                 const int64_t* lengths, size_t num_lengths);
 
 // Checkpoints
 

@@ -47,12 +47,13 @@ struct KeyOptions {
   bool unsplit = false;
 };
 
-enum class ReduceOp { kSum, kMin, kMax };
+// kMean is for floating-point types. It divides the sum by the number of workers that take part.
+enum class ReduceOp { kSum, kMin, kMax, kMean };
 
 // How far a worker's rank has got. See KVStore::Resume.
 struct ResumePoint {
   std::int64_t steps = 0;
-  // The job's finished calls of Barrier, Broadcast, Allreduce, Save and Load.
+  // The job's finished collective calls. Join and SaveEvery do not count.
   std::int64_t collective_calls = 0;
 };
 
@@ -182,6 +183,18 @@ class KVSTORE_API KVStore {
   void Broadcast(const NDArray& array, int root = 0);
   // Overwrites `array` with the element-wise reduction over the workers, taken in rank order.
   void Allreduce(const NDArray& array, ReduceOp op = ReduceOp::kSum);
+
+  // The next two divide a whole array along its first axis into a part for each rank. The parts are
+  // equal, unless `lengths` gives each rank's extent along that axis; every worker passes the same
+  // list. A part of length 1 may lack the axis. The two arrays have one type, and may overlap.
+
+  // Overwrites `out` with every worker's `part`, bit for bit. The part of a worker that has closed,
+  // or that died and is not waited for, is zeros.
+  void Allgather(const NDArray& part, const NDArray& out,
+                 const std::vector<std::int64_t>& lengths = {});
+  // Overwrites `out` with this worker's part of what Allreduce would make of `whole`.
+  void ReduceScatter(const NDArray& whole, const NDArray& out, ReduceOp op = ReduceOp::kSum,
+                     const std::vector<std::int64_t>& lengths = {});
 
   // Collective calls too, in which the lowest rank's arguments apply. `path` is a directory that
   // every server sees; it may begin with `~`, and is no URL. If the call is refused, the storage

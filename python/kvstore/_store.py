@@ -2,7 +2,7 @@ import os
 import weakref
 from collections.abc import Mapping, Sequence
 from types import TracebackType
-from typing import Any, Literal, NamedTuple, NoReturn, SupportsIndex, overload
+from typing import Any, Literal, NamedTuple, NoReturn, SupportsIndex, TypeAlias, overload
 
 from numpy.typing import DTypeLike
 
@@ -25,13 +25,15 @@ from kvstore._values import (
     plain_options,
 )
 
+Reduction: TypeAlias = Literal["sum", "min", "max", "mean"]
+
 
 class ResumePoint(NamedTuple):
     """How far a worker's rank has got. See `KVStore.resume`."""
 
     steps: int
     collective_calls: int
-    """The job's finished calls of barrier, broadcast, allreduce, save and load."""
+    """The job's finished collective calls. `join` and `save_every` do not count."""
 
 
 class LoadResult(bytes):
@@ -385,9 +387,38 @@ class KVStore:
         """Overwrites `array` with the root's. Collective."""
         self._native.broadcast(targets([array]), root)
 
-    def allreduce(self, array: Array, op: Literal["sum", "min", "max"] = "sum") -> None:
-        """Overwrites `array` with its reduction over the workers, in rank order. Collective."""
+    def allreduce(self, array: Array, op: Reduction = "sum") -> None:
+        """Overwrites `array` with its reduction over the workers, in rank order. Collective.
+
+        A "mean" is for floating-point types, and divides by the number of workers that take part.
+        """
         self._native.allreduce(targets([array]), member_named("op", op, _core.ReduceOp))
+
+    def allgather(self, part: Array, out: Array, *, lengths: Sequence[int] | None = None) -> None:
+        """Overwrites `out` with every worker's `part`, in rank order, bit for bit. Collective.
+
+        The parts follow each other along the first axis of `out`, and one of length 1 may lack that
+        axis. The part of a worker that has left the job is zeros. The arrays may overlap.
+
+        Args:
+            lengths: Each rank's extent along that axis, if they differ. The same on every worker.
+        """
+        self._native.allgather(sources([part]), targets([out]), _lengths(lengths))
+
+    def reduce_scatter(
+        self,
+        whole: Array,
+        out: Array,
+        op: Reduction = "sum",
+        *,
+        lengths: Sequence[int] | None = None,
+    ) -> None:
+        """Overwrites `out` with this worker's part of the `allreduce` of `whole`. Collective.
+
+        `whole` is divided into parts as the output of `allgather` is.
+        """
+        reduction = member_named("op", op, _core.ReduceOp)
+        self._native.reduce_scatter(sources([whole]), targets([out]), reduction, _lengths(lengths))
 
     def save(
         self, path: Path, blob: bytes = b"", *, keep: int = 2, allow_nan: bool = False
@@ -473,6 +504,13 @@ def _some_keys(key: Keys | None) -> _core.Keys | None:
 def _ids_for(keys: _core.Keys, ids: object) -> _core.Arrays:
     # With a bare key, a list holds the ids themselves.
     return _core.ids([ids] if keys.is_bare else ids)
+
+
+def _lengths(lengths: Sequence[int] | None) -> list[int]:
+    try:
+        return [] if lengths is None else [check_range("a length", n, 0, 63) for n in lengths]
+    except TypeError:
+        raise invalid(f"lengths is {lengths!r}. Pass an integer for each worker.") from None
 
 
 def _blob(blob: object) -> bytes:

@@ -209,8 +209,7 @@ void BindSetUp(nb::class_<Store>& type) {
 
 Started Push(Store& self, const Keys& keys, const Arrays& sources, int priority, bool in_place) {
   const auto start = [&](KVStore& kv, const NDArrays& inputs) {
-    return Dispatch(
-        keys, [&](const auto&... all) { return kv.Push(all..., priority); }, inputs);
+    return Dispatch(keys, [&](const auto&... all) { return kv.Push(all..., priority); }, inputs);
   };
   return StartPush(self, in_place, start, sources);
 }
@@ -274,6 +273,20 @@ void BindCollectives(nb::class_<Store>& type) {
   type.def("allreduce", [](Store& self, const Arrays& array, ReduceOp op) {
     CallInto(self, array, [&](KVStore& kv, const NDArray& out) { kv.Allreduce(out, op); });
   });
+  type.def("allgather",
+           [](Store& self, const Arrays& part, const Arrays& out, const Shape& lengths) {
+             CallInto(self, out, [&](KVStore& kv, const NDArray& target) {
+               kv.Allgather(part.only(), target, lengths);
+               part.HandBack();
+             });
+           });
+  type.def("reduce_scatter", [](Store& self, const Arrays& whole, const Arrays& out, ReduceOp op,
+                                const Shape& lengths) {
+    CallInto(self, out, [&](KVStore& kv, const NDArray& target) {
+      kv.ReduceScatter(whole.only(), target, op, lengths);
+      whole.HandBack();
+    });
+  });
   type.def("save",
            [](Store& self, const nb::bytes& path, const nb::bytes& blob, int keep, bool allow_nan) {
              self.Call([&, to = ToString(path), data = ToString(blob)](KVStore& kv) {
@@ -310,7 +323,8 @@ void BindChoices(nb::module_& module) {
   nb::enum_<ReduceOp>(module, "ReduceOp")
       .value("sum", ReduceOp::kSum)
       .value("min", ReduceOp::kMin)
-      .value("max", ReduceOp::kMax);
+      .value("max", ReduceOp::kMax)
+      .value("mean", ReduceOp::kMean);
   nb::enum_<RowInit>(module, "RowInit")
       .value("zeros", RowInit::kZeros)
       .value("uniform", RowInit::kUniform)

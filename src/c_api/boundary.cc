@@ -103,8 +103,8 @@ DType ToDType(std::int32_t dtype) {
   return static_cast<DType>(dtype);
 }
 
-Shape ToShape(const std::int64_t* shape, std::size_t ndim) {
-  const std::span extents = List(shape, ndim, "shape");
+Shape Extents(const std::int64_t* first, std::size_t count, const char* name) {
+  const std::span extents = List(first, count, name);
   return {extents.begin(), extents.end()};
 }
 

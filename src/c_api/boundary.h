@@ -81,6 +81,6 @@ std::vector<Key> Keys(const char* const* keys, std::size_t count);
 std::vector<NDArray> Arrays(KVStoreArray* const* handles, std::size_t count, const char* name);
 Options ToOptions(const KVStoreOption* options, std::size_t count, const char* name);
 DType ToDType(std::int32_t dtype);
-Shape ToShape(const std::int64_t* shape, std::size_t ndim);
+Shape Extents(const std::int64_t* first, std::size_t count, const char* name);
 
 }  // namespace kvstore::c_api

@@ -14,8 +14,9 @@ using kvstore::NDArray;
 
 KVStoreStatus kvstore_array_wrap(void* data, int32_t dtype, const int64_t* shape, size_t ndim,
                                  KVStoreArray** array) {
-  return c::Making(array,
-                   [&] { return NDArray::Wrap(data, c::ToShape(shape, ndim), c::ToDType(dtype)); });
+  return c::Making(array, [&] {
+    return NDArray::Wrap(data, c::Extents(shape, ndim, "shape"), c::ToDType(dtype));
+  });
 }
 
 KVStoreStatus kvstore_array_from_dlpack(DLManagedTensor* tensor, void* stream,

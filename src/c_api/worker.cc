@@ -78,7 +78,8 @@ kvstore::ReduceOp ToReduceOp(int32_t op) {
   if (op == KVSTORE_SUM) return kvstore::ReduceOp::kSum;
   if (op == KVSTORE_MIN) return kvstore::ReduceOp::kMin;
   if (op == KVSTORE_MAX) return kvstore::ReduceOp::kMax;
-  Refuse("op is ", op, ". Give KVSTORE_SUM, KVSTORE_MIN or KVSTORE_MAX.");
+  if (op == KVSTORE_MEAN) return kvstore::ReduceOp::kMean;
+  Refuse("op is ", op, ". Give KVSTORE_SUM, KVSTORE_MIN, KVSTORE_MAX or KVSTORE_MEAN.");
 }
 
 std::string ToBlob(const void* blob, size_t size) {
@@ -192,8 +193,8 @@ KVStoreStatus kvstore_count_rows(KVStoreWorker* kv, const char* key, int64_t* ro
 
 KVStoreStatus kvstore_allocate(KVStoreWorker* kv, int32_t dtype, const int64_t* shape, size_t ndim,
                                KVStoreArray** array) {
-  return c::Making(array,
-                   [&] { return Of(kv).Allocate(c::ToShape(shape, ndim), c::ToDType(dtype)); });
+  return c::Making(
+      array, [&] { return Of(kv).Allocate(c::Extents(shape, ndim, "shape"), c::ToDType(dtype)); });
 }
 
 KVStoreStatus kvstore_push(KVStoreWorker* kv, const char* const* keys, size_t num_keys,
@@ -269,6 +270,22 @@ KVStoreStatus kvstore_broadcast(KVStoreWorker* kv, KVStoreArray* array, int32_t 
 
 KVStoreStatus kvstore_allreduce(KVStoreWorker* kv, KVStoreArray* array, int32_t op) {
   return c::Guarded([&] { Of(kv).Allreduce(c::Array(array, "array"), ToReduceOp(op)); });
+}
+
+KVStoreStatus kvstore_allgather(KVStoreWorker* kv, KVStoreArray* part, KVStoreArray* out,
+                                const int64_t* lengths, size_t num_lengths) {
+  return c::Guarded([&] {
+    Of(kv).Allgather(c::Array(part, "part"), c::Array(out, "out"),
+                     c::Extents(lengths, num_lengths, "lengths"));
+  });
+}
+
+KVStoreStatus kvstore_reduce_scatter(KVStoreWorker* kv, KVStoreArray* whole, KVStoreArray* out,
+                                     int32_t op, const int64_t* lengths, size_t num_lengths) {
+  return c::Guarded([&] {
+    Of(kv).ReduceScatter(c::Array(whole, "whole"), c::Array(out, "out"), ToReduceOp(op),
+                         c::Extents(lengths, num_lengths, "lengths"));
+  });
 }
 
 KVStoreStatus kvstore_save(KVStoreWorker* kv, const char* path, const void* blob,

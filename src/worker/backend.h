@@ -14,6 +14,7 @@
 #include "protocol/batch.h"
 #include "protocol/key_spec.h"
 #include "updater/rule.h"
+#include "worker/array_call.h"
 #include "worker/call.h"
 
 namespace kvstore {
@@ -72,8 +73,7 @@ class Backend {
 
   virtual absl::Status Join() = 0;
   virtual absl::Status Barrier() = 0;
-  virtual absl::Status Broadcast(const NDArray& array, int root) = 0;
-  virtual absl::Status Allreduce(const NDArray& array, ReduceOp op) = 0;
+  virtual absl::Status Exchange(const ArrayCall& call) = 0;
   virtual absl::StatusOr<ResumePoint> Resume(const KeySpecs& keys) = 0;
 
   // `step` is not 0 for a periodic save, which a restarted worker may find done. Returns if it

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <mutex>
 #include <optional>
@@ -9,9 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "base/interruption.h"
 #include "base/status.h"
-#include "glog/logging.h"
-#include "ndarray/access.h"
-#include "updater/catalog.h"
+#include "worker/array_collectives.h"
 #include "worker/backend.h"
 #include "worker/checkpoint_leader.h"
 #include "worker/client.h"
@@ -56,8 +53,10 @@ class DistBackend final : public Backend {
 
   absl::Status Join() override { return Make({proto::BarrierRequest::JOIN, "Join()"}); }
   absl::Status Barrier() override { return Make({proto::BarrierRequest::WHOLE, "Barrier()"}); }
-  absl::Status Broadcast(const NDArray& array, int root) override;
-  absl::Status Allreduce(const NDArray& array, ReduceOp op) override;
+  absl::Status Exchange(const ArrayCall& call) override {
+    const Turn turn = TakeTurn();
+    return ArrayCollectives(client_, *collectives_, *memory_).Make(call);
+  }
   absl::StatusOr<ResumePoint> Resume(const KeySpecs& keys) override;
   absl::StatusOr<bool> Save(const std::string& path, const std::string& blob, std::int64_t step,
                             const SaveOptions& options) override;
@@ -71,14 +70,6 @@ class DistBackend final : public Backend {
   void Abandon(const std::string& why) override;
 
  private:
-  // One synchronous round on a scratch key.
-  struct Exchange {
-    std::string tag;
-    const char* rule;
-    Op op;
-    std::optional<int> root;
-  };
-
   // For a call that the other workers count on, and that so cannot be left half made.
   struct Turn {
     std::unique_lock<std::mutex> lock;
@@ -92,7 +83,6 @@ class DistBackend final : public Backend {
 
   Engine& engine() { return *client_.engine; }
   const JobMap& first_map() const { return *client_.node->admission.map; }
-  bool survives_workers() const { return first_map().on_worker_death() != WorkerPolicy::kFail; }
 
   // Adds them to `stored`, as the job has them.
   absl::Status FindKeys(std::span<const NewKey> keys, KeySpecs& stored, MemoryGuard::Init& memory);
@@ -101,9 +91,6 @@ class DistBackend final : public Backend {
   // Returns how many of this rank's pushes each call's key has taken.
   absl::StatusOr<std::vector<std::uint64_t>> RunAll(std::vector<Call> calls);
   absl::Status Make(const Collectives::Call& call);
-  absl::Status Make(const Exchange& exchange, const NDArray& array);
-  absl::Status Run(const Exchange& exchange, const KeySpec& key, const proto::Barrier& barrier,
-                   const NDArray& source, const NDArray& target);
 
   Client client_;
   bool bounds_staleness_ = false;
@@ -265,74 +252,6 @@ absl::Status DistBackend::Make(const Collectives::Call& call) {
   return collectives_->Make(call).status();
 }
 
-absl::Status DistBackend::Broadcast(const NDArray& array, int root) {
-  return Make(
-      {absl::StrFormat("Broadcast(%s, root %d)", Describe(array.dtype(), array.shape()), root),
-       "assign", rank() == root ? Op::kPush : Op::kSkipPull, root},
-      array);
-}
-
-absl::Status DistBackend::Allreduce(const NDArray& array, ReduceOp op) {
-  static constexpr std::array<std::pair<const char*, const char*>, 3> kNameAndRule = {
-      {{"sum", "assign"}, {"min", kMinRule}, {"max", kMaxRule}}};
-  const auto [name, rule] = kNameAndRule.at(static_cast<std::size_t>(op));
-  return Make({absl::StrFormat("Allreduce(%s, %s)", Describe(array.dtype(), array.shape()), name),
-               rule, Op::kPushPull},
-              array);
-}
-
-absl::Status DistBackend::Make(const Exchange& exchange, const NDArray& array) {
-  const Turn turn = TakeTurn();
-  const absl::StatusOr<KeySpec> key =
-      KeySpec::For(exchange.tag, array, /*unsplit=*/false, block_bytes());
-  KV_RETURN_IF_ERROR(key.status());
-  if (absl::Status fits = memory_->CheckScratch(*key, collectives_->epoch()); !fits.ok()) {
-    // With a tag of its own, the call fails on every worker, also on one that has found room.
-    KV_RETURN_IF_ERROR(collectives_
-                           ->Make({proto::BarrierRequest::WHOLE,
-                                   exchange.tag + ", for which the servers have no room"})
-                           .status());
-    return fits;
-  }
-  if (!survives_workers()) {
-    const absl::StatusOr<proto::Barrier> barrier =
-        collectives_->Make({proto::BarrierRequest::WHOLE, exchange.tag});
-    KV_RETURN_IF_ERROR(barrier.status());
-    return Run(exchange, *key, *barrier, array, array);
-  }
-  // If a worker dies in the round, some blocks lack it. So the array stays as it is until all have
-  // met again.
-  const NDArray result =
-      NDArray::Empty(Pulls(exchange.op) ? array.shape() : Shape{0}, array.dtype());
-  const auto work = [&](const proto::Barrier& opening, proto::Outcome&) {
-    return Run(exchange, *key, opening, array, result);
-  };
-  KV_RETURN_IF_ERROR(
-      collectives_->Make({proto::BarrierRequest::OPEN, exchange.tag, work}).status());
-  if (Pulls(exchange.op)) NDArray(array).CopyFrom(result);
-  return absl::OkStatus();
-}
-
-absl::Status DistBackend::Run(const Exchange& exchange, const KeySpec& key,
-                              const proto::Barrier& barrier, const NDArray& source,
-                              const NDArray& target) {
-  if (exchange.root && std::ranges::count(barrier.absent_workers(), *exchange.root) > 0) {
-    return absl::FailedPreconditionError(
-        absl::StrFormat("%s: worker %d has closed or died. Choose a root that is still in the job.",
-                        exchange.tag, *exchange.root));
-  }
-  Call call{.key = std::make_shared<KeySpec>(key.AsScratch(barrier)), .op = exchange.op};
-  memory_->NoteScratch(call.key);
-  if (Pushes(call.op)) {
-    call.sources = One(source);
-    call.settings = std::make_shared<Note>(Note{ToProto(exchange.rule, {}).SerializeAsString()});
-  }
-  if (Pulls(call.op)) call.targets = One(target);
-  absl::Status ran = client_.Run(call).status();
-  // The others cannot finish the round without this worker.
-  return ran.ok() || !health().ok() ? ran : engine().FailJob(WithContext(ran, exchange.tag));
-}
-
 absl::StatusOr<bool> DistBackend::Save(const std::string& path, const std::string& blob,
                                        std::int64_t step, const SaveOptions& options) {
   const std::optional<proto::Barrier>& before = client_.node->admission.barrier;
@@ -384,8 +303,8 @@ absl::Status DistBackend::Close() {
 void DistBackend::GiveUp(const std::string& why) {
   const NodeId self{Role::kWorker, rank()};
   const Failure failure{absl::AbortedError(Describe(self) + " " + why), self};
-  survives_workers() ? client_.scheduler_client.Withdraw(failure)
-                     : client_.scheduler_client.Report(failure);
+  first_map().on_worker_death() != WorkerPolicy::kFail ? client_.scheduler_client.Withdraw(failure)
+                                                       : client_.scheduler_client.Report(failure);
 }
 
 void DistBackend::Abandon(const std::string& why) {

@@ -211,6 +211,8 @@ class KVStore::Impl {
     ThrowIfError(refusals_->TakeUnheard());
   }
 
+  void Exchange(const ArrayCall& call) { ThrowIfError(OpenToBlock().Exchange(call)); }
+
   ResumePoint Resume(const std::vector<Key>& keys) {
     Backend& backend = OpenToBlock();
     KeySpecs specs;
@@ -512,16 +514,21 @@ void KVStore::Join() { ThrowIfError(impl_->OpenToBlock().Join()); }
 void KVStore::Barrier() { ThrowIfError(impl_->OpenToBlock().Barrier()); }
 
 void KVStore::Broadcast(const NDArray& array, int root) {
-  if (root < 0 || root >= num_workers()) {
-    throw Error(ErrorCode::kInvalidArgument,
-                absl::StrFormat("Broadcast's root is %d. Give a rank from 0 to %d.", root,
-                                num_workers() - 1));
-  }
-  ThrowIfError(impl_->OpenToBlock().Broadcast(array, root));
+  impl_->Exchange(ArrayCall::Broadcast(*this, array, root));
 }
 
 void KVStore::Allreduce(const NDArray& array, ReduceOp op) {
-  ThrowIfError(impl_->OpenToBlock().Allreduce(array, op));
+  impl_->Exchange(ArrayCall::Allreduce(array, op));
+}
+
+void KVStore::Allgather(const NDArray& part, const NDArray& out,
+                        const std::vector<std::int64_t>& lengths) {
+  impl_->Exchange(ArrayCall::Allgather(*this, part, out, lengths));
+}
+
+void KVStore::ReduceScatter(const NDArray& whole, const NDArray& out, ReduceOp op,
+                            const std::vector<std::int64_t>& lengths) {
+  impl_->Exchange(ArrayCall::ReduceScatter(*this, whole, out, op, lengths));
 }
 
 void KVStore::Save(const std::string& path, const std::string& blob, const SaveOptions& options) {

@@ -66,8 +66,12 @@ class LocalBackend final : public Backend {
     ++collective_calls_;
     return failure_;
   }
-  absl::Status Broadcast(const NDArray& /*array*/, int /*root*/) override { return Barrier(); }
-  absl::Status Allreduce(const NDArray& /*array*/, ReduceOp /*op*/) override { return Barrier(); }
+  absl::Status Exchange(const ArrayCall& call) override {
+    KV_RETURN_IF_ERROR(Barrier());
+    // The only worker's part is the whole array. Calls without parts work in place.
+    if (!call.offsets.empty()) call.output.Reshape(call.input.shape()).CopyFrom(call.input);
+    return absl::OkStatus();
+  }
 
   absl::StatusOr<ResumePoint> Resume(const KeySpecs& keys) override;
   absl::StatusOr<bool> Save(const std::string& path, const std::string& blob, std::int64_t step,
@@ -378,8 +382,8 @@ absl::StatusOr<Loaded> LocalBackend::Load(const std::string& path, const LoadOpt
     key.AddBlock(std::move(saved));
     return true;
   };
-  KV_RETURN_IF_ERROR(ReadBlocks(
-      *checkpoint, existing, [](KeyId, std::uint32_t) { return true; }, take));
+  KV_RETURN_IF_ERROR(
+      ReadBlocks(*checkpoint, existing, [](KeyId, std::uint32_t) { return true; }, take));
   for (auto& [id, key] : loaded) {
     SetHome(*key.spec(), cpu());
     keys_.insert_or_assign(id, std::move(key));

@@ -88,6 +88,23 @@ static void WorkersMeetSkipAndJoin(KVStoreWorker* kv, int32_t rank) {
   EXPECT(Pulled(kv, "w", 1) == 3);
 }
 
+static void WorkersGatherScatterAndAverage(KVStoreWorker* kv, int32_t rank) {
+  const int64_t lengths[] = {1, 2};
+  float part[] = {10.F * (float)rank + 1, 12};
+  float whole[3] = {0};
+  KVStoreArray* own = Wrap(part, KVSTORE_FLOAT32, lengths[rank]);
+  KVStoreArray* all = Wrap(whole, KVSTORE_FLOAT32, 3);
+  OK(kvstore_allgather(kv, own, all, lengths, 2));
+  EXPECT(whole[0] == 1 && whole[1] == 11 && whole[2] == 12);
+  OK(kvstore_reduce_scatter(kv, all, own, KVSTORE_SUM, lengths, 2));
+  EXPECT(rank == 0 ? part[0] == 2 : part[0] == 22 && part[1] == 24);
+  KVStoreArray* first = Wrap(part, KVSTORE_FLOAT32, 1);
+  OK(kvstore_allgather(kv, first, Wrap(whole, KVSTORE_FLOAT32, 2), NULL, 0));
+  EXPECT(whole[0] == 2 && whole[1] == 22);
+  OK(kvstore_allreduce(kv, first, KVSTORE_MEAN));
+  EXPECT(part[0] == 12);
+}
+
 static void NoteKey(void* context, const KVStoreKeyInfo* key) {
   int* seen = context;
   EXPECT(key->struct_size == sizeof(*key) && strcmp(key->name, *seen ? "w" : "items") == 0);
@@ -334,6 +351,7 @@ void RunJobTests(void) {
   sem_init(&go_on, 0, 0);
   RunJob((Job){"dist_sync", TrainsSavesAndResumes});
   RunJob((Job){"dist_sync", WorkersMeetSkipAndJoin});
+  RunJob((Job){"dist_sync", WorkersGatherScatterAndAverage});
   RunJob((Job){"dist_async", AReaderSeesTablesAndWholeKeys});
   RunJob((Job){"dist_sync", ATransferKeepsItsTensorAndCallsBack});
   RunJob((Job){"dist_sync", ACallbackFreesItsOwnStore, .work_frees_the_store = 1});

@@ -161,7 +161,9 @@ static void BadCallsNameTheirFaultAndChangeNothing(KVStoreWorker* kv) {
   FAILS(kvstore_pull(kv, kW, 1, (KVStoreArray*[]){w, NULL}, 2, 0, NULL), invalid, "outs[1] is");
   FAILS(kvstore_rank(kv, NULL), invalid, "address is NULL");
   FAILS(kvstore_init(kv, kW, 1, &w, 2), invalid, "flags is 2");
-  FAILS(kvstore_allreduce(kv, w, 3), invalid, "op is 3");
+  FAILS(kvstore_allreduce(kv, w, 4), invalid, "op is 4");
+  FAILS(kvstore_allgather(kv, w, NULL, NULL, 0), invalid, "out is NULL");
+  FAILS(kvstore_reduce_scatter(kv, w, w, KVSTORE_SUM, NULL, 1), invalid, "lengths is NULL");
   FAILS(kvstore_set_optimizer(kv, NULL, "sdg", NULL, 0), KVSTORE_NOT_FOUND, "sdg");
   FAILS(kvstore_set_optimizer(kv, NULL, "sgd", NULL, 1), invalid, "options is NULL");
   FAILS(kvstore_set_optimizer(kv, NULL, "sgd", (KVStoreOption[]){Text("lr", NULL)}, 1), invalid,

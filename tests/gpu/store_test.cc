@@ -185,6 +185,18 @@ TEST_P(GpuStore, CollectiveCallsTakeGpuArrays) {
     kv.Broadcast(spread);
     EXPECT_TRUE(AllAre(summed, kv.num_workers() == 1 ? 1 : 3));
     EXPECT_TRUE(AllAre(spread, 5));
+
+    // The first size is padded on its way, and the second is not.
+    for (const std::int64_t size : {1001, 1024}) {
+      const NDArray part = Noise({size}, kv.rank()).To(gpu(kv.rank()));
+      const NDArray whole = NDArray::Empty({kv.num_workers() * size}, part.dtype(), part.device());
+      kv.Allgather(part, whole);
+      for (int rank = 0; rank < kv.num_workers(); ++rank)
+        EXPECT_TRUE(
+            SameBits(whole.Slice(rank * size, (rank + 1) * size).To(cpu()), Noise({size}, rank)));
+      kv.ReduceScatter(whole, part);
+      EXPECT_TRUE(SameBits(part.To(cpu()), Noise({size}, kv.rank()) * kv.num_workers()));
+    }
   });
 }
 

@@ -60,6 +60,14 @@ def test_staleness_stays_bounded(new_job, shm):
     job.finish(deaths=2)
 
 
+@pytest.mark.parametrize("shm", [1, pytest.param(0, marks=pytest.mark.long)])
+def test_allgather_and_reduce_scatter_stay_exact(new_job, shm):
+    job = new_job("scatter", workers=3, KVSTORE_SHM=shm).begin()
+    for rank in (0, 1, 0):
+        job.replace(f"server {rank}")
+    job.finish(deaths=3)
+
+
 def test_copies_are_rebuilt_on_the_survivors_and_the_log_gives_the_times(new_job):
     job = new_job("train", servers=3).begin()
     job.kill("server 1")

@@ -19,8 +19,9 @@ def test_pushes_of_a_restarted_worker_count_once(launch, scenario, staleness, ki
 
 
 @pytest.mark.parametrize("shm", [1, pytest.param(0, marks=pytest.mark.long)])
-def test_worker_dies_inside_allreduce(launch, shm):
-    job = launch("reduce", *WAIT, workers=3, KVSTORE_SHM=shm)
+@pytest.mark.parametrize("call", ["allreduce", "allgather", "reduce_scatter"])
+def test_worker_dies_inside_a_collective_call(launch, call, shm):
+    job = launch("reduce", *WAIT, workers=3, call=call, KVSTORE_SHM=shm)
     job.assert_succeeds()
     assert job.scheduler.log.count("worker 1 was killed") >= 6
     assert job.scheduler.log.count("] done\n") == 3

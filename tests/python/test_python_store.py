@@ -59,7 +59,11 @@ def test_compression(local):
         (lambda kv: kv.set_optimizer("sgdd"), "NOT_FOUND", "sgdd"),
         (lambda kv: kv.set_optimizer("sgd", rl=1), "INVALID_ARGUMENT", "rl"),
         (lambda kv: kv.set_optimizer("sgd", lr=None), "INVALID_ARGUMENT", "'lr' is None"),
-        (lambda kv: kv.allreduce(np.ones(1), "mean"), "INVALID_ARGUMENT", "sum, min, max"),
+        (lambda kv: kv.allreduce(np.ones(1), "avg"), "INVALID_ARGUMENT", "sum, min, max, mean"),
+        (lambda kv: kv.allreduce(np.arange(1), "mean"), "INVALID_ARGUMENT", "floating-point"),
+        (lambda kv: kv.allgather(np.ones(1), np.ones(2)), "INVALID_ARGUMENT", "fit each other"),
+        (lambda kv: kv.allgather(*np.ones((2, 1)), lengths=1), "INVALID_ARGUMENT", "an integer"),
+        (lambda kv: kv.allgather(*np.ones((2, 1)), lengths=[-1]), "INVALID_ARGUMENT", "is -1"),
         (lambda kv: kv.allocate([-1]), "INVALID_ARGUMENT", "negative"),
         (lambda kv: kv.allocate([1], np.uint8), "INVALID_ARGUMENT", "uint8"),
         (lambda kv: kv.table("t", 2, init="ones"), "INVALID_ARGUMENT", "zeros, uniform, normal"),
@@ -157,6 +161,21 @@ def test_collective_calls(pair):
         return kv.rank, kv.num_workers, kv.num_servers, [array.item() for array in arrays]
 
     assert pair.run(work) == [(rank, 2, 2, [3, 5, 2, 3]) for rank in (0, 1)]
+
+
+def test_gather_scatter_and_mean(pair):
+    def work(kv):
+        stacked, joined, mean = np.empty((2, 2)), np.empty(3), np.array([kv.rank + 2.0])
+        # An input need not be contiguous.
+        kv.allgather(np.arange(4.0)[kv.rank :: 2], stacked)
+        part = np.full(1 + kv.rank, kv.rank + 5.0)
+        kv.allgather(part, joined, lengths=np.array([1, 2]))
+        kv.reduce_scatter(np.arange(3.0) * (1 + kv.rank), part, "max", lengths=[1, 2])
+        kv.allreduce(mean, "mean")
+        return stacked.tolist(), joined.tolist(), mean.item(), part.tolist()
+
+    shared = [[0, 2], [1, 3]], [5, 6, 6], 2.5
+    assert pair.run(work) == [(*shared, [0]), (*shared, [2, 4])]
 
 
 def test_a_worker_that_returns_early_holds_nobody_back(pair, key):

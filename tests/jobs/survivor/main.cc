@@ -11,15 +11,12 @@
 int main(int argc, char** argv) {
   using Scenario = void (*)(const survivor::Script&, const kvstore::Registry&);
   try {
-    const std::map<std::string, Scenario> scenarios = {{"train", survivor::Train},
-                                                       {"count", survivor::Count},
-                                                       {"read", survivor::Read},
-                                                       {"elastic", survivor::Elastic},
-                                                       {"huge", survivor::Huge},
-                                                       {"reduce", survivor::Reduce},
-                                                       {"overreach", survivor::Overreach},
-                                                       {"flood", survivor::Flood},
-                                                       {"pace", survivor::Pace}};
+    const std::map<std::string, Scenario> scenarios = {
+        {"train", survivor::Train},     {"count", survivor::Count},
+        {"read", survivor::Read},       {"elastic", survivor::Elastic},
+        {"huge", survivor::Huge},       {"reduce", survivor::Reduce},
+        {"scatter", survivor::Scatter}, {"overreach", survivor::Overreach},
+        {"flood", survivor::Flood},     {"pace", survivor::Pace}};
     if (argc < 2) throw std::invalid_argument("name a scenario");
     const survivor::Script script(std::span(argv, argc).subspan(2));
     kvstore::Registry registry;

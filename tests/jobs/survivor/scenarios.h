@@ -23,7 +23,10 @@ void Count(const Script& script, const kvstore::Registry& registry);
 void Read(const Script& script, const kvstore::Registry& registry);
 
 // 20 steps with an Allreduce in each. Worker 1 kills itself in the second Allreduce of each life.
+// call=allgather or call=reduce_scatter makes that call instead.
 void Reduce(const Script& script, const kvstore::Registry& registry);
+// Each step is an Allgather and a ReduceScatter.
+void Scatter(const Script& script, const kvstore::Registry& registry);
 
 // dist_sync with workers that come and go. Says how many contribute to the rounds.
 void Elastic(const Script& script, const kvstore::Registry& registry);

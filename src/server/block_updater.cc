@@ -1,35 +1,37 @@
 #include "server/block_updater.h"
 
 #include <algorithm>
-#include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "base/status.h"
-#include "ndarray/convert.h"
+#include "ndarray/element.h"
 #include "table/patch.h"
 
 namespace kvstore {
 namespace {
 
-PackedRows RowsOf(const KeySpec& key, const Contribution& push) {
-  return *PackedRows::Parse(push.payload, WireTypeOf(key, push.record.codec), key.row_width());
+BlockView ViewOf(Target target) {
+  Block& block = *target.block;
+  return {target.spec(), block.index, block.parameter ? &*block.parameter : nullptr,
+          block.partition ? &*block.partition : nullptr};
 }
 
 }  // namespace
 
 absl::Status BlockUpdater::Apply(Target target, const Rule& rule, Pushes pushes, Entry* entry,
                                  Partition::Changes* changes, Partition::Ceiling* ceiling) {
-  const auto names_rows = [](const Contribution* push) { return NamesRows(push->record.op); };
-  if (!std::ranges::all_of(pushes, names_rows)) return ApplyWhole(target, rule, pushes, entry);
+  absl::InlinedVector<BlockPush, 16> payloads;
+  for (const Contribution* push : pushes)
+    payloads.push_back({&push->payload, push->record.codec, NamesRows(push->record.op)});
+  const BlockView block = ViewOf(target);
+  if (!std::ranges::all_of(payloads, &BlockPush::names_rows))
+    return ApplyWhole(block, rule, payloads, entry);
 
-  Block& block = *target.block;
-  const RowGradients rows = SumRows(target.spec(), pushes);
-  KV_RETURN_IF_ERROR(block.partition ? block.partition->Update(rule, rows, pool_, changes, ceiling)
-                                     : block.parameter->UpdateRows(rule, target.info(), rows));
+  KV_RETURN_IF_ERROR(ApplyToRows(block, rule, payloads, sum_, pool_, changes, ceiling));
   if (entry == nullptr) return absl::OkStatus();
-  if (block.partition ? changes->replaced != nullptr : !rule.traits().deterministic) {
+  if (block.partition != nullptr ? changes->replaced != nullptr : !rule.traits().deterministic) {
     entry->op = Op::kState;
-  } else if (block.partition) {
+  } else if (block.partition != nullptr) {
     // With the result, a follower needs no lookups, and no say in what is admitted or evicted.
     entry->op = Op::kResult;
     entry->payload = MakePatch(*block.partition, *changes, pool_);
@@ -40,56 +42,21 @@ absl::Status BlockUpdater::Apply(Target target, const Rule& rule, Pushes pushes,
   return absl::OkStatus();
 }
 
-RowGradients BlockUpdater::SumRows(const KeySpec& key, Pushes pushes) {
-  absl::InlinedVector<PackedRows, 16> rows;
-  for (const Contribution* push : pushes) rows.push_back(RowsOf(key, *push));
-  sum_.SumPushes(key, rows);
-  return sum_.gradients(static_cast<int>(pushes.size()));
-}
-
-// The followers get the value if there is nothing else, or else the sum if they can repeat the
-// update, or else everything.
-absl::Status BlockUpdater::ApplyWhole(Target target, const Rule& rule, Pushes pushes,
-                                      Entry* entry) {
-  absl::InlinedVector<const std::byte*, 16> gradients;
-  std::vector<Buffer> expanded;
-  for (const Contribution* push : pushes) {
-    const bool plain = !NamesRows(push->record.op) && push->record.codec == Codec::kNone;
-    gradients.push_back(plain ? push->payload.data
-                              : expanded.emplace_back(Expand(target, *push)).data);
-  }
-  Parameter& parameter = *target.block->parameter;
+// The followers get the new value if the block has no state. Otherwise they get the round's sum if
+// they can repeat the update, and the whole block if they cannot.
+absl::Status BlockUpdater::ApplyWhole(const BlockView& block, const Rule& rule,
+                                      std::span<const BlockPush> pushes, Entry* entry) {
+  const Parameter& parameter = *block.parameter;
   if (entry != nullptr && rule.traits().deterministic && parameter.image().rule == rule.name() &&
       !parameter.HasOnlyValue()) {
     entry->op = Op::kSum;
-    entry->payload = parameter.Sum(target.info(), gradients);
-    return parameter.UpdateWithSum(rule, target.info(), entry->payload.data,
-                                   static_cast<int>(gradients.size()));
+    return ApplyToWholeBlock(block, rule, pushes, pool_, &entry->payload);
   }
-  KV_RETURN_IF_ERROR(parameter.Update(rule, target.info(), gradients));
+  KV_RETURN_IF_ERROR(ApplyToWholeBlock(block, rule, pushes, pool_));
   if (entry == nullptr) return absl::OkStatus();
   entry->op = parameter.HasOnlyValue() ? Op::kResult : Op::kState;
   entry->payload = parameter.value();
   return absl::OkStatus();
-}
-
-Buffer BlockUpdater::Expand(Target target, const Contribution& push) {
-  const KeySpec& key = target.spec();
-  Buffer whole = pool_.Take(key.ByteCount(target.block->index));
-  if (!NamesRows(push.record.op)) {
-    Decompress(push.record.codec, push.payload.data,
-               {reinterpret_cast<float*>(whole.data), whole.size / sizeof(float)});
-    return whole;
-  }
-  std::fill_n(whole.data, whole.size, std::byte{0});
-  const PackedRows rows = RowsOf(key, push);
-  const std::int64_t width = key.row_width();
-  for (std::size_t i = 0; i < rows.ids.size(); ++i) {
-    Convert(rows.dtype, rows.rows + i * width * SizeOf(rows.dtype), key.dtype(),
-            whole.data + (rows.ids[i] * key.row_bytes() - key.ByteOffset(target.block->index)),
-            width);
-  }
-  return whole;
 }
 
 absl::StatusOr<bool> BlockUpdater::Repeat(Target target, const Rule& rule, Op op,
@@ -118,11 +85,7 @@ absl::StatusOr<bool> BlockUpdater::Repeat(Target target, const Rule& rule, Op op
 
 Buffer ReadFor(const Request& request, Target target, BufferPool& pool) {
   const Block& block = *target.block;
-  if (request.record.op == Op::kPullRows) {
-    const std::span<const std::int64_t> ids = IdsIn(request.payload);
-    return block.partition ? block.partition->Read(ids, pool)
-                           : block.parameter->ReadRows(target.info(), ids);
-  }
+  if (request.record.op == Op::kPullRows) return ReadRows(ViewOf(target), request.payload, pool);
   if (request.record.op == Op::kCountRows) {
     std::int64_t count = block.partition->CountRows();
     return pool.CopyOf({reinterpret_cast<std::byte*>(&count), sizeof(count)});

@@ -4,20 +4,21 @@
 
 #include "server/entry.h"
 #include "server/stored_key.h"
-#include "table/row_sum.h"
+#include "table/block_access.h"
 
 namespace kvstore {
 
-// Changes a block's contents by a round: a primary's by the pushes, and a follower's by the entry
-// that this made of them. It fails only if a user's updater does, and throws if memory runs out.
+// Decides what a round's log entry holds. Primary calls Apply, which updates the block and fills in
+// the entry; Follower calls Repeat, which makes the same change from that entry. Both run on the
+// lane's thread. They fail only if a user's updater does, and throw if memory runs out.
 class BlockUpdater {
  public:
   using Pushes = std::span<const Contribution* const>;
 
   explicit BlockUpdater(BufferPool& pool) : pool_(pool) {}
 
-  // Gives `entry`, if there is one, the op and payload that cost the followers least. A partition
-  // needs `changes` for that.
+  // Unless `entry` is null, gives it the op and payload that cost the followers least. A
+  // partition's entry is made from `changes`, which then must not be null.
   absl::Status Apply(Target target, const Rule& rule, Pushes pushes, Entry* entry,
                      Partition::Changes* changes = nullptr, Partition::Ceiling* ceiling = nullptr);
   // Returns false if the payload does not fit the block.
@@ -25,16 +26,14 @@ class BlockUpdater {
                               int contributors);
 
  private:
-  absl::Status ApplyWhole(Target target, const Rule& rule, Pushes pushes, Entry* entry);
-  // The push as a gradient for all of the block.
-  Buffer Expand(Target target, const Contribution& push);
-  RowGradients SumRows(const KeySpec& key, Pushes pushes);
+  absl::Status ApplyWhole(const BlockView& block, const Rule& rule,
+                          std::span<const BlockPush> pushes, Entry* entry);
 
   BufferPool& pool_;
   RowSum sum_;
 };
 
-// The payload that answers a request.
+// The payload of the reply to a request, from the block's present contents.
 Buffer ReadFor(const Request& request, Target target, BufferPool& pool);
 
 }  // namespace kvstore

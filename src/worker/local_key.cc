@@ -25,7 +25,8 @@ std::vector<const Buffer*> ArraysOf(const BlockImage& image, DType dtype) {
   return arrays;
 }
 
-// False only after the load of a checkpoint from a job in which a worker died in mid-push.
+// Whether two blocks can be updated as one. Those of a key differ only after the load of a
+// checkpoint from a job in which a worker died in the middle of a push.
 bool SameHistory(const BlockImage& a, const BlockImage& b, DType dtype) {
   const auto exists = [](const Buffer* array) { return array->data != nullptr; };
   return a.rule == b.rule && a.step == b.step &&
@@ -85,53 +86,42 @@ std::int64_t LocalKey::CountRows() const {
   return rows;
 }
 
-const Buffer& LocalKey::RunBlock(const LocalTransfer& transfer, std::uint32_t block,
-                                 const Buffer& gradient) {
-  Piece& piece = pieces_[block];
-  if (transfer.rule) {
-    const Buffer received = AsReceived(transfer.compression, block, gradient);
-    ThrowIfError(piece.parameter.Update(*transfer.rule, InfoOf(piece),
-                                        One<const std::byte*>(received.data)));
-  }
-  return piece.parameter.value();
+BlockView LocalKey::ViewOf(std::uint32_t block) {
+  if (spec_->table() != nullptr) return {*spec_, block, nullptr, &partitions_[block]};
+  return {*spec_, block, &pieces_[block].parameter, nullptr};
 }
 
-Buffer LocalKey::AsReceived(const Compression& compression, std::uint32_t block,
-                            const Buffer& gradient) {
-  if (compression.codec == Codec::kNone) return gradient;
-  const Buffer encoded = encoders_[block].Encode(compression, gradient, *pool_);
-  encoders_[block].End();
-  Buffer received = pool_->Take(gradient.size);
-  Decompress(compression.codec, encoded.data,
-             {reinterpret_cast<float*>(received.data), received.size / sizeof(float)});
-  return received;
+const Buffer& LocalKey::RunBlock(const LocalTransfer& transfer, std::uint32_t block,
+                                 const Buffer& gradient) {
+  if (transfer.rule) {
+    const Codec codec = transfer.compression.codec;
+    Buffer encoded;
+    if (codec != Codec::kNone) {
+      encoded = encoders_[block].Encode(transfer.compression, gradient, *pool_);
+      encoders_[block].End();
+    }
+    const BlockPush push = {codec != Codec::kNone ? &encoded : &gradient, codec};
+    ThrowIfError(ApplyToWholeBlock(ViewOf(block), *transfer.rule, One(push), *pool_));
+  }
+  return pieces_[block].parameter.value();
 }
 
 std::uint64_t LocalKey::RunRows(const LocalTransfer& transfer, std::uint32_t block,
                                 RowTransfer& rows, RowTransfer::Scratch& scratch) {
-  Partition* partition = spec_->table() != nullptr ? &partitions_[block] : nullptr;
+  const BlockView view = ViewOf(block);
   if (!Pushes(transfer.op)) {
-    if (!rows.NamesRowsOf(block)) return 0;
-    const Buffer ids = rows.PackPull(block, scratch);
-    const Buffer read = partition != nullptr
-                            ? partition->Read(IdsIn(ids), *pool_)
-                            : pieces_[block].parameter.ReadRows(InfoOf(pieces_[block]), IdsIn(ids));
-    rows.Unpack(block, read.data);
+    if (rows.NamesRowsOf(block))
+      rows.Unpack(block, ReadRows(view, rows.PackPull(block, scratch), *pool_).data);
     return 0;
   }
-  const Codec codec = transfer.compression.codec;
-  const Buffer payload = rows.PackPush(block, codec, scratch);
-  RowSum& sum = scratch.sum;
-  sum.SumPushes(*spec_,
-                One(*PackedRows::Parse(payload, WireTypeOf(*spec_, codec), spec_->row_width())));
-  if (partition == nullptr) {
-    Piece& piece = pieces_[block];
-    ThrowIfError(piece.parameter.UpdateRows(*transfer.rule, InfoOf(piece), sum.gradients(1)));
-    return 0;
-  }
-  const std::uint64_t refusals = partition->counters().refusals;
-  ThrowIfError(partition->Update(*transfer.rule, sum.gradients(1), *pool_));
-  return partition->counters().refusals - refusals;
+  const auto refusals = [&] {
+    return view.partition != nullptr ? view.partition->counters().refusals : 0;
+  };
+  const std::uint64_t before = refusals();
+  const Buffer payload = rows.PackPush(block, transfer.compression.codec, scratch);
+  const BlockPush push = {&payload, transfer.compression.codec, /*names_rows=*/true};
+  ThrowIfError(ApplyToRows(view, *transfer.rule, One(push), scratch.sum, *pool_));
+  return refusals() - before;
 }
 
 void LocalKey::RunOnGpu(const LocalTransfer& transfer, const Stream& stream) {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "checkpoint/writer.h"
-#include "updater/parameter.h"
+#include "table/block_access.h"
 #include "worker/call.h"
 #include "worker/encoder.h"
 #include "worker/row_transfer.h"
@@ -14,38 +14,38 @@ namespace kvstore {
 
 class LocalKey;
 
-// A call, for after it has returned.
+// What the store keeps of a Call in order to run it, perhaps after the user's call has returned.
 struct LocalTransfer {
   LocalKey* key;
   Op op;
-  // If it pushes.
+  // Null unless the transfer pushes.
   std::shared_ptr<const Rule> rule;
   Compression compression;
   CallMemory memory;
   std::shared_ptr<ReplySummary> summary;
 };
 
-// A key of a store that has no servers. On the CPU it is cut into the same blocks as on servers, so
-// that an updater which works here works there. On a GPU they are joined, since a kernel over one
-// block would take less time than its launch. Failures throw Error.
+// The contents of one key in a store that has no servers. LocalBackend and its CpuRunner use it,
+// for one transfer at a time. On the CPU it is cut into the same blocks as on servers, so that an
+// updater which works here works there. On a GPU the blocks are joined, since a kernel over one
+// would take less time than its launch. Failures throw Error.
 class LocalKey {
  public:
-  // With no blocks yet. `pool` outlives the key.
+  // The caller then adds every block, in order. `pool` outlives the key.
   LocalKey(std::shared_ptr<const KeySpec> spec, std::uint64_t rounds, BufferPool& pool)
       : spec_(std::move(spec)), rounds_(rounds), pool_(&pool) {}
-  // In order.
   void AddBlock(SavedBlock block);
 
   const std::shared_ptr<const KeySpec>& spec() const { return spec_; }
   std::uint64_t rounds() const { return rounds_; }
   Device device() const { return stream_.device; }
-  // In CPU memory, wherever the key is.
+  // Snapshots of the blocks in CPU memory, also if the key is on a GPU.
   std::vector<SavedBlock> Blocks() const;
 
-  // If these throw and leave torn() false, they have changed nothing.
+  // If a call below throws and torn() is false, it has changed nothing.
 
-  // A transfer on the CPU is Begin, which brings the key back from a GPU, then work on its blocks,
-  // which several threads may do at once, and then End.
+  // A transfer on the CPU is BeginOnCpu, which brings the key back from a GPU, then RunBlock or
+  // RunRows for each block, on several threads at once if need be, and then End.
   void BeginOnCpu(const LocalTransfer& transfer);
   // `gradient` is the block's part of the sole source, on the CPU. Returns the block's value.
   const Buffer& RunBlock(const LocalTransfer& transfer, std::uint32_t block,
@@ -63,15 +63,15 @@ class LocalKey {
   bool torn() const { return torn_; }
 
  private:
-  // Neighbouring blocks with the same history.
+  // Neighbouring blocks that have the same optimizer, step count and arrays, stored as one.
   struct Piece {
     std::uint32_t first_block;
     std::uint32_t end_block;
     Parameter parameter;
   };
 
-  // What a server would have been sent.
-  Buffer AsReceived(const Compression& compression, std::uint32_t block, const Buffer& gradient);
+  // Valid while the key is on the CPU, where each piece is one block.
+  BlockView ViewOf(std::uint32_t block);
   void MoveToCpu();
   void MoveTo(const Stream& stream);
   Piece Join(std::uint32_t first_block, std::uint32_t end_block, const Stream& stream) const;
@@ -83,7 +83,7 @@ class LocalKey {
   std::uint64_t rounds_;
   BufferPool* pool_;
   Stream stream_;
-  // One of these two is empty.
+  // A table has partitions, and any other key has pieces.
   std::vector<Piece> pieces_;
   std::vector<Partition> partitions_;
   std::vector<Encoder> encoders_;

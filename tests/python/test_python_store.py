@@ -178,6 +178,20 @@ def test_gather_scatter_and_mean(pair):
     assert pair.run(work) == [(*shared, [0]), (*shared, [2, 4])]
 
 
+def test_parts_that_the_servers_have_no_room_for_are_refused_and_the_job_goes_on():
+    def work(kv):
+        whole = np.zeros((2, 10 << 20))
+        with fails("RESOURCE_EXHAUSTED", r"Allgather\(float64\[2, 10485760\]\) does not fit"):
+            kv.allgather(whole[kv.rank], whole)
+        with fails("RESOURCE_EXHAUSTED", r"ReduceScatter.* does not fit"):
+            kv.reduce_scatter(whole, whole[kv.rank])
+        kv.allgather(np.float64(kv.rank + 1), whole[0, :2])
+        return whole[0, :2].tolist()
+
+    with kvstore.Cluster(num_workers=2, config={"KVSTORE_SERVER_MEMORY": 200 << 20}) as cluster:
+        assert cluster.run(work) == [[1, 2]] * 2
+
+
 def test_a_worker_that_returns_early_holds_nobody_back(pair, key):
     def work(kv):
         kv.set_optimizer("add", key=key)

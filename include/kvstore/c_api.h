@@ -25,7 +25,7 @@ extern "C" {
 
 // Rises with each addition.
 #define KVSTORE_C_API_VERSION 3
-// That of the library that is loaded.
+// The version of the library that is loaded, which may differ from this header's.
 KVSTORE_API int32_t kvstore_c_api_version(void);
 
 // Errors
@@ -90,10 +90,10 @@ KVSTORE_API KVStoreStatus kvstore_array_to_dlpack(KVStoreArray* array, void* str
 // reports once if one failed. On a GPU, they are safe for what is queued in the array's stream from
 // now on. `data` is optional.
 KVSTORE_API KVStoreStatus kvstore_array_read(KVStoreArray* array, const void** data);
-// The same for writing, which waits for pushes from it too.
+// Makes the elements safe to write. It also waits for pushes from the array.
 KVSTORE_API KVStoreStatus kvstore_array_write(KVStoreArray* array, void** data);
 
-// Does not wait.
+// Does not wait for the array's transfers.
 KVSTORE_API void kvstore_array_free(KVStoreArray* array);
 
 // Futures
@@ -267,7 +267,8 @@ KVSTORE_API KVStoreStatus kvstore_load(KVStoreWorker* kv, const char* path, char
                                        size_t* blob_size);
 KVSTORE_API void kvstore_blob_free(char* blob);
 
-// The same three with the options of kvstore/checkpoint.h. A `keep` of 0 takes the default.
+// The functions that end in _with also take the options of kvstore/checkpoint.h. A `keep` of 0
+// takes the default.
 
 // The bits of `flags`: the first for a save, and the second for a load.
 enum { KVSTORE_ALLOW_NAN = 1, KVSTORE_ALLOW_UNRELATED = 2 };
@@ -279,7 +280,7 @@ KVSTORE_API KVStoreStatus kvstore_save_every_with(KVStoreWorker* kv, int64_t per
                                                   size_t blob_size, int32_t keep, uint32_t flags,
                                                   int32_t* saved);
 
-// It owns all that it points to.
+// All that it points to stays valid until kvstore_load_result_free.
 typedef struct KVStoreLoadResult {
   size_t struct_size;
   const char* blob;
@@ -313,11 +314,11 @@ KVSTORE_API void kvstore_reader_free(KVStoreReader* reader);
 typedef struct KVStoreKeyInfo {
   size_t struct_size;
   const char* name;
-  // Of a table, {0, dim}.
+  // A table's shape is {0, dim}.
   const int64_t* shape;
   size_t ndim;
   int32_t dtype;
-  // It is one block, and so has a version.
+  // Not 0 if the key is one block, and so has a version.
   int32_t whole;
   int32_t table;
 } KVStoreKeyInfo;

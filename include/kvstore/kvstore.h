@@ -67,11 +67,12 @@ struct ResumePoint {
 class KVSTORE_API KVStore {
  public:
   // "local": in this process, with one worker.
-  // "device": the same, but a key lives and is updated on one of the GPUs that use it.
+  // "device": like "local", but a key lives and is updated on one of the GPUs that use it.
   // "dist_sync": a key is updated once a round, with the sum of one push from each worker.
-  // "dist_device_sync": the same, by MXNet's name for a store that sums lists on the GPUs.
+  // "dist_device_sync": "dist_sync", by MXNet's name for a store that sums lists on the GPUs.
   // "dist_async": a key is updated by each push as it arrives.
-  // "dist_ssp": the same, but a pull waits for workers more than KVSTORE_STALENESS pushes behind.
+  // "dist_ssp": like "dist_async", but a pull waits for workers that are more than
+  // KVSTORE_STALENESS pushes behind.
   // The distributed types block until the whole job has started. For `config`, see RunServiceRole.
   static std::unique_ptr<KVStore> Create(std::string_view type, const Registry& registry = {},
                                          const Options& config = {});
@@ -94,9 +95,9 @@ class KVSTORE_API KVStore {
   // Options left out take their defaults. A key keeps its optimizer's state unless the name
   // changes. Every optimizer takes {"mean", true}, to divide a round's sum by its contributors.
   // With no optimizer, a round's sum replaces the value, and stores without rounds refuse pushes.
-  // So does any store for a key that was loaded with an optimizer's training.
+  // Any store refuses a push without an optimizer for a loaded key that an optimizer has trained.
   void SetOptimizer(const std::string& name, const Options& options = {});
-  // The same for one key, before or after its Init.
+  // Sets the optimizer of one key, before or after its Init.
   void SetOptimizer(const Key& key, const std::string& name, const Options& options);
 
   // Changes "lr" for later pushes, in every optimizer that has one, or for one key, which from
@@ -108,7 +109,7 @@ class KVSTORE_API KVStore {
   // Compresses this worker's later pushes of float32 keys: "none", "float16", "bfloat16", or "2bit"
   // with {"threshold", 0.5}, which leaves pushes of rows as they are. Pulls stay exact.
   void SetCompression(const std::string& codec, const Options& options = {});
-  // The same for one key, before or after its Init. Refuses a key that the codec cannot take.
+  // Sets the codec of one key, before or after its Init. Refuses a key that the codec cannot take.
   void SetCompression(const Key& key, const std::string& codec, const Options& options);
 
   // Creates `key` from rank 0's value, unless it exists; blocks until it does. Each worker calls
@@ -117,7 +118,7 @@ class KVSTORE_API KVStore {
   void Init(const std::vector<Key>& keys, const std::vector<NDArray>& values,
             const KeyOptions& options = {});
 
-  // The same for an empty table. Each worker gives the same options.
+  // Creates an empty table, as Init creates a key. Each worker gives the same options.
   void InitTable(const Key& key, const TableOptions& options);
 
   // Like NDArray::Empty, for a gradient that servers on this host read in place. A forked child
@@ -142,7 +143,7 @@ class KVSTORE_API KVStore {
   Future PushPull(const std::vector<Key>& keys, const std::vector<NDArray>& gradients,
                   const std::vector<NDArray>& outs, int priority = 0);
 
-  // The same for a worker with several GPUs, with up to 32 arrays of one key in each list. The
+  // These are for a worker with several GPUs, with up to 32 arrays of one key in each list. The
   // gradients are summed on the GPUs, in order, and count as one push; every output gets the value.
   // A push waits for unfinished pulls into its list.
   Future Push(const Key& key, const std::vector<NDArray>& gradients, int priority = 0);
@@ -150,7 +151,7 @@ class KVSTORE_API KVStore {
   Future PushPull(const Key& key, const std::vector<NDArray>& gradients,
                   const std::vector<NDArray>& outs, int priority = 0);
 
-  // The same for some rows of a table, or of a key with two axes. `ids` are int32 or int64 of any
+  // These move some rows of a table, or of a key with two axes. `ids` are int32 or int64 of any
   // shape, in any order, and may repeat or be none. The other array has one more axis, for the row.
   // A push sums the gradients of a repeated id, and updates only the rows that its round names.
   Future PushRows(const Key& key, const NDArray& ids, const NDArray& gradients, int priority = 0);
@@ -196,10 +197,10 @@ class KVSTORE_API KVStore {
   void ReduceScatter(const NDArray& whole, const NDArray& out, ReduceOp op = ReduceOp::kSum,
                      const std::vector<std::int64_t>& lengths = {});
 
-  // Collective calls too, in which the lowest rank's arguments apply. `path` is a directory that
-  // every server sees; it may begin with `~`, and is no URL. If the call is refused, the storage
-  // fails or a file is damaged, every worker throws, and the store and the checkpoint stay as they
-  // were.
+  // Saves and loads are collective calls, in which the lowest rank's arguments apply. `path` is a
+  // directory that every server sees; it may begin with `~`, and is no URL. If the call is refused,
+  // the storage fails or a file is damaged, every worker throws, and the store and the checkpoint
+  // stay as they were.
 
   // Adds a generation to the checkpoint at `path`, with every key's value, optimizer state and step
   // counts, and a `blob` of up to 8 MiB. Returns once that is durable.
@@ -213,7 +214,7 @@ class KVSTORE_API KVStore {
   // and returns its blob. Workers still call Init and SetOptimizer, before or after. Keys that only
   // one side has are logged.
   std::string Load(const std::string& path);
-  // The same, and also returns those keys.
+  // Loads likewise, and also returns the keys that only one side has.
   LoadResult Load(const std::string& path, const LoadOptions& options);
 
   // Where to begin training: at 0 steps in a new job, the saved number after Load, and in a

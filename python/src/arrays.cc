@@ -22,7 +22,7 @@ using Code = nb::dlpack::dtype_code;
 struct Element {
   DType dtype;
   Code code;
-  // Each waits for the array's transfers.
+  // Both functions wait for the array's transfers.
   void* (*on_cpu)(NDArray&);
   void (*order_stream)(NDArray&);
 };
@@ -39,7 +39,7 @@ constexpr std::array kElements = {
     ElementOf<Float16>(Code::Float),    ElementOf<BFloat16>(Code::Bfloat),
     ElementOf<std::int32_t>(Code::Int), ElementOf<std::int64_t>(Code::Int)};
 
-// Never freed, like this module.
+// These references are never released, since this module is never unloaded.
 nb::handle exporting_module;
 nb::handle arrays_module;
 

@@ -1,3 +1,7 @@
+// Turns Python's arrays into NDArrays that share their memory, and back. The package makes an
+// Arrays for each array argument, with the GIL held; the bindings in clients.cc then use it without
+// the GIL.
+
 #pragma once
 
 #include <cstdint>
@@ -15,10 +19,10 @@ namespace kvstore::python {
 // Another library's array on a GPU, where our work on it may still be queued when a call ends.
 struct GpuLoan {
   NDArray array;
-  // The user has said in which stream they work on it.
+  // Whether the user has said in which stream they work on the array.
   bool stream_is_known = false;
 
-  // Orders the user's next use after that work.
+  // Makes the user's next use follow our work: through their stream if it is known, or by waiting.
   void HandBack() const;
 };
 

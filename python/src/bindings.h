@@ -1,3 +1,6 @@
+// The parts of the extension module kvstore._core. module.cc calls each Bind function once, on the
+// thread that imports the module.
+
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -13,7 +16,7 @@ void BindKeys(nanobind::module_& module);
 void BindRegistry(nanobind::module_& module);
 void BindClients(nanobind::module_& module);
 
-// Whether the caller is one of this registry's updaters.
+// Whether this thread is running one of the registry's Python updaters.
 bool InUpdaterOf(const Registry& registry);
 
 }  // namespace kvstore::python

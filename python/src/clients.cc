@@ -1,4 +1,4 @@
-// The store and the reader. The package has checked and converted their arguments.
+// The bindings of the store and the reader. The package has checked and converted their arguments.
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/unique_ptr.h>
@@ -17,7 +17,8 @@ namespace {
 using NDArrays = std::vector<NDArray>;
 using Started = std::unique_ptr<Transfer>;
 
-// `start` takes a key with one array in each list, or else whole lists.
+// Picks the overload of a transfer: for a list of keys, for one key with one array in each list, or
+// for one key with an array for each GPU.
 template <typename Start, typename... Lists>
 Future Dispatch(const Keys& keys, const Start& start, const Lists&... lists) {
   if (!keys.is_bare()) return start(keys.all(), lists...);
@@ -25,14 +26,14 @@ Future Dispatch(const Keys& keys, const Start& start, const Lists&... lists) {
   return ((lists.size() == 1) && ...) ? start(key, lists.front()...) : start(key, lists...);
 }
 
-// Calls `set` with each key, or once without any.
+// Calls `set` with each key, or once with no argument if no keys were given.
 template <typename Set>
 void ForKeysOrAll(const std::optional<Keys>& keys, const Set& set) {
   if (!keys) return set();
   for (const Key& key : keys->all()) set(key);
 }
 
-// Waiting here, and not in another call, saves taking the GIL in between.
+// With `wait`, it also waits for the transfer, which saves taking the GIL between two calls.
 template <typename Client, typename Start, typename... Lists>
 Started StartTransfer(Client& client, bool wait, const Start& start, const Lists&... used) {
   return std::make_unique<Transfer>(client.Call([&](auto& target) {
@@ -43,7 +44,8 @@ Started StartTransfer(Client& client, bool wait, const Start& start, const Lists
   }));
 }
 
-// The package closes it before it is destroyed, so no thread of it then waits for the GIL.
+// The package closes a store before it destroys it, so the destructor, which holds the GIL, never
+// waits for a thread that needs the GIL.
 class Store {
  public:
   // Keeps a reference to `registry`.
@@ -116,7 +118,7 @@ Started StartPush(Store& self, bool in_place, const Start& start, const Lists&..
     }
     Transfer::State state = {.future = start(store, inputs.all()...)};
     (state.Uses(inputs), ...);
-    // Such a store has mostly finished by now, which is sooner than a copy would be made.
+    // A store without servers has usually finished by now, so waiting costs less than a copy.
     if (!in_place && state.WouldBlock()) state.Wait();
     return state;
   }));
@@ -152,7 +154,7 @@ class SharedReader {
   Cancellation closed_ = false;
 };
 
-// For a blocking call that writes `array`.
+// Makes a blocking call that writes `array`, and then hands the array back to the user's stream.
 template <typename Client, typename Work>
 void CallInto(Client& client, const Arrays& array, const Work& work) {
   client.Call([&](auto& target) {

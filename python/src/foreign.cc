@@ -107,7 +107,7 @@ bool FindTorch() {
   return true;
 }
 
-// Takes over the reference. A null result is an error, which the fallback will meet again.
+// Takes over the reference. A null result is an error, which the fallback will raise again.
 bool IsFalse(PyObject* result) {
   if (result == nullptr) PyErr_Clear();
   return nb::steal(result).is(nb::handle(Py_False));
@@ -132,7 +132,7 @@ TorchExport TorchExporter::Export(nb::handle value) {
   if (torch.api == nullptr && !FindTorch()) return nullptr;
   // A subclass inherits the exchange API, though it may override __dlpack__.
   if (!value.type().is(torch.tensor_type) && !value.type().is(torch.parameter_type)) return nullptr;
-  // So may a TorchFunctionMode, which belongs to the thread and not to a tensor.
+  // A TorchFunctionMode may override it too, and belongs to the thread and not to a tensor.
   if (!no_mode_is_active_) {
     no_mode_is_active_ = IsFalse(PyObject_CallOneArg(torch.has_torch_function.ptr(), value.ptr()));
     if (!no_mode_is_active_) return nullptr;

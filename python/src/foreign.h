@@ -1,5 +1,6 @@
 // Reads NumPy's arrays and PyTorch's tensors without running Python code, and without building
-// against either library. Nothing is refused here: the caller falls back on kvstore._export.
+// against either library. Arrays calls this with the GIL held. Nothing is refused here: for an
+// array that this cannot read, the caller falls back on kvstore._export.
 
 #pragma once
 

@@ -57,7 +57,7 @@ class CallAtExit {
     std::thread([this, method = method.inc_ref()] {
       of_this_thread = this;
       PyGILState_Ensure();
-      // It comes back only if it has failed before its WithoutGil.
+      // The method returns only if it has failed before its call of WithoutGil.
       if (PyObject_CallNoArgs(method.ptr()) == nullptr) PyErr_WriteUnraisable(method.ptr());
       Run([] {});
     }).detach();
@@ -169,7 +169,7 @@ void Kept::ForgetQueued() { queued = nullptr; }
 void WatchForks() {
   pthread_atfork(nullptr, nullptr, [] {
     ++fork_depth;
-    // Some are on GPUs, which a child must not touch.
+    // Some queued arrays are on GPUs, which a child must not touch.
     Kept::ForgetQueued();
   });
 }

@@ -1,4 +1,5 @@
-// How the library's threads and waits get along with the GIL, signals, exit and fork.
+// Fits the library's threads and waits to the GIL, signals, exit and fork. Every binding calls the
+// library through WithoutGil, and the library's threads call Python through WithGil.
 
 #pragma once
 
@@ -20,8 +21,9 @@ using Cancellation = std::atomic<bool>;
 
 void RunWithoutGil(const std::function<void()>& work, const Cancellation* cancelled);
 
-// For every call into the library, since an updater may hold its locks while waiting for the GIL.
-// Its waits end once `cancelled` is set, or with the exception that a signal handler raises.
+// Every call into the library goes through this, since an updater may hold the library's locks
+// while it waits for the GIL.
+// The call's waits end once `cancelled` is set, or with the exception that a signal handler raises.
 template <typename Work>
 auto WithoutGil(const Work& work, const Cancellation* cancelled = nullptr) {
   if constexpr (std::is_void_v<decltype(work())>) {
@@ -47,7 +49,7 @@ class Kept {
  public:
   virtual ~Kept() = default;
 
-  // The last owner only queues `value`.
+  // The last owner does not destroy `value`, but queues it for DestroyQueued.
   template <typename T>
   static std::shared_ptr<T> Share(T value) {
     struct Holder : Kept {

@@ -7,7 +7,8 @@
 
 namespace kvstore::python {
 
-// One argument's keys.
+// One argument's keys, as C++ strings. The package makes it with the GIL held, and the bindings in
+// clients.cc then read it without the GIL.
 class Keys {
  public:
   // `given` is a str or an integer, or an iterable of them.

@@ -1,3 +1,6 @@
+// Converts options between the library's type and a Python dict, for the bindings. Neither function
+// needs the GIL.
+
 #pragma once
 
 #include <nanobind/stl/map.h>

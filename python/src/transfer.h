@@ -1,3 +1,6 @@
+// What is behind a kvstore.Future. Python's threads call these classes with the GIL held; the
+// library's threads only post to a Mailbox, and so never wait for the GIL.
+
 #pragma once
 
 #include <chrono>

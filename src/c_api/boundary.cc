@@ -29,7 +29,7 @@ static_assert(KVSTORE_INT64 == static_cast<int>(DType::kInt64));
 struct InterruptCheck {
   std::int32_t (*interrupted)(void* context) = nullptr;
   void* context = nullptr;
-  // The calls that it makes itself are not checked.
+  // True while `interrupted` runs, so that the calls which it makes do not call it again.
   bool running = false;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// How arguments, results and failures cross between C and C++.
+// Converts arguments, results and failures between C and C++. Every function of the C API runs its
+// body through Guarded or one of its variants, on the caller's thread, so no exception reaches C.
 
 #include <cstddef>
 #include <memory>
@@ -43,7 +44,7 @@ T* NotNull(T* pointer, const char* name) {
   return pointer;
 }
 
-// Guarded, for a body that returns the function's one result.
+// Like Guarded, and stores what the body returns in `*result`, which is zero after a failure.
 template <typename T, typename Body>
 KVStoreStatus Returning(T* result, const Body& body) {
   SetIfWanted(result, {});
@@ -53,14 +54,14 @@ KVStoreStatus Returning(T* result, const Body& body) {
   });
 }
 
-// The same for a new handle, around what the body returns. The handle is allocated first, so that
-// nothing can fail after the body has had its effect.
+// Like Returning, and wraps what the body returns in a new handle. The handle is allocated first,
+// so that nothing can fail after the body has had its effect.
 template <typename Handle, typename Body>
 KVStoreStatus Making(Handle** result, const Body& body) {
   return Returning(result, [&] { return new Handle{body()}; });
 }
 
-// The same for a transfer, whose future may not be wanted.
+// Like Making, for a body that starts a transfer. The caller may pass NULL for its future.
 template <typename Body>
 KVStoreStatus Starting(KVStoreFuture** future, const Body& body) {
   return future != nullptr ? Making(future, body) : Guarded([&] { body(); });

@@ -1,3 +1,5 @@
+// The C functions on a reader.
+
 #include "kvstore/reader.h"
 
 #include "c_api/boundary.h"

@@ -1,3 +1,5 @@
+// The C functions on a worker's store, and the one that runs a scheduler or a server.
+
 #include <algorithm>
 #include <cstddef>
 

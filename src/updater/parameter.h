@@ -13,7 +13,10 @@
 
 namespace kvstore {
 
-// One block's value, with its optimizer's state and step count. Running out of memory throws.
+// One block of a dense key: its value, with its optimizer's state and step count. A half type also
+// has a float32 "master" copy, which the optimizer updates and from which the value is rounded. A
+// server's lane or a LocalKey owns it, and uses it on one thread at a time. Running out of memory
+// throws.
 class Parameter {
  public:
   // Copies `initial`, or starts from zeros if it is null. `pool` outlives the parameter.
@@ -22,52 +25,55 @@ class Parameter {
   Parameter(DType dtype, std::int64_t count, BlockImage image, BufferPool& pool,
             const Stream& stream = {});
 
-  // Snapshots, with no copy: while an array is held, the next update works on a copy instead.
+  // These are snapshots that cost no copy: while a buffer is held, the next update writes to a new
+  // one instead.
   const Buffer& value() const { return image().value; }
   const BlockImage& image() const {
     if (value_lags_) RoundValue();
     return image_;
   }
-  // The arrays beside the value, the master among them.
+  // How many arrays the block has beside its value. The master copy counts.
   int CountStates() const;
-  // How many a block of this type has, once `rule` has updated it.
+  // How many such arrays a block of `dtype` has once `rule` has updated it.
   static int CountStatesOf(const Rule& rule, DType dtype);
   bool HasOnlyValue() const { return CountStates() == 0; }
-  // Of each array but the value.
+  // The size of the master copy, and of each state array.
   std::size_t ComputeBytes() const;
-  // Of the arrays that the next Update with `rule` would add.
+  // The total size of the arrays that the next Update with `rule` would add.
   std::size_t BytesToGrow(const Rule& rule) const;
 
   // Applies one round. A rule of another name than the last starts with fresh state, at step 1.
   // Fails if the rule does, or if it does not accept the type.
   absl::Status Update(const Rule& rule, const BlockInfo& block, Gradients gradients);
 
-  // The same for one push, which is the sum of `gradients`.
+  // Like Update, but `gradients` come from one worker's GPUs, and count as one push in a mean.
   absl::Status UpdateWithList(const Rule& rule, const BlockInfo& block, Gradients gradients);
 
-  // Update in two steps, with the same bits, so that another copy can be sent the sum.
+  // Sum and UpdateWithSum give the bits of Update in two steps, so that a follower can be sent the
+  // sum.
   Buffer Sum(const BlockInfo& block, Gradients gradients) const;
   // A backup is rarely read, so it leaves a half type's value to be rounded then.
   enum class Rounding { kNow, kWhenRead };
   absl::Status UpdateWithSum(const Rule& rule, const BlockInfo& block, const std::byte* sum,
                              int contributors, Rounding rounding = Rounding::kNow);
 
-  // These two are for a block on the CPU that holds whole rows of a matrix, `ids` among them.
+  // These two need a block on the CPU that holds whole rows of a matrix, including all that the
+  // caller names.
   absl::Status UpdateRows(const Rule& rule, const BlockInfo& block, const RowGradients& gradients);
   Buffer ReadRows(const BlockInfo& block, std::span<const std::int64_t> ids) const;
 
-  // Repeats another copy's Update, after which that copy had only `value`.
+  // Has a follower adopt the primary's new `value`, after an Update that left the block no state.
   void TakeResult(const Rule& rule, const std::byte* value);
 
  private:
   absl::Status CheckAccepts(const Rule& rule, const BlockInfo& block) const;
   void BeginStep(const Rule& rule);
-  // `update` need only say what the gradients are.
+  // The caller fills in only the block and the gradients of `update`.
   absl::Status Apply(const Rule& rule, BlockUpdate update, Rounding rounding = Rounding::kNow);
   void RoundValue() const;
   Buffer Take(std::size_t size) const;
   std::byte* Writable(Buffer& array);
-  // Returns whether it made any array.
+  // Makes the state arrays that `rule` uses and the block lacks. Returns whether there were any.
   bool GrowState(const Rule& rule);
   bool NeedsMaster(const Rule& rule) const;
   void MakeMaster();
@@ -77,7 +83,7 @@ class Parameter {
   BufferPool* pool_;
   Stream stream_;
   mutable BlockImage image_;
-  // The master has had updates that the value lacks.
+  // True while the master copy has updates that have not been rounded into the value.
   mutable bool value_lags_ = false;
 };
 

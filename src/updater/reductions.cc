@@ -1,4 +1,5 @@
-// The rules without hyperparameters or state, which work on every type.
+// The rules that have no state and work on every type: "add", "assign", and the minimum and maximum
+// of the collective calls.
 
 #include "device/copy.h"
 #include "ndarray/element.h"
@@ -77,7 +78,7 @@ std::shared_ptr<const Rule> MakeAssign(OptionReader& options) {
   return std::make_shared<Assign>(options.rule_name(), options.Flag(kMeanOption));
 }
 
-// With no sum to divide, "mean" changes nothing in these two.
+// Every rule takes the option "mean". These two have no sum to divide, and ignore it.
 
 std::shared_ptr<const Rule> MakeMin(OptionReader& options) {
   options.Flag(kMeanOption);

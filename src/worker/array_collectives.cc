@@ -23,7 +23,7 @@ std::int64_t RowsFor(std::int64_t size, std::int64_t width) { return (size + wid
 std::int64_t ScratchRowBytes(const NDArray& whole, const Config& config) {
   constexpr std::size_t kWidest = 4096;
   const std::size_t part_bytes = whole.nbytes() / config.num_workers;
-  const std::size_t best = std::size_t{1} << (std::bit_width(part_bytes) + 3) / 2;
+  const std::size_t best = std::size_t{1} << ((std::bit_width(part_bytes) + 3) / 2);
   return static_cast<std::int64_t>(std::max(
       sizeof(std::int64_t), std::min({best, kWidest, std::bit_floor(config.tuning.block_bytes)})));
 }
@@ -98,8 +98,10 @@ absl::Status ArrayCollectives::Allgather(const ArrayCall& call) {
   const std::span order = ids.Write<std::int64_t>();
   std::ranges::rotate(order, order.begin() + shift);
   const NDArray rows = NDArray::Empty({num_rows, row_bytes / 8}, DType::kInt64);
-  const NDArray own_ids = ids.Slice(0, num_own), other_ids = ids.Slice(num_own, num_rows);
-  const NDArray own = rows.Slice(0, num_own), others = rows.Slice(num_own, num_rows);
+  const NDArray own = rows.Slice(0, num_own);
+  const NDArray own_ids = ids.Slice(0, num_own);
+  const NDArray others = rows.Slice(num_own, num_rows);
+  const NDArray other_ids = ids.Slice(num_own, num_rows);
 
   KV_RETURN_IF_ERROR(AwaitInput(call));
   CopyPadded(call.input, own);
@@ -141,8 +143,8 @@ absl::Status ArrayCollectives::ReduceScatter(const ArrayCall& call) {
   return absl::OkStatus();
 }
 
-// Only waiting could deadlock: such a pull's round may need a worker that in turn waits for this
-// one to sit out another key. The call implies a Join in any case.
+// A plain wait could deadlock: a pull's round may need a worker that in turn waits for this one to
+// sit out another key. So this makes the Join that the call implies in any case.
 absl::Status ArrayCollectives::AwaitInput(const ArrayCall& call) {
   if (ArrayAccess::IsFree(call.input, Access::kRead)) return absl::OkStatus();
   return collectives_.Make({proto::BarrierRequest::JOIN, call.tag}).status();

@@ -28,7 +28,7 @@ struct NewKey {
 
 struct KeyHistory {
   KeyId id;
-  // The one that has trained the key, or "".
+  // The name of the optimizer that has trained the key, or "" if none has.
   std::string optimizer;
 };
 
@@ -37,7 +37,9 @@ struct Loaded {
   std::vector<KeyHistory> keys;
 };
 
-// Where a KVStore's keys live. Thread-safe.
+// The part of a store that depends on its type: the keys are in this process (LocalBackend) or on
+// servers (DistBackend). KVStore calls it on the user's threads, with arguments that it has already
+// checked. Thread-safe. A method without a comment does what KVStore's of that name does.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -47,27 +49,28 @@ class Backend {
   virtual int num_servers() const = 0;
   virtual bool restarted() const = 0;
   virtual std::size_t block_bytes() const = 0;
-  // For an array that this store moves fastest. Throws Error.
+  // Memory for an array, of the kind that this store transfers fastest. Throws Error.
   virtual Buffer Allocate(std::size_t bytes) = 0;
 
   // Why the store has failed for good, if it has.
   virtual absl::Status health() const = 0;
 
-  // Asks those who will run the optimizer whether they can.
+  // Has the optimizer's name and options checked where it will run, and returns its traits.
   virtual absl::StatusOr<RuleTraits> CheckSettings(const proto::Settings& settings) = 0;
-  // Before the optimizer is set for keys that exist and would need more state. Refuses if there is
-  // no room for that, and otherwise keeps the room.
+  // Reserves the memory for an optimizer's state on keys that already exist, or refuses if the
+  // servers have no room. Called before the optimizer is set.
   virtual absl::Status PlanState(const proto::Settings& /*settings*/,
                                  const std::vector<KeyId>& /*keys*/) {
     return absl::OkStatus();
   }
-  // The newest settings' stamp that this worker has heard of.
+  // The newest stamp (a Lamport time) of any optimizer settings that this worker has heard of.
   virtual std::uint64_t newest_stamp() const = 0;
 
-  // For distinct keys. Returns them as they are stored, which may be split in another way.
+  // The keys must be distinct. Returns them as the store has them: one that exists already may be
+  // split into other blocks than the caller asked for.
   virtual absl::StatusOr<KeySpecs> Init(std::span<const NewKey> keys) = 0;
-  // One transfer of all the calls, which differ only in their keys, arrays and settings. It may
-  // move from their keys and settings. Only a sole call has several arrays in a list.
+  // Starts the calls as one transfer, and may move from their keys and settings. The calls differ
+  // only in keys, arrays and settings. A call has several sources or targets only if it is alone.
   virtual absl::StatusOr<std::shared_ptr<Completion>> Start(std::span<Call> calls) = 0;
   virtual absl::Status WaitAll() = 0;
 
@@ -76,24 +79,25 @@ class Backend {
   virtual absl::Status Exchange(const ArrayCall& call) = 0;
   virtual absl::StatusOr<ResumePoint> Resume(const KeySpecs& keys) = 0;
 
-  // `step` is not 0 for a periodic save, which a restarted worker may find done. Returns if it
-  // saved.
+  // `step` is 0 for Save, and positive for SaveEvery. Returns false if a restarted worker finds
+  // that the job has already made that periodic save.
   virtual absl::StatusOr<bool> Save(const std::string& path, const std::string& blob,
                                     std::int64_t step, const SaveOptions& options) = 0;
   virtual absl::StatusOr<Loaded> Load(const std::string& path, const LoadOptions& options) = 0;
-  // Of all keys in the store, also those that this worker has not made. Some may repeat.
+  // The names of all keys in the store, also of those that this worker has not made. Some may
+  // repeat.
   virtual absl::StatusOr<std::vector<std::string>> ListNames() = 0;
-  // The keys that an optimizer had trained when this worker was restarted.
+  // Tells a restarted worker which optimizer has trained each of the job's keys.
   virtual absl::StatusOr<std::vector<KeyHistory>> ListTrained() {
     return std::vector<KeyHistory>();
   }
 
-  // One of these is the last call.
+  // The last call is one of these two. Abandon leaves the job as if this worker had died.
   virtual absl::Status Close() = 0;
   virtual void Abandon(const std::string& why) = 0;
 };
 
-// For Resume: whether the keys have all had as many steps.
+// Returns Resume's error unless all keys have had the same number of steps.
 absl::Status CheckInStep(const KeySpecs& keys, const std::vector<std::uint64_t>& steps);
 
 inline absl::Status StoreIsClosed() {
@@ -109,7 +113,7 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeDistBackend(const std::string& type
                                                          const Registry& registry, Config config,
                                                          Host& host);
 
-// Makes the public handles, also on a simulated host.
+// Reaches the private constructors of KVStore and Reader, for the library and for the simulator.
 class StoreAccess {
  public:
   static std::unique_ptr<KVStore> Wrap(std::string type, std::unique_ptr<Backend> backend);

@@ -16,7 +16,7 @@ using Whom = ControlRequests::Whom;
 
 constexpr int kMostAttempts = 20;
 
-Task In(const std::string& folder) {
+Task TaskIn(const std::string& folder) {
   Task task;
   task.set_folder(folder);
   return task;
@@ -36,12 +36,12 @@ std::vector<KeyHistory> HistoriesIn(const proto::CheckpointResult& result) {
 
 absl::Status CheckpointLeader::Save(const std::string& blob, const SaveOptions& options) {
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
-    const auto begun = Order(Task::BEGIN, Whom::kOneServer);
+    const auto begun = AskServers(Task::BEGIN, Whom::kOneServer);
     KV_RETURN_IF_ERROR(begun.status());
     const std::string& folder = begun->replies.front().checkpoint_result().folder();
     const absl::StatusOr<bool> saved = TrySave(folder, blob, options);
     if (saved.ok() && *saved) return absl::OkStatus();
-    Order(Task::DISCARD, Whom::kOneServer, In(folder)).IgnoreError();
+    AskServers(Task::DISCARD, Whom::kOneServer, TaskIn(folder)).IgnoreError();
     KV_RETURN_IF_ERROR(saved.status());
   }
   return TooManyAttempts("Save");
@@ -49,17 +49,17 @@ absl::Status CheckpointLeader::Save(const std::string& blob, const SaveOptions& 
 
 absl::StatusOr<bool> CheckpointLeader::TrySave(const std::string& folder, const std::string& blob,
                                                const SaveOptions& options) {
-  Task write = In(folder);
+  Task write = TaskIn(folder);
   write.set_allow_nan(options.allow_nan);
-  const auto written = Order(Task::WRITE, Whom::kAllServers, std::move(write));
+  const auto written = AskServers(Task::WRITE, Whom::kAllServers, std::move(write));
   KV_RETURN_IF_ERROR(written.status());
   if (!CoversEachShardOnce(*written)) return false;
-  Task publish = In(folder);
+  Task publish = TaskIn(folder);
   publish.set_blob(blob);
   publish.set_keep(options.keep);
   for (const proto::Control& reply : written->replies)
     publish.add_receipts(reply.checkpoint_result().receipt());
-  KV_RETURN_IF_ERROR(Order(Task::PUBLISH, Whom::kOneServer, std::move(publish)).status());
+  KV_RETURN_IF_ERROR(AskServers(Task::PUBLISH, Whom::kOneServer, std::move(publish)).status());
   return true;
 }
 
@@ -83,7 +83,7 @@ absl::StatusOr<std::optional<proto::CheckpointResult>> CheckpointLeader::TryLoad
   KV_RETURN_IF_ERROR(engine_.AskInEveryLane(no_keys).status());
   Task verify;
   verify.set_allow_unrelated(options.allow_unrelated);
-  const auto verified = Order(Task::VERIFY, Whom::kAllServers, std::move(verify));
+  const auto verified = AskServers(Task::VERIFY, Whom::kAllServers, std::move(verify));
   KV_RETURN_IF_ERROR(verified.status());
   if (!CoversEachShardOnce(*verified)) return std::nullopt;
   const std::string& folder = verified->replies.front().checkpoint_result().folder();
@@ -97,12 +97,12 @@ absl::StatusOr<std::optional<proto::CheckpointResult>> CheckpointLeader::TryLoad
     return reply.checkpoint_result().tight();
   };
   if (std::ranges::any_of(verified->replies, is_tight)) {
-    const auto dropped = Order(Task::UNLOAD, Whom::kAllServers, In(folder));
+    const auto dropped = AskServers(Task::UNLOAD, Whom::kAllServers, TaskIn(folder));
     KV_RETURN_IF_ERROR(dropped.status());
     if (!CoversEachShardOnce(*dropped) || !std::ranges::all_of(dropped->replies, read_same))
       return std::nullopt;
   }
-  const auto loaded = Order(Task::LOAD, Whom::kAllServers, In(folder));
+  const auto loaded = AskServers(Task::LOAD, Whom::kAllServers, TaskIn(folder));
   KV_RETURN_IF_ERROR(loaded.status());
   if (!CoversEachShardOnce(*loaded) || !std::ranges::all_of(loaded->replies, read_same))
     return std::nullopt;
@@ -114,7 +114,7 @@ absl::StatusOr<std::optional<proto::CheckpointResult>> CheckpointLeader::TryLoad
 absl::StatusOr<std::vector<KeyHistory>> CheckpointLeader::ListTrained() {
   std::vector<KeyHistory> keys;
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
-    const auto listed = Order(Task::LIST_OPTIMIZERS, Whom::kAllServers);
+    const auto listed = AskServers(Task::LIST_OPTIMIZERS, Whom::kAllServers);
     KV_RETURN_IF_ERROR(listed.status());
     for (const proto::Control& reply : listed->replies)
       std::ranges::move(HistoriesIn(reply.checkpoint_result()), std::back_inserter(keys));
@@ -125,8 +125,8 @@ absl::StatusOr<std::vector<KeyHistory>> CheckpointLeader::ListTrained() {
       "going. Look at the scheduler's log.");
 }
 
-absl::StatusOr<ControlRequests::Replies> CheckpointLeader::Order(Task::Step step, Whom whom,
-                                                                 Task task) {
+absl::StatusOr<ControlRequests::Replies> CheckpointLeader::AskServers(Task::Step step, Whom whom,
+                                                                      Task task) {
   task.set_step(step);
   task.set_path(path_);
   proto::Control request;

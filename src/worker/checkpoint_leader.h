@@ -8,8 +8,9 @@
 
 namespace kvstore {
 
-// Takes the servers through a save or a load, for one worker while the others wait. If a server
-// dies or shards move meanwhile, it starts again.
+// Takes the servers through the steps of a save or a load, and starts again if a server dies or
+// shards move meanwhile. DistBackend uses it on the user's thread of the lowest rank, while the
+// other workers wait at a barrier.
 class CheckpointLeader {
  public:
   // `engine` outlives this.
@@ -17,20 +18,22 @@ class CheckpointLeader {
       : engine_(engine), num_shards_(num_shards), path_(std::move(path)) {}
 
   absl::Status Save(const std::string& blob, const SaveOptions& options);
-  // The servers check every file before any changes a block. Once they may have begun to, a
-  // failure is the job's.
+  // The servers verify every file before any of them changes a block. A failure after that fails
+  // the job, since the store may be half loaded.
   absl::StatusOr<proto::CheckpointResult> Load(const LoadOptions& options);
   // As Backend::ListTrained. It needs no path, and the other workers need not wait.
   absl::StatusOr<std::vector<KeyHistory>> ListTrained();
 
  private:
+  // These two return false, or nothing, if the attempt must be repeated. TryLoad sets `begun` once
+  // a server may have changed a block.
   absl::StatusOr<bool> TrySave(const std::string& folder, const std::string& blob,
                                const SaveOptions& options);
   absl::StatusOr<std::optional<proto::CheckpointResult>> TryLoad(const LoadOptions& options,
                                                                  bool& begun);
-  absl::StatusOr<ControlRequests::Replies> Order(proto::CheckpointTask::Step step,
-                                                 ControlRequests::Whom whom,
-                                                 proto::CheckpointTask task = {});
+  absl::StatusOr<ControlRequests::Replies> AskServers(proto::CheckpointTask::Step step,
+                                                      ControlRequests::Whom whom,
+                                                      proto::CheckpointTask task = {});
   bool CoversEachShardOnce(const ControlRequests::Replies& replies) const;
   absl::Status TooManyAttempts(const char* call) const;
 

@@ -61,7 +61,8 @@ absl::StatusOr<proto::Barrier> Collectives::EnterUntilDone(const Call& call) {
     if (result == proto::Barrier::JOINED && call.kind != proto::BarrierRequest::JOIN) continue;
     if (result != proto::Barrier::WORK) return barrier;
 
-    // Otherwise this worker only stands by for others' periodic save.
+    // If the work is other workers' periodic save, this worker only waits for its end, and then
+    // makes its own call again.
     const bool ours = barrier->periodic_step() == 0 || call.kind == proto::BarrierRequest::PERIODIC;
     barrier_request.set_kind(proto::BarrierRequest::CLOSE);
     if (const absl::Status worked =
@@ -91,7 +92,7 @@ absl::StatusOr<proto::Barrier> Collectives::EnterBarrier(proto::BarrierRequest b
 void Collectives::Remember(const proto::Barrier& barrier) {
   epoch_ = barrier.epoch() + 1;
   completed_calls_ = barrier.completed_calls();
-  // Settings made from here on are newer than any that a worker made before the meeting.
+  // Settings made from here on are newer than any that a worker made before the barrier.
   engine_.NoteStamp(std::uint64_t{epoch_} << 32);
 }
 

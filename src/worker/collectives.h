@@ -8,18 +8,21 @@
 
 namespace kvstore {
 
-// A worker's side of the meetings behind Join and the collective calls. One call at a time.
+// A worker's side of the barriers behind Join and the collective calls: it sits out the servers'
+// rounds, waits at the scheduler, and begins the next epoch. DistBackend and ArrayCollectives call
+// it on the user's thread, one call at a time.
 class Collectives {
  public:
   struct Call {
     proto::BarrierRequest::Kind kind;
-    // The same on workers that make the same call.
+    // Describes the call. The scheduler compares the workers' tags to find calls that differ.
     std::string tag;
-    // OPEN and PERIODIC. Runs between two meetings, while no worker trains, and again if a worker
-    // dies meanwhile. All get what the leader's has put in the outcome.
+    // For the kinds OPEN and PERIODIC. Runs between two barriers, while no worker trains, and again
+    // if a worker dies meanwhile. Every worker receives the outcome that the leader has filled in.
     std::function<absl::Status(const proto::Barrier& opening, proto::Outcome& outcome)> work;
+    // The step of a periodic save.
     std::int64_t step = 0;
-    // Runs before held transfers go on.
+    // Runs after a success, before the transfers that were held during the call go on.
     std::function<void(const proto::Outcome&)> on_done;
   };
 
@@ -27,13 +30,13 @@ class Collectives {
   Collectives(SchedulerClient& scheduler_client, Engine& engine,
               const SchedulerClient::Admission& admission);
 
-  // Returns the meeting that ended the call.
+  // Returns the barrier that ended the call.
   absl::StatusOr<proto::Barrier> Make(const Call& call);
   // Finishes this worker's transfers, and says goodbye to the servers and the scheduler.
   absl::Status Leave();
 
   std::uint32_t epoch() const { return epoch_; }
-  // The whole job's, from before this worker came too.
+  // The job's finished collective calls, including those from before this worker joined it.
   std::int64_t completed_calls() const { return completed_calls_; }
 
  private:

@@ -9,7 +9,7 @@
 namespace kvstore {
 namespace {
 
-// Several times what it takes to wake another thread.
+// Updating this much takes several times as long as waking another thread.
 constexpr std::size_t kJobBytes = std::size_t{256} << 10;
 // Enough to hide a copy's latency behind the update of the blocks before it.
 constexpr std::size_t kJobBytesFromGpu = 4 * KeySpec::kBlockBytes;
@@ -25,7 +25,7 @@ bool HasUsersUpdater(const LocalTransfer& transfer) {
 }  // namespace
 
 CpuRunner::CpuRunner(int threads, Duration timeout, BufferPool& pool) : threads_(threads) {
-  while (std::ssize(tools_) < threads) tools_.emplace_back(timeout, pool);
+  while (std::ssize(states_) < threads) states_.emplace_back(timeout, pool);
 }
 
 void CpuRunner::Run(std::span<const LocalTransfer> transfers) {
@@ -38,15 +38,15 @@ void CpuRunner::Run(std::span<const LocalTransfer> transfers) {
   } else if (op == Op::kCountRows) {
     transfers.front().summary->rows = transfers.front().key->CountRows();
   }
-  for (Tools& tools : tools_) ThrowIfError(tools.copier.Drain());
+  for (ThreadState& state : states_) ThrowIfError(state.copier.Drain());
   for (const LocalTransfer& transfer : transfers) transfer.key->End(transfer);
 }
 
 absl::Status CpuRunner::Drain(const std::shared_ptr<void>& arrays) {
   absl::Status drained;
-  for (Tools& tools : tools_) {
-    if (drained.ok()) drained = tools.copier.Drain();
-    if (!drained.ok()) tools.copier.Abandon(arrays);
+  for (ThreadState& state : states_) {
+    if (drained.ok()) drained = state.copier.Drain();
+    if (!drained.ok()) state.copier.Abandon(arrays);
   }
   return drained;
 }
@@ -58,7 +58,7 @@ void CpuRunner::ForEachJob(std::size_t jobs, bool side_by_side, ThreadPool::Work
 
 void CpuRunner::RunWhole(std::span<const LocalTransfer> transfers) {
   absl::InlinedVector<Block, 4> blocks;
-  // Of each job, and then the end.
+  // The index in `blocks` at which each job starts, followed by the end of the last job.
   absl::InlinedVector<std::size_t, 4> starts = {0};
   std::size_t bytes = 0;
   for (const LocalTransfer& transfer : transfers) {
@@ -73,11 +73,11 @@ void CpuRunner::RunWhole(std::span<const LocalTransfer> transfers) {
     }
   }
   starts.push_back(blocks.size());
-  ForEachJob(
-      starts.size() - 1, std::ranges::none_of(transfers, HasUsersUpdater),
-      [&](std::size_t job, int thread) {
-        RunBlocks({&blocks[starts[job]], starts[job + 1] - starts[job]}, tools_[thread].copier);
-      });
+  ForEachJob(starts.size() - 1, std::ranges::none_of(transfers, HasUsersUpdater),
+             [&](std::size_t job, int thread) {
+               RunBlocks({&blocks[starts[job]], starts[job + 1] - starts[job]},
+                         states_[thread].copier);
+             });
 }
 
 void CpuRunner::RunBlocks(std::span<const Block> blocks, Copier& copier) {
@@ -103,15 +103,15 @@ void CpuRunner::RunRows(const LocalTransfer& transfer) {
   const KeySpec& spec = *transfer.key->spec();
   const bool is_large = transfer.memory.num_ids * spec.row_bytes() >= kJobBytes;
   RowTransfer rows(spec, transfer.memory, threads_.threads());
-  Tools& own = tools_.front();
+  ThreadState& own = states_.front();
   own.copier.Wait(rows.Fetch(own.copier, own.scratch.pool));
   ForEachJob(threads_.threads(), is_large,
              [&](std::size_t /*job*/, int /*thread*/) { rows.Sort(); });
   std::atomic<std::uint64_t> refused = 0;
   ForEachJob(spec.num_blocks(), is_large && !HasUsersUpdater(transfer),
              [&](std::size_t block, int thread) {
-               refused += transfer.key->RunRows(transfer, block, rows, tools_[thread].scratch);
-               rows.EndBlock(tools_[thread].copier);
+               refused += transfer.key->RunRows(transfer, block, rows, states_[thread].scratch);
+               rows.EndBlock(states_[thread].copier);
              });
   if (transfer.summary) transfer.summary->refused += refused;
 }

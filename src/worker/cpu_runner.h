@@ -10,9 +10,10 @@
 
 namespace kvstore {
 
-// Runs the transfers of a store that has no servers, for keys on the CPU. Their blocks are shared
-// out among threads, and each is worked on as a server would, so the bits do not depend on how many
-// there are. A user's updater stays on the calling thread. One thread at a time calls it.
+// Runs LocalBackend's transfers of keys that are on the CPU. It shares their blocks out among a
+// pool of threads; each block is updated as a server would, so the bits do not depend on the number
+// of threads. A user's updater stays on the calling thread, which is the user's or the store's own.
+// One thread at a time calls it.
 class CpuRunner {
  public:
   // `pool` outlives this.
@@ -21,13 +22,14 @@ class CpuRunner {
   // The transfers have one op, are independent of each other, and have at most one source each. No
   // GPU is at work on their arrays. Returns when the targets are written. Throws Error.
   void Run(std::span<const LocalTransfer> transfers);
-  // After a failure: waits until no copy touches the arrays. If it cannot, keeps them that long.
+  // Waits until no GPU copy touches the arrays, as Run may not have after a failure. If the wait
+  // fails, it keeps `arrays` alive for those copies.
   absl::Status Drain(const std::shared_ptr<void>& arrays);
 
  private:
-  // What a thread needs of its own.
-  struct Tools {
-    Tools(Duration timeout, BufferPool& pool) : copier(timeout), scratch{pool} {}
+  // Each thread of the pool has one of these.
+  struct ThreadState {
+    ThreadState(Duration timeout, BufferPool& pool) : copier(timeout), scratch{pool} {}
 
     Copier copier;
     RowTransfer::Scratch scratch;
@@ -42,7 +44,7 @@ class CpuRunner {
   void RunRows(const LocalTransfer& transfer);
   void ForEachJob(std::size_t jobs, bool side_by_side, ThreadPool::Work work);
 
-  std::deque<Tools> tools_;
+  std::deque<ThreadState> states_;
   ThreadPool threads_;
 };
 

@@ -24,7 +24,9 @@ std::span<const NewKey> SomeFrom(std::span<const NewKey> keys, std::size_t first
   return keys.subspan(first, std::min<std::size_t>(kKeysInAMessage, keys.size() - first));
 }
 
-// The distributed stores' steps that take several messages: starting, Init, collectives, closing.
+// The Backend of the distributed store types. It gives transfers to the Engine, and runs the calls
+// that take several messages on the user's thread: Init and Resume itself, and the collective calls
+// through Collectives, ArrayCollectives and CheckpointLeader.
 class DistBackend final : public Backend {
  public:
   DistBackend(Config config, Host& host) : client_(std::move(config), host) {}
@@ -70,7 +72,8 @@ class DistBackend final : public Backend {
   void Abandon(const std::string& why) override;
 
  private:
-  // For a call that the other workers count on, and that so cannot be left half made.
+  // Held during a call that other workers wait for. Such a call cannot be left half made, so if it
+  // is interrupted, this worker leaves the job.
   struct Turn {
     std::unique_lock<std::mutex> lock;
     Interruption::Guard guard;
@@ -84,17 +87,17 @@ class DistBackend final : public Backend {
   Engine& engine() { return *client_.engine; }
   const JobMap& first_map() const { return *client_.node->admission.map; }
 
-  // Adds them to `stored`, as the job has them.
+  // Asks the servers for the keys, and appends to `stored` the layout that the job has for each.
   absl::Status FindKeys(std::span<const NewKey> keys, KeySpecs& stored, MemoryGuard::Init& memory);
-  absl::Status Fill(std::span<const NewKey> keys,
-                    std::span<const std::shared_ptr<const KeySpec>> stored);
-  // Returns how many of this rank's pushes each call's key has taken.
+  absl::Status SendFirstValues(std::span<const NewKey> keys,
+                               std::span<const std::shared_ptr<const KeySpec>> stored);
+  // Waits for the calls, and returns how many of this rank's pushes each one's key has applied.
   absl::StatusOr<std::vector<std::uint64_t>> RunAll(std::vector<Call> calls);
   absl::Status Make(const Collectives::Call& call);
 
   Client client_;
   bool bounds_staleness_ = false;
-  // It has been restarted, and has not pushed yet.
+  // True in a restarted worker until its first push or skip.
   std::atomic<bool> catching_up_ = false;
   std::atomic<bool> resumed_ = false;
 
@@ -118,7 +121,8 @@ absl::StatusOr<std::shared_ptr<Completion>> DistBackend::Start(std::span<Call> c
   const Op op = calls.empty() ? Op::kProbe : calls.front().op;
   if (NamesRows(op)) KV_RETURN_IF_ERROR(memory_->CheckRows(calls));
   if (EntersRound(op) && catching_up_) catching_up_ = false;
-  // Until then, a pull could wait for a step that the others cannot finish without this worker.
+  // A restarted worker's pulls have no staleness bound until it knows its step, since they could
+  // wait for a step that the others cannot finish without this worker.
   const bool knows_its_step = !catching_up_ || resumed_;
   if (bounds_staleness_ && knows_its_step && Pulls(op)) {
     for (Call& call : calls) call.max_staleness = client_.config.staleness;
@@ -147,20 +151,20 @@ absl::StatusOr<KeySpecs> DistBackend::Init(std::span<const NewKey> keys) {
   // A restarted worker may find fewer servers than the keys were made for.
   absl::StatusOr<MemoryGuard::Init> memory = memory_->BeginInit(keys, /*check=*/!restarted());
   KV_RETURN_IF_ERROR(memory.status());
-  // All are found before any is made, so that a refusal leaves nothing behind.
+  // Every key is looked up before any is made, so that a refusal leaves nothing behind.
   KeySpecs stored;
   for (std::size_t first = 0; first < keys.size(); first += kKeysInAMessage)
     KV_RETURN_IF_ERROR(FindKeys(SomeFrom(keys, first), stored, *memory));
   memory_->Accept(*std::move(memory), /*warn=*/rank() == 0);
   num_keys_ += keys.size();
   for (std::size_t first = 0; first < keys.size(); first += kKeysInAMessage)
-    KV_RETURN_IF_ERROR(Fill(SomeFrom(keys, first), std::span(stored).subspan(first)));
+    KV_RETURN_IF_ERROR(SendFirstValues(SomeFrom(keys, first), std::span(stored).subspan(first)));
   return stored;
 }
 
-absl::Status DistBackend::Fill(std::span<const NewKey> keys,
-                               std::span<const std::shared_ptr<const KeySpec>> stored) {
-  // A block that has a value ignores rank 0's.
+absl::Status DistBackend::SendFirstValues(std::span<const NewKey> keys,
+                                          std::span<const std::shared_ptr<const KeySpec>> stored) {
+  // Rank 0 sends its values, which a block that has one ignores. The others wait until they exist.
   std::vector<Call> calls;
   calls.reserve(keys.size());
   for (std::size_t i = 0; i < keys.size(); ++i) {
@@ -201,7 +205,7 @@ absl::Status DistBackend::FindKeys(std::span<const NewKey> keys, KeySpecs& store
   }
   const auto answers = engine().AskEach(std::move(questions));
   KV_RETURN_IF_ERROR(answers.status());
-  // A server that has only just joined may not have heard of a key, so one that has is enough.
+  // A server that has only just joined may not know a key, so it exists if any server knows it.
   absl::flat_hash_map<KeyId, const proto::Key*> known;
   for (const ControlRequests::Replies& lane : *answers) {
     for (const proto::Control& reply : lane.replies) {
@@ -239,7 +243,7 @@ absl::StatusOr<ResumePoint> DistBackend::Resume(const KeySpecs& keys) {
   // A predecessor may have died in the middle of a step.
   if (!restarted()) KV_RETURN_IF_ERROR(CheckInStep(keys, steps));
   const std::uint64_t first = steps.empty() ? 0 : std::ranges::min(steps);
-  // The keys that were further will take the pushes up to there for duplicates.
+  // Keys that were further ahead will drop the repeated pushes as duplicates.
   Engine::Sequences sequences;
   for (const auto& key : keys) sequences.emplace_back(key->id(), first);
   if (restarted()) engine().SetSequences(std::move(sequences));
@@ -294,7 +298,8 @@ absl::StatusOr<std::vector<std::string>> DistBackend::ListNames() {
 }
 
 absl::Status DistBackend::Close() {
-  // Also while another thread has the turn, since the store is closed either way.
+  // An interruption also ends this worker while it waits for its turn, since the store already
+  // counts as closed.
   const Interruption::Guard guard([this] { GiveUp("was interrupted."); });
   const Turn turn = TakeTurn();
   return collectives_->Leave();

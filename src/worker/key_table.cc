@@ -37,7 +37,8 @@ absl::Status CheckList(const KeySpec& key, std::span<const NDArray> list, const 
   return absl::OkStatus();
 }
 
-// One block's reply would overwrite part of another block, perhaps of a gradient not yet sent.
+// Arrays that overlap in part are refused, because one block's reply would overwrite part of
+// another block, perhaps of a gradient that has not been sent yet.
 bool Overlap(std::span<const NDArray> some, std::span<const NDArray> targets, bool may_coincide) {
   const auto range_of = [](const NDArray& array) {
     return ByteRange::Of(ArrayAccess::AddressOf(array).data, array.nbytes());
@@ -149,7 +150,7 @@ std::vector<KeyId> KeyTable::KeysThatGrowUnder(const std::optional<std::string>&
   std::vector<KeyId> growing;
   const auto consider = [&](const KeySpec& spec) {
     const Optimizer* present = optimizers_.For(spec.name()).get();
-    // Another optimizer rewrites a table's rows, even if it needs no more.
+    // Another optimizer rewrites a table's rows, even if it needs no more state.
     if (CountStates(&next, spec) > CountStates(present, spec) ||
         (spec.table() != nullptr && (present == nullptr || present->name != next.name))) {
       growing.push_back(spec.id());

@@ -17,21 +17,23 @@
 namespace kvstore {
 
 // What a worker knows of its keys, their optimizers and their codecs. It refuses every bad call
-// here, before anything is sent: so a failure later on is always the whole job's.
+// before anything is sent, so a later failure is always the whole job's. KVStore calls it on the
+// user's threads, under its own mutex.
 class KeyTable {
  public:
-  // With no optimizer, a round's sum replaces the value; without rounds that makes no sense.
+  // In a store with rounds, a key without an optimizer takes the round's sum as its value. Other
+  // stores refuse such a push.
   explicit KeyTable(bool has_rounds);
 
   OptimizerTable& optimizers() { return optimizers_; }
   LoadedKeys& loaded() { return loaded_; }
-  // Of the optimizer that a push of `key` would use.
+  // The traits of the optimizer that a push of `key` would use.
   RuleTraits TraitsFor(const std::string& key) const;
 
-  // The key, with the arrays of state that this optimizer will give it.
+  // Returns the key with the number of state arrays that its present optimizer will need.
   KeySpec WithPlannedStates(const KeySpec& key) const;
-  // Those of this worker's keys whose state could grow if the optimizer were set for `key`, or
-  // without one for the store.
+  // The keys whose state could grow if `next` became the optimizer of `key`, or of the whole store
+  // if no key is given.
   std::vector<KeyId> KeysThatGrowUnder(const std::optional<std::string>& key,
                                        const Optimizer& next) const;
 
@@ -40,18 +42,19 @@ class KeyTable {
   void Add(const std::shared_ptr<const KeySpec>& key);
   std::vector<std::string> Names() const;
 
-  // Without a key, for the whole store.
+  // If no key is given, the codec is for the whole store.
   absl::Status SetCompression(const std::optional<std::string>& key, Compression compression);
   // Whether a key that is about to be made can take the codec that was set for it.
   absl::Status CheckCompression(const KeySpec& key) const;
 
-  // `call` has its op, arrays and priority. CheckRowIds is left to the caller, since it may wait.
+  // Checks a call that has its op, arrays and priority, and fills in its key, settings and codec.
+  // CheckRowIds is left to the caller, since it may wait.
   absl::Status Complete(const std::string& key, Call& call);
 
  private:
   struct Entry {
     std::shared_ptr<const KeySpec> spec;
-    // The key that was used after this one, the last time.
+    // The key that followed this one the last time that it was used.
     Entry* next = this;
   };
 
@@ -60,7 +63,7 @@ class KeyTable {
   Compression CompressionFor(const KeySpec& key, Op op) const;
 
   std::deque<Entry> entries_;
-  // The names are the specs'.
+  // Each view points into its entry's spec.
   absl::flat_hash_map<std::string_view, Entry*> keys_;
   Entry* last_used_ = nullptr;
   OptimizerTable optimizers_;

@@ -39,7 +39,7 @@ void CheckOnePerKey(std::span<const Key> keys, std::span<const NDArray> arrays) 
                               keys.size(), arrays.size()));
 }
 
-// Servers have working directories of their own.
+// Servers have working directories of their own, so a relative path is resolved on the worker.
 std::string AbsolutePath(const std::string& path) {
   std::error_code error;
   const std::filesystem::path absolute =
@@ -50,7 +50,8 @@ std::string AbsolutePath(const std::string& path) {
       "'" + path + "' is not a path. Give a checkpoint a directory that every server sees.");
 }
 
-// A load reports only ids, since the names need not fit in a message. Most are among the `known`.
+// A load reports only the keys' ids, since their names might not fit in a message. This finds the
+// names among the `known` ones, and asks the backend only if some are left.
 std::vector<std::string> NamesOf(const std::vector<KeyHistory>& keys,
                                  const std::vector<std::string>& known, Backend& backend) {
   absl::flat_hash_set<KeyId> unnamed;
@@ -76,6 +77,8 @@ absl::Status CheckInStep(const KeySpecs& keys, const std::vector<std::uint64_t>&
       keys[most - steps.begin()]->Label(), *most, keys[least - steps.begin()]->Label(), *least));
 }
 
+// What all store types share: it checks each call against the KeyTable, hands it to the Backend,
+// and turns statuses into exceptions. It runs on the user's threads.
 class KVStore::Impl {
  public:
   Impl(std::string type, std::unique_ptr<Backend> backend)
@@ -84,7 +87,7 @@ class KVStore::Impl {
   const std::string& type() const { return type_; }
   const Backend& backend() const { return *backend_; }
 
-  // The backend, if the store still works.
+  // Returns the backend, or throws if the store has failed or is closed.
   Backend& Open() {
     ThrowIfError(backend_->health());
     if (closed_) {
@@ -157,7 +160,7 @@ class KVStore::Impl {
     Make(One(table), {});
   }
 
-  // Each list that the op uses has an array for each key.
+  // Of `sources`, `targets` and `ids`, those that the op uses must have one array for each key.
   Future Transfer(Op op, std::span<const Key> keys, std::span<const NDArray> sources,
                   std::span<const NDArray> targets, int priority,
                   std::span<const NDArray> ids = {}) {

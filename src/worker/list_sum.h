@@ -9,10 +9,12 @@
 #include "protocol/key_spec.h"
 #include "worker/call.h"
 
-// A push of a list, which has a gradient from each of a worker's GPUs. Failures throw Error.
+// Sums the gradients that a worker pushes for one key from several GPUs. Both backends use it when
+// they start or run such a push, on the user's thread or the store's. Failures throw Error.
 namespace kvstore {
 
-// The gradients as a stream's device sees them, for the work that it is given while this lives.
+// Copies gradients to a stream's device, unless they are there already. The addresses are valid for
+// work that is queued in the stream while this object lives.
 class Gathered {
  public:
   Gathered(const Stream& stream, std::span<const Address> gradients, std::size_t bytes);
@@ -27,7 +29,7 @@ class Gathered {
 // Sums a list in its order, on one of its devices. Waits for pulls into it, but not for a GPU.
 NDArray SumOfList(const KeySpec& key, std::span<const NDArray> list);
 
-// Returns start(calls), with a sole call's list of sources replaced by their sum.
+// Returns start(calls). If a call has several sources, it is alone, and gets their sum instead.
 template <typename Start>
 auto WithOneSource(std::span<Call> calls, const Start& start) {
   if (calls.empty() || calls.front().sources.size() < 2) return start(calls);

@@ -12,21 +12,23 @@
 namespace kvstore {
 
 // What a worker knows of the keys that it did not train itself: those of a checkpoint, and in a
-// restarted worker those of the running job. It refuses the pushes that would discard them.
+// restarted worker those of the running job. It refuses pushes that would discard their training.
+// It is part of the KeyTable, and is used under the same mutex.
 class LoadedKeys {
  public:
   void NoteOptimizers(const std::vector<KeyHistory>& keys);
-  // For a push that has no optimizer, and would so replace the value.
+  // Refuses a push without an optimizer, which would replace the value, if the key has been
+  // trained.
   absl::Status CheckUntrained(const KeySpec& key) const;
 
-  // Logs a partial match. If the worker has made no keys yet, the names are compared when it uses
-  // some.
+  // Warns if the checkpoint and the worker have only some keys in common. If the worker has made no
+  // keys yet, the comparison is put off until it pushes or pulls one.
   void NoteLoad(const std::string& path, const LoadOptions& options, const KeyMatch& match);
   bool must_compare(Op op) const {
     return pending_ && (Pushes(op) || (Pulls(op) && !pending_->has_warned));
   }
-  // A push fails while the worker has made keys and none of them was loaded. A pull only logs
-  // that, since a program may read each key before it makes the next.
+  // Makes that comparison. If none of the `made` keys was loaded, a push fails. A pull only warns,
+  // since a program may read each key before it makes the next.
   absl::Status Compare(Op op, std::vector<std::string> made);
 
  private:

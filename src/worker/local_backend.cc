@@ -26,9 +26,10 @@ namespace {
 using Started = absl::StatusOr<std::shared_ptr<Completion>>;
 using LocalTransfers = absl::InlinedVector<LocalTransfer, 1>;
 
-// The stores that have no servers. A transfer is done on the caller's thread if that need not wait
-// for a GPU: when all is on the CPU, or all on GPUs, where it is only queued. Otherwise it is
-// deferred to the store's thread, and so are those behind it.
+// The Backend of the "local" and "device" stores, which have no servers. A transfer runs on the
+// caller's thread if it need not wait for a GPU: when the key and the arrays are all on the CPU, or
+// all on GPUs, where the work is only queued. Otherwise it is deferred to the store's thread, and
+// so are the transfers behind it.
 class LocalBackend final : public Backend {
  public:
   LocalBackend(const Registry& registry, bool on_gpus, Duration timeout, int threads)
@@ -84,7 +85,7 @@ class LocalBackend final : public Backend {
 
  private:
   absl::StatusOr<std::shared_ptr<const KeySpec>> Make(const KeySpec& key, const NDArray& value);
-  // Waits for all transfers, and returns mutex_ with none deferred.
+  // Waits for all transfers, and returns with mutex_ locked and no transfer deferred.
   std::unique_lock<std::mutex> TakeKeys();
 
   Device HomeFor(const Call& call);
@@ -94,9 +95,10 @@ class LocalBackend final : public Backend {
   Started RunHere(std::span<const Call> calls, LocalTransfers transfers, Device home);
   Started Defer(std::span<const Call> calls, LocalTransfers transfers, Device home);
   void Run(std::span<const LocalTransfer> transfers, Device home);
-  // Waits until no GPU works on their arrays. If it cannot, keeps those that long, and throws.
+  // Waits until no GPU works on the transfers' arrays. If the wait fails, it keeps the arrays alive
+  // for that work, and throws.
   void AwaitGpus(const LocalTransfers& transfers, Device home);
-  // Finishes `done` on the store's thread, after `task`. A failure is for good.
+  // Runs `task` on the store's thread, and then finishes `done`. A failure fails the store.
   void Post(std::span<const Call> calls, const std::shared_ptr<Completion>& done, bool deferred,
             std::function<void()> task);
 
@@ -110,24 +112,25 @@ class LocalBackend final : public Backend {
   InflightTransfers inflight_;
   int deferred_ = 0;
   std::unordered_map<KeyId, Device> homes_;
-  // These stay on the CPU, where rows are routed.
+  // Keys whose rows have been pushed or pulled. They stay on the CPU, where rows are routed.
   std::unordered_set<KeyId> used_by_rows_;
   std::unordered_map<int, std::size_t> bytes_by_gpu_;
   std::int64_t collective_calls_ = 0;
 
-  // The store's thread's while a transfer is deferred, and else guarded by mutex_.
+  // The next three belong to the store's thread while a transfer is deferred, and are otherwise
+  // guarded by mutex_.
   BufferPool pool_;
   CpuRunner runner_;
   // Keys are added and replaced only while no transfer is deferred, so a caller may look one up.
   std::unordered_map<KeyId, LocalKey> keys_;
 
-  // Last, so that its tasks end first.
+  // Declared last, so that its tasks end before the other members are destroyed.
   Executor executor_;
 };
 
 std::unique_lock<std::mutex> LocalBackend::TakeKeys() {
   for (;;) {
-    // The caller looks at failure_.
+    // Only an interrupted wait throws. The caller finds any other failure in failure_.
     if (const absl::Status ended = WaitAll(); absl::IsCancelled(ended)) ThrowIfError(ended);
     std::unique_lock lock(mutex_);
     if (deferred_ == 0) return lock;
@@ -221,7 +224,8 @@ bool LocalBackend::NeverWaits(const Call& call, const LocalTransfer& transfer, D
          at_hand(call.targets, Access::kWrite) && !reads_back;
 }
 
-// The GPU of the key's first list that holds the least so far.
+// The device on which the key is to live. At its first transfer of GPU arrays, that is the one of
+// their GPUs that holds the fewest bytes of keys.
 Device LocalBackend::HomeFor(const Call& call) {
   if (on_gpus_ && NamesRows(call.op)) used_by_rows_.insert(call.key->id());
   if (used_by_rows_.contains(call.key->id())) return cpu();
@@ -277,7 +281,7 @@ Started LocalBackend::Defer(std::span<const Call> calls, LocalTransfers transfer
          for (const auto& other : after) ThrowIfError(other->Wait());
          for (const Event& event : gpu_work) event.Wait(timeout_);
          const absl::Status ran = Catching([&] { Run(transfers, home); });
-         // Also after a failure: the arrays are about to be the user's again.
+         // This is needed after a failure too, since the arrays are about to be the user's again.
          AwaitGpus(transfers, home);
          ThrowIfError(ran);
        });
@@ -325,7 +329,7 @@ void LocalBackend::Post(std::span<const Call> calls, const std::shared_ptr<Compl
       outcome.Update(Catching(task));
     }
     RunWithoutBlocking([&] {
-      // It may hold the last reference to an array, whose deleter is the user's.
+      // The task may hold the last reference to an array, whose deleter is the user's.
       task = nullptr;
       {
         const std::lock_guard lock(mutex_);

@@ -23,15 +23,16 @@ struct Optimizer : Note {
   RuleTraits traits;
 };
 
-// Which optimizer a worker's pushes of each key carry. Every change takes `newest_stamp`, the
-// newest that the worker has heard of, and is stamped later.
+// Which optimizer a worker's pushes of each key carry. It is part of the KeyTable, and is used
+// under the same mutex. Each change gets a stamp, a Lamport time above the `newest_stamp` that the
+// worker has heard of, by which an asynchronous store's servers choose the newest settings.
 class OptimizerTable {
  public:
   // Null if none has been set.
   const std::shared_ptr<const Optimizer>& For(const std::string& key) const;
   bool HasOwn(const std::string& key) const { return by_key_.contains(key); }
 
-  // Without a key, these are for the whole store.
+  // If no key is given, these two apply to the whole store.
   void Set(const std::optional<std::string>& key, const std::string& name, const Options& options,
            RuleTraits traits, std::uint64_t newest_stamp);
   absl::Status SetLearningRate(const std::optional<std::string>& key, double lr,

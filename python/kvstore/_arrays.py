@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from kvstore._errors import invalid
 from kvstore._values import DTYPES, check_choice
 
-# Their arrays are immutable, which DLPack could not say before 1.0, and need not say since.
+# These libraries' arrays are immutable. DLPack could not say so before 1.0, and still need not.
 _IMMUTABLE = {"jax": "JAX", "jaxlib": "JAX", "tensorflow": "TensorFlow", "pyarrow": "Arrow"}
 
 
@@ -27,7 +27,7 @@ Ids: TypeAlias = Array | int | Sequence[int]
 
 
 class Layout(NamedTuple):
-    """Of a key's value. A table's shape is (0, dim)."""
+    """The shape and type of a key's value. A table's shape is (0, dim)."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
 
 
 def check_mutable(out: Any) -> None:
-    """For an output whose memory the extension is about to ask for."""
+    """Refuses an immutable output. The extension calls it before it asks for the memory."""
     if isinstance(out, np.ndarray | np.generic) or not hasattr(out, "__dlpack__"):
         return
     packages = (kind.__module__.partition(".")[0] for kind in type(out).__mro__)

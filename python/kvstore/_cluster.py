@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import TypeVar
 
-from kvstore._membership import describe, is_failure
+from kvstore._lifetime import describe, is_failure
 from kvstore._plan import NodeId, Plan, Rendezvous, reserve
 from kvstore._services import Services
 from kvstore._store import KVStore
@@ -99,7 +99,7 @@ class Cluster:
 
         def work(store: KVStore) -> T:
             result = function(store)
-            if not store._membership.ended:
+            if not store._lifetime.ended:
                 store.join()
             return result
 

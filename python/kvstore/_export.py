@@ -1,4 +1,4 @@
-"""Gets the extension an array's memory, where it cannot read the array by itself."""
+"""Gets an array's memory for the extension, which calls this if it cannot read the array itself."""
 
 import contextlib
 import contextvars

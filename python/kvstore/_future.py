@@ -1,3 +1,5 @@
+"""`Future`, and the Python thread on which each store or reader runs its futures' callbacks."""
+
 import itertools
 import logging
 import threading

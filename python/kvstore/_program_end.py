@@ -1,4 +1,7 @@
-"""Whether this process's program has ended, and how. Python tells that to no exit handler."""
+"""Finds out whether this process's program has ended, and whether it failed.
+
+Python does not tell exit handlers that. StoreLifetime needs it to choose between close and abort.
+"""
 
 import dis
 import enum
@@ -11,7 +14,7 @@ class Ending(enum.Enum):
     NOT_YET = enum.auto()
     SUCCESS = enum.auto()
     FAILURE = enum.auto()
-    # By SystemExit, whose status shows only once the interpreter has gone.
+    # The program raised SystemExit, whose status shows only once the interpreter has gone.
     UNKNOWN = enum.auto()
 
 
@@ -47,7 +50,7 @@ class ProgramEnd:
 
 
 def _main_stack() -> list[FrameType]:
-    """From the innermost frame, and without this call's own, which would refer to the list."""
+    """The main thread's frames, innermost first. This module's would refer to the list."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     stack = []
     while frame:

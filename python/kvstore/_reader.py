@@ -1,3 +1,5 @@
+"""`connect` and `Reader`, which convert a user's arguments and pass them to the extension."""
+
 import os
 import weakref
 from typing import Any, Literal, NamedTuple, NoReturn, overload
@@ -16,9 +18,9 @@ class KeyInfo(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
-    """Of a table, (0, dim)."""
+    """A table's is (0, dim)."""
     whole: bool
-    """It is one block, because it is small or was made unsplit, and so is read atomically."""
+    """Whether it is one block, being small or unsplit, and so is read atomically."""
     table: bool
 
 
@@ -100,7 +102,7 @@ class Reader:
         return self._native.pull_whole(name_of(key), targets([out]))
 
     def pull_newer(self, key: Key, out: Array, version: int, timeout: float) -> int | None:
-        """The same, once there is a version above `version`.
+        """Like `pull_whole`, but first waits for a version above `version`.
 
         If none has come after `timeout` seconds, returns None and leaves `out` as it is.
         """

@@ -1,3 +1,5 @@
+"""`create` and `KVStore`, which convert a user's arguments and pass them to the extension."""
+
 import os
 import weakref
 from collections.abc import Mapping, Sequence
@@ -11,7 +13,7 @@ from kvstore._arrays import Array, Arrays, Ids, Layout, NumPyArray, empty_arrays
 from kvstore._core import name_of, sources, targets
 from kvstore._errors import Error, ErrorCode, invalid
 from kvstore._future import Callbacks, Future
-from kvstore._membership import Membership
+from kvstore._lifetime import StoreLifetime
 from kvstore._table import Table
 from kvstore._updater import Updater, make_registry
 from kvstore._values import (
@@ -87,8 +89,8 @@ class KVStore:
         self._identity = native.identity()
         self._layouts = _Layouts()
         self._callbacks = Callbacks()
-        self._membership = Membership(native, self._callbacks)
-        weakref.finalize(self, self._membership.leave_unasked)
+        self._lifetime = StoreLifetime(native, self._callbacks)
+        weakref.finalize(self, self._lifetime.leave_implicitly)
 
     def __enter__(self) -> "KVStore":
         return self
@@ -96,7 +98,7 @@ class KVStore:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._membership.leave(error)
+        self._lifetime.leave(error)
 
     def __repr__(self) -> str:
         return f"<kvstore.KVStore {self.type}, worker {self.rank} of {self.num_workers}>"
@@ -483,11 +485,11 @@ class KVStore:
 
         Raises an `Error` that nobody has waited for. A second call does nothing.
         """
-        self._membership.close()
+        self._lifetime.close()
 
     def abort(self, reason: str) -> None:
         """Leaves as if this worker had died. Where that fails the job, all nodes give `reason`."""
-        self._membership.abort(reason)
+        self._lifetime.abort(reason)
 
 
 class _Layouts(dict[str, Layout]):

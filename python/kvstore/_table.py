@@ -1,3 +1,5 @@
+"""`Table`, which gives a store's calls on rows the name of one table."""
+
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from kvstore._arrays import Array, Ids, Layout

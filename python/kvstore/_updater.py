@@ -1,3 +1,9 @@
+"""Optimizers written in Python, and their registration with the extension.
+
+The library calls an updater with the GIL held: on a server's lane threads, or in a local store on
+the thread that runs the push.
+"""
+
 import dataclasses
 import importlib
 import os
@@ -24,7 +30,7 @@ class UpdateArgs:
 
     key: str
     offset: int
-    """Of the block's first element within the key."""
+    """The index of the block's first element within the key."""
     step: int
     """Counts this block's updates by this updater, from 1."""
     hyperparameters: Mapping[str, Any]
@@ -103,7 +109,7 @@ def make_registry(
 
 
 def _reporting(run: Callable[..., None], function: object) -> Callable[..., bytes | None]:
-    """The extension takes a failure as text, which it sends to every node."""
+    """Wraps a user's function to return its exception as text, which is sent to every node."""
 
     def call(*arguments: object) -> bytes | None:
         try:

@@ -27,16 +27,16 @@ _NO_OPTIMIZER = (
 
 
 @dataclasses.dataclass
-class _Tally:
-    """What the instances on one store share."""
+class _SharedState:
+    """The counts that all DistKVStores on one store share."""
 
     trainers: int = 0
     sums_since_barrier: int = 0
-    # The first this many trainers have taken steps that some worker sat out.
+    # Trainers with a lower number than this have taken steps that some worker sat out.
     diverged: int = 0
 
 
-_tallies: weakref.WeakKeyDictionary[KVStore, _Tally] = weakref.WeakKeyDictionary()
+_shared_states: weakref.WeakKeyDictionary[KVStore, _SharedState] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -66,7 +66,7 @@ class DistKVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
                 "a Gluon worker cannot replace one that died, since the servers have neither the "
                 "weights nor the optimizer's state. Restart the job from your own checkpoint.",
             )
-        self._tally = _tallies.setdefault(self._store, _Tally())
+        self._shared = _shared_states.setdefault(self._store, _SharedState())
         self._names: dict[str, str] = {}
         self._codec: str | None = None
         self._codec_options: dict[str, Any] = {}
@@ -117,7 +117,7 @@ class DistKVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
         for each in keys:
             if each not in self._names:
                 raise Error(ErrorCode.NOT_FOUND, f"key {each!r} is unknown. Broadcast it first.")
-        if keys and self._number < self._tally.diverged:
+        if keys and self._number < self._shared.diverged:
             raise Error(
                 ErrorCode.FAILED_PRECONDITION,
                 "the workers took different numbers of steps before a barrier, so their "
@@ -139,7 +139,7 @@ class DistKVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
         self._store.pushpull(
             key, targets if in_place else _to_read(values), targets, priority=priority
         )
-        self._tally.sums_since_barrier += len(key) if isinstance(key, list) else 1
+        self._shared.sums_since_barrier += len(key) if isinstance(key, list) else 1
 
     def set_gradient_compression(self, compression_params: Mapping[str, Any]) -> None:
         """For float32 keys: {"type": "2bit", "threshold": 0.5}, or another of our codecs."""
@@ -172,19 +172,19 @@ class DistKVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
         raise Error(ErrorCode.FAILED_PRECONDITION, _NO_OPTIMIZER)
 
     def _barrier(self) -> None:
-        """Scripts call it by this name on MXNet's own store."""
-        sums = self._tally.sums_since_barrier
+        """A barrier that also compares the workers' steps. It has the name of MXNet's own."""
+        sums = self._shared.sums_since_barrier
         extremes = np.array([sums, -sums], np.int64)
         self._store.allreduce(extremes, "max")
-        self._tally.sums_since_barrier = 0
+        self._shared.sums_since_barrier = 0
         if extremes[0] != -extremes[1]:
-            self._tally.diverged = self._tally.trainers
+            self._shared.diverged = self._shared.trainers
 
     @functools.cached_property
     def _number(self) -> int:
         # Taken at the first broadcast, since one worker may make an instance only to ask its rank.
-        self._tally.trainers += 1
-        return self._tally.trainers - 1
+        self._shared.trainers += 1
+        return self._shared.trainers - 1
 
 
 def _by_key(key: Keys, value: Any, out: Any) -> tuple[list[str], list[list[Any]], list[list[Any]]]:

@@ -20,7 +20,7 @@ _TABLE_OPTIONS = (
     *("init", "scale", "seed"),
     *("admit_after", "max_age", "max_bytes", "when_full", "partitions"),
 )
-# Above every parameter's, since a forward pass waits for the rows.
+# This is above every parameter's priority, since a forward pass waits for the rows.
 ROWS_PRIORITY = 1
 
 
@@ -31,7 +31,7 @@ class Binding:
     source: KVStore | Reader
     key: str
     dtype: torch.dtype
-    # Only while an optimizer trains the table.
+    # None unless an optimizer trains the table.
     gradient: RowGradient | None = None
 
 
@@ -52,7 +52,7 @@ class TableModule(nn.Module):
             check_choice("an option of a table", name, _TABLE_OPTIONS)
         self.embedding_dim = embedding_dim
         self.padding_idx = padding_idx
-        # With two axes, since some optimizers take no other.
+        # The handle has two axes, since some optimizers take only matrices.
         self.handle = nn.Parameter(torch.zeros(1, 1))
         self._table_options = table_options
         self._binding: Binding | None = None

@@ -1,3 +1,5 @@
+"""The errors and remedies that several of the wrapper's modules give."""
+
 from kvstore import Error, ErrorCode
 
 STEP_ON_WORKERS = 'step_on="workers" to DistributedOptimizer'

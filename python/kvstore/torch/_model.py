@@ -10,7 +10,7 @@ from kvstore.torch._embedding import TableModule
 
 
 class Model:
-    """What is shared, such as a tied weight, has the first of its names."""
+    """Names a module's keys. A shared tensor, such as a tied weight, has its first name."""
 
     def __init__(self, module: nn.Module, prefix: str) -> None:
         if not isinstance(module, nn.Module):

@@ -18,13 +18,13 @@ from kvstore.torch._trainer import Closure, Slot, Trainer, has_rounds
 _STEPS_WATCHED = 2
 
 
-class _Sighting(NamedTuple):
+class _SeenGradient(NamedTuple):
     """A gradient as backward left it."""
 
     gradient: Tensor
     version: int
     was_sent: bool
-    # It shows changes that keep the version: those through `.data`, and a GradScaler's.
+    # The norm shows changes that keep the version: those through `.data`, and a GradScaler's.
     norm: Tensor | None
 
 
@@ -44,15 +44,15 @@ class OnServers(Trainer):
         self._keys_of_every_step: list[str] = []
         self._steps_here = 0
         self._passes_per_step = 0
-        # Of this step.
+        # These three describe the present step.
         self._passes: collections.Counter[str] = collections.Counter()
-        self._sightings: dict[str, _Sighting] = {}
+        self._seen_gradients: dict[str, _SeenGradient] = {}
         self._has_sent = False
 
     def start(self) -> None:
-        self._init_keys({self._roll_call: self._attendance()}, mean=False)
-        self._keys_of_every_step = [self._roll_call, *self.trained]
-        keys = self._keys_of_every_step if self.store.restarted else [self._roll_call]
+        self._init_keys({self._usage_key: self._usage()}, mean=False)
+        self._keys_of_every_step = [self._usage_key, *self.trained]
+        keys = self._keys_of_every_step if self.store.restarted else [self._usage_key]
         self.steps = self.store.resume(keys).steps
 
     def updates_on_servers(self, key: str) -> bool:
@@ -81,7 +81,7 @@ class OnServers(Trainer):
                 was_sent = True
         watched = was_sent or self._steps_here < _STEPS_WATCHED
         norm = _norm_of(gradient) if watched else None
-        self._sightings[key] = _Sighting(gradient, gradient._version, was_sent, norm)
+        self._seen_gradients[key] = _SeenGradient(gradient, gradient._version, was_sent, norm)
 
     def _is_last_pass(self, key: str) -> bool:
         return self._steps_here >= _STEPS_WATCHED and self._passes[key] == self._passes_per_step
@@ -106,14 +106,14 @@ class OnServers(Trainer):
     def _step(self) -> None:
         self._check_gradients()
         self._check_settings()
-        roll_call = self._call_roll(self._attendance())
+        usage = self._exchange_usage(self._usage())
         for slot in self._slots.values():
             if slot.transfer is None and slot.parameter.grad is not None:
                 self._send(slot)
 
         used = {key for key, parameter in self.trained.items() if parameter.grad is not None}
         if len(used) < len(self.trained) and has_rounds(self.store):
-            users = roll_call.wait().tolist()
+            users = usage.wait().tolist()
             used |= {key for key in self.trained if users[self._indices[key]]}
         pushes = self._push_tables([key for key in self._tables if key in used])
         for key, slot in self._slots.items():
@@ -127,8 +127,8 @@ class OnServers(Trainer):
                 slot.transfer = self.store.pull(slot.key, slot.buffer, async_op=True)
 
         self._finish_step()
-        # Last, since a full table's error leaves the step taken.
-        for push in [roll_call, *pushes]:
+        # These waits come last, since the step has been taken even if a full table raises.
+        for push in [usage, *pushes]:
             push.wait()
 
     def _finish_step(self) -> None:
@@ -138,17 +138,17 @@ class OnServers(Trainer):
                 self._weight_versions[key] = slot.parameter._version
         self._passes_per_step = max([self._passes_per_step, *self._passes.values()])
         self._passes.clear()
-        self._sightings.clear()
+        self._seen_gradients.clear()
         self._has_sent = False
         self._steps_here += 1
         self.steps += 1
 
-    def _attendance(self) -> Tensor:
+    def _usage(self) -> Tensor:
         used = [parameter.grad is not None for parameter in self._parameters.values()]
         return torch.tensor(used, dtype=torch.int64, device="cpu")
 
     def _check_gradients(self) -> None:
-        for key, (seen, version, was_sent, norm) in self._sightings.items():
+        for key, (seen, version, was_sent, norm) in self._seen_gradients.items():
             gradient = self.trained[key].grad
             if gradient is None and not was_sent:
                 continue
@@ -194,9 +194,9 @@ class OnServers(Trainer):
 
     def before_zero_grad(self) -> None:
         self._check_nothing_sent()
-        self._sightings.clear()
+        self._seen_gradients.clear()
 
-    def before_meeting(self) -> None:
+    def before_sync_point(self) -> None:
         self._check_nothing_sent()
         for slot in self._slots.values():
             self._check_weights(slot, by_value=True)

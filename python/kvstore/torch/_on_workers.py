@@ -33,11 +33,12 @@ class OnWorkers(Trainer):
         self._loss_key = f"{name}/loss"
         self._in_pass = False
         self._is_averaged = False
-        # Kept if another worker got the average only at step(), too late to clip it.
+        # The gradients' versions, kept if another worker got the average only at step(). That is
+        # too late to clip it, so this worker must not change its own copy either.
         self._versions: dict[str, int] = {}
 
     def start(self) -> None:
-        self._init_keys({self._roll_call: self._attendance(at_step=False)}, mean=False)
+        self._init_keys({self._usage_key: self._usage(at_step=False)}, mean=False)
         self._init_keys({self._loss_key: torch.zeros((), dtype=torch.float64)}, mean=True)
 
     def updates_on_servers(self, key: str) -> bool:
@@ -79,11 +80,11 @@ class OnWorkers(Trainer):
         """Ends a backward pass. The gradients that had accumulated are averaged again with it."""
         for table in self._tables.values():
             table.follow_handle()
-        roll_call = self._call_roll(self._attendance(at_step))
+        usage = self._exchange_usage(self._usage(at_step))
         for slot in self._slots.values():
             if slot.transfer is None and slot.parameter.grad is not None:
                 slot.send()
-        workers, steps, late, *counts = roll_call.wait().tolist()
+        workers, steps, late, *counts = usage.wait().tolist()
         users, sparse_users = counts[: len(self._parameters)], counts[len(self._parameters) :]
         for slot in self._slots.values():
             if slot.transfer is None and users[slot.index]:
@@ -102,7 +103,7 @@ class OnWorkers(Trainer):
                 "no_sync(). One that runs out of data calls the optimizer's join()."
             )
 
-    def _attendance(self, at_step: bool) -> Tensor:
+    def _usage(self, at_step: bool) -> Tensor:
         gradients = [parameter.grad for parameter in self._parameters.values()]
         used = [gradient is not None for gradient in gradients]
         sparse = [gradient is not None and gradient.is_sparse for gradient in gradients]
@@ -158,7 +159,7 @@ class OnWorkers(Trainer):
     def before_zero_grad(self) -> None:
         self._is_averaged = False
 
-    def before_meeting(self) -> None:
+    def before_sync_point(self) -> None:
         pass
 
     def after_pull(self) -> None:

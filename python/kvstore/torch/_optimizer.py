@@ -1,3 +1,5 @@
+"""`DistributedOptimizer`, which hands steps to a Trainer, and saves and joins to SyncPoints."""
+
 import contextlib
 import functools
 import os
@@ -11,14 +13,14 @@ from kvstore import KVStore, LoadResult, create
 from kvstore._errors import invalid
 from kvstore._values import Path, check_choice
 from kvstore.torch._errors import refused
-from kvstore.torch._meetings import meetings_of
 from kvstore.torch._model import Model
 from kvstore.torch._on_servers import OnServers
 from kvstore.torch._on_workers import OnWorkers
 from kvstore.torch._replica import OWN_KEYS
+from kvstore.torch._sync_points import sync_points_of
 from kvstore.torch._trainer import Closure, Trainer
 
-# By id, which is safe since a trainer keeps its model alive.
+# Keyed by the model's id, which stays unique because a trainer keeps its model alive.
 _trainers_by_model: weakref.WeakValueDictionary[int, Trainer] = weakref.WeakValueDictionary()
 
 
@@ -41,7 +43,8 @@ class DistributedOptimizer(optim.Optimizer):
         prefix: Goes before the keys' names, to tell several models on one store apart.
     """
 
-    # Or a GradScaler would leave its scale here for a fused optimizer, which would not find it.
+    # If this were True, a GradScaler would leave its scale on the wrapper, where a fused optimizer
+    # would not find it.
     _step_supports_amp_scaling = False
 
     def __init__(
@@ -62,8 +65,8 @@ class DistributedOptimizer(optim.Optimizer):
         named = Model(model, prefix)
         if store is None:
             store = _default_store(named.module)
-        self._meetings = meetings_of(store)
-        replica = self._meetings.replica
+        self._sync_points = sync_points_of(store)
+        replica = self._sync_points.replica
         kind = OnServers if step_on == "servers" else OnWorkers
         self._trainer: Trainer = kind(
             store, optimizer, named, f"{OWN_KEYS}/{len(replica.trainers)}"
@@ -123,7 +126,7 @@ class DistributedOptimizer(optim.Optimizer):
         self._trainer.optimizer.add_param_group(param_group)
         index = len(self.param_groups) - 1
         try:
-            self._meetings.replica.configure(self._trainer, index)
+            self._sync_points.replica.configure(self._trainer, index)
         except BaseException:
             self.param_groups.pop()
             raise
@@ -144,7 +147,7 @@ class DistributedOptimizer(optim.Optimizer):
         worker's state goes to all.
         """
         for name, holder in holders.items():
-            self._meetings.replica.track(name, holder)
+            self._sync_points.replica.track(name, holder)
 
     def join(self) -> None:
         """Lets the others train on without this worker, until all have called it. Collective.
@@ -152,7 +155,7 @@ class DistributedOptimizer(optim.Optimizer):
         All then have the weights, buffers, optimizer state, tracked state and `steps` of the worker
         that took the most steps.
         """
-        self._meetings.join()
+        self._sync_points.join()
 
     def save(self, path: Path, *, keep: int = 2, allow_nan: bool = False) -> None:
         """`join`, and then a checkpoint of all that it covers, and of the tables. Collective.
@@ -164,7 +167,7 @@ class DistributedOptimizer(optim.Optimizer):
             allow_nan: Otherwise NaN in a trained parameter or its state raises, and nothing is
                 saved.
         """
-        self._meetings.save(path, keep, allow_nan)
+        self._sync_points.save(path, keep, allow_nan)
 
     def save_every(
         self, period: int, path: Path, *, keep: int = 2, allow_nan: bool = False
@@ -173,7 +176,7 @@ class DistributedOptimizer(optim.Optimizer):
 
         Workers that wait in `join` or `save` meanwhile need not call it.
         """
-        return self._meetings.save_every(period, self._trainer, path, keep, allow_nan)
+        return self._sync_points.save_every(period, self._trainer, path, keep, allow_nan)
 
     def load(self, path: Path) -> LoadResult:
         """Goes on from a checkpoint, with any number of workers and servers. Collective.
@@ -184,7 +187,7 @@ class DistributedOptimizer(optim.Optimizer):
         In a worker that replaces another, it only restores the buffers and the tracked state of the
         job's last save, load or join.
         """
-        return self._meetings.load(path)
+        return self._sync_points.load(path)
 
     def _holder_of_state(self) -> optim.Optimizer:
         if self._trainer.step_on == "servers":

@@ -12,12 +12,12 @@ from kvstore.torch._trainer import has_rounds
 
 _WORDS_IN_A_PAGE = 2048
 _BYTES_IN_A_PAGE = 8 * _WORDS_IN_A_PAGE
-# Its words are the first page's id, the state's bytes, and its step.
+# The header is a row whose words are the first page's id, the state's bytes, and its step.
 _HEADER_ID = -1
 
 
 def serialize(state: Any) -> bytes:
-    """Refuses now what could not be read later without running its code."""
+    """Refuses a state that could not be loaded without running code from the checkpoint."""
     file = io.BytesIO()
     torch.save(_without_numpy_scalars(state), file)
     file.seek(0)
@@ -30,7 +30,7 @@ def serialize(state: Any) -> bytes:
 
 
 def _without_numpy_scalars(value: Any) -> Any:
-    """A schedule that is written with NumPy leaves such learning rates."""
+    """Converts them, since a schedule that is written with NumPy makes such learning rates."""
     if type(value) is dict:
         return {key: _without_numpy_scalars(each) for key, each in value.items()}
     if type(value) in (list, tuple):
@@ -45,7 +45,7 @@ class Pages:
         self._first_id = 0 if has_rounds(store) else store.rank << 32
 
     def write(self, serialized: bytes, step: int) -> None:
-        """For one worker, while the others sit out."""
+        """One worker calls this, while the others sit out its rounds."""
         ids = _page_ids(self._first_id, len(serialized))
         padded = serialized.ljust(len(ids) * _BYTES_IN_A_PAGE, b"\0")
         pages = np.frombuffer(padded, np.int64).reshape(-1, _WORDS_IN_A_PAGE)
@@ -55,7 +55,7 @@ class Pages:
         self._table.push([_HEADER_ID], header).wait()
 
     def step(self) -> int | None:
-        """That of the last whole write."""
+        """The step of the last finished write, or None if there was none."""
         _, size, step = self._header()
         return step if size else None
 

@@ -1,4 +1,7 @@
-"""A worker's copy of all that is trained through one store, and its way to and from the store."""
+"""A worker's copy of all that is trained through one store: models, optimizers and tracked objects.
+
+At a sync point, the furthest worker publishes its replica to the store, and all workers fetch it.
+"""
 
 import warnings
 from collections.abc import MutableMapping
@@ -77,7 +80,7 @@ class Replica:
         self._tracked[name] = holder
 
     def snapshot(self) -> bytes:
-        """All that is in no key."""
+        """Serializes the state that has no key of its own."""
         scheduled = any("initial_lr" in t.optimizer.param_groups[0] for t in self.trainers)
         tracked = self._tracked.values()
         if scheduled and not any(isinstance(t, optim.lr_scheduler.LRScheduler) for t in tracked):
@@ -107,7 +110,7 @@ class Replica:
         ]
 
     def find_nan(self) -> int:
-        """The place among `stepped_on_workers` of the first that has NaN, or -1."""
+        """The index in `stepped_on_workers` of the first parameter with NaN, or -1."""
         for place, (_, values) in enumerate(self.stepped_on_workers()):
             if any(isinstance(value, Tensor) and value.isnan().any() for value in values):
                 return place
@@ -117,7 +120,7 @@ class Replica:
         return sum(trainer.steps for trainer in self.trainers)
 
     def publish(self, snapshot: bytes) -> None:
-        """Gives the store what only workers have. For one worker, while the others sit out."""
+        """Stores the state that only workers have. One worker calls it while the others sit out."""
         tensors = self._tensors()
         for trainer in self.trainers:
             for key in filter(trainer.updates_on_servers, trainer.trained):

@@ -25,7 +25,8 @@ class RowGradient:
         self.handle = handle
         self._key = key
         self._no_rows = no_rows
-        # By backward pass. One of `autograd.grad` accumulates nothing, and so leaves its rows here.
+        # The rows of each running backward pass, by its id. A pass of `autograd.grad` accumulates
+        # nothing, so its rows stay here until the next step drops them.
         self._arriving: defaultdict[int, list[Rows]] = defaultdict(list)
         self._parts: list[Rows] = []
         self._norm = 0.0
@@ -35,7 +36,7 @@ class RowGradient:
         self._arriving[torch._C._current_graph_task_id()].append(rows)
 
     def accumulate(self) -> None:
-        """For when a backward pass has added to the handle's gradient."""
+        """Keeps this backward pass's rows, once it has added to the handle's gradient."""
         self._parts += self._arriving.pop(torch._C._current_graph_task_id(), [])
         self.note_handle()
 
@@ -58,7 +59,7 @@ class RowGradient:
             self._parts = [Rows(ids, gradients * factor) for ids, gradients in self._parts]
 
     def total(self) -> Rows:
-        """An id may repeat. Like a tensor's gradient, this stays until it is zeroed."""
+        """All rows so far; an id may repeat. Like a tensor's gradient, they stay until zeroed."""
         self.follow_handle()
         self._arriving.clear()
         if len(self._parts) > 1:

@@ -36,7 +36,7 @@ def settings_of(optimizer: optim.Optimizer, group: Group, for_tables: bool) -> S
     if "updater_options" in group:
         raise invalid('a parameter group has "updater_options". Give it an "updater" too.')
     kind = type(optimizer)
-    # A subclass may compute anything.
+    # The type must match exactly, since a subclass may compute anything.
     if kind not in _NAMES:
         remedy = (
             'Put the tables in a parameter group with an "updater", such as "adagrad"'
@@ -76,7 +76,7 @@ class ServerGroup:
         self.settings: Settings | None = None
 
     def use(self, settings: Settings) -> None:
-        """For later pushes. Only a change of more than `lr` waits for the servers."""
+        """Sets them for later pushes. It waits for the servers unless only `lr` has changed."""
         if settings == self.settings:
             return
         options: dict[str, Any] = settings.options

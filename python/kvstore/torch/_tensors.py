@@ -18,7 +18,7 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """Detached. A complex number becomes two real ones, as it does in torch.optim."""
+    """A detached view, in which a complex number is two real ones, as it is in torch.optim."""
     tensor = tensor.detach()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
@@ -59,7 +59,7 @@ def _stored_type(real: Tensor) -> torch.dtype:
 
 
 def new_buffer(store: KVStore, like: Tensor) -> Tensor:
-    """For the gradients of `like`. Servers on this host read it in place."""
+    """A buffer for the gradients of `like`, which servers on this host can read in place."""
     real = as_real(like)
     if real.device.type != "cpu":
         return real.new_empty(real.shape)

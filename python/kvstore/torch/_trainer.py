@@ -1,4 +1,8 @@
-"""What the two ways of taking a step share."""
+"""What the two kinds of step share: OnServers and OnWorkers both derive from Trainer.
+
+DistributedOptimizer calls a trainer on the training thread. Its gradient hooks run in `backward`,
+on autograd's threads.
+"""
 
 import abc
 import functools
@@ -83,8 +87,9 @@ class Trainer(abc.ABC):
         self._tables: dict[str, RowGradient] = {}
         # By the index of the optimizer's group, since loading its state replaces the groups.
         self._server_groups: dict[int, ServerGroup] = {}
-        # Tells each round who has a gradient for what. Another model's must not clash in a load.
-        self._roll_call = f"{name}/roll_call_{self.step_on}_{len(self._parameters)}"
+        # In each step, this key counts the workers that have a gradient for each parameter. Its
+        # name is saved in checkpoints, and has its size, so another model's cannot clash in a load.
+        self._usage_key = f"{name}/roll_call_{self.step_on}_{len(self._parameters)}"
 
     def keys_of(self, group: Group) -> list[str]:
         for parameter in group["params"]:
@@ -119,7 +124,7 @@ class Trainer(abc.ABC):
 
     @abc.abstractmethod
     def start(self) -> None:
-        """For when the first groups have been adopted."""
+        """Creates the trainer's own keys, once the first groups have been adopted."""
 
     @abc.abstractmethod
     def step(self, closure: Closure | None) -> Any: ...
@@ -128,20 +133,20 @@ class Trainer(abc.ABC):
     def before_zero_grad(self) -> None: ...
 
     @abc.abstractmethod
-    def before_meeting(self) -> None:
+    def before_sync_point(self) -> None:
         """Raises if a join, save or load would now lose something."""
 
     @abc.abstractmethod
     def after_pull(self) -> None:
-        """For when the store's weights have been copied into the model."""
+        """Called once the store's weights have been copied into the model."""
 
     @abc.abstractmethod
     def catch_up(self, steps: int) -> None:
-        """Counts the steps that others have taken meanwhile. They sit out its rounds."""
+        """Advances to the furthest worker's `steps`, while the others sit out any rounds."""
 
     @abc.abstractmethod
     def state(self) -> Any:
-        """The optimizer's, as far as the servers do not hold it."""
+        """The part of the optimizer's state that the servers do not hold."""
 
     @abc.abstractmethod
     def restore(self, state: Any) -> None: ...
@@ -167,13 +172,13 @@ class Trainer(abc.ABC):
             group.use(self._settings(index))
 
     def _init_keys(self, values: dict[str, Tensor], mean: bool) -> None:
-        """For keys that only hand a round's sum or mean back."""
+        """Creates keys that train nothing, and only hand a round's sum or mean back."""
         self.store.set_optimizer("assign", key=list(values), mean=mean)
         self.store.init(list(values), list(values.values()))
 
-    def _call_roll(self, attendance: Tensor) -> Future:
+    def _exchange_usage(self, usage: Tensor) -> Future:
         return self.store.pushpull(
-            self._roll_call, attendance, attendance, priority=ROWS_PRIORITY, async_op=True
+            self._usage_key, usage, usage, priority=ROWS_PRIORITY, async_op=True
         )
 
     def _after_accumulation(self, key: str, parameter: Tensor) -> None:

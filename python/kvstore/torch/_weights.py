@@ -71,7 +71,7 @@ def _from_export(model: Model, path: pathlib.Path) -> None:
 
 
 def _copy_table(store: KVStore, key: str, saved: Any, files: Iterable[pathlib.Path]) -> Binding:
-    # So an id without a row reads as it did in training.
+    # With the saved options, an id without a row reads as it did in training.
     options = {name: saved[name] for name in ("dim", "dtype", "init", "scale", "seed")}
     table = store.table(key, **options, optimizer="assign")
     for file in files:

@@ -1,7 +1,9 @@
-"""Joins, saves and loads, in which the worker that is furthest speaks for all.
+"""The optimizer's join, save and load, after which all workers have the furthest worker's state.
 
-Each makes one collective call, as its last meeting, and may be begun again. So the replacement of a
-worker that dies in one can simply repeat it.
+DistributedOptimizer calls this on the training thread. Each of the three makes exactly one counted
+collective call, after all its other barriers, so a worker that replaces one that died in the middle
+can repeat it. That is why the workers compare their steps through a table: an allgather would be
+counted too, and the workers that have passed it would not come to it again.
 """
 
 import numpy as np
@@ -14,17 +16,18 @@ from kvstore.torch._replica import OWN_KEYS, Replica
 from kvstore.torch._trainer import Trainer
 
 _BLOB_PREFIX = b"kvstore.torch 1, step "
+# A sync point is numbered by the collective calls before it, but every periodic save has this.
 _PERIODIC = -1
-# A rank's row with this number has, in place of steps, which of its parameters has NaN.
+# In each rank's row with this number, the steps are replaced by the index of a parameter with NaN.
 _NAN_ROW = (1 << 32) - 1
 
 
-class Meetings:
+class SyncPoints:
     def __init__(self, store: KVStore) -> None:
         self.replica = Replica(store)
         self._store = store
-        # For each rank and optimizer: the meeting that it last came to, and its steps then.
-        self._board = store.table(f"{OWN_KEYS}/steps", 2, dtype="int64", optimizer="assign")
+        # A row for each rank and optimizer: the last sync point that it reached, and its steps.
+        self._steps_table = store.table(f"{OWN_KEYS}/steps", 2, dtype="int64", optimizer="assign")
 
     def join(self) -> None:
         self._publish_from_furthest()
@@ -36,13 +39,13 @@ class Meetings:
         try:
             self._store.save(path, self._blob(), keep=keep, allow_nan=allow_nan)
         finally:
-            # Also if the storage refused, since the workers' steps now count as equal.
+            # Even if the save failed, the workers' steps count as equal, so their state must be.
             self.replica.fetch()
 
     def save_every(
         self, period: int, trainer: Trainer, path: Path, keep: int, allow_nan: bool
     ) -> bool:
-        """Only rounds come before the save, since workers that wait in a join cannot meet."""
+        """Uses no barrier before the save, since one would release workers that wait in a join."""
         if period > 0 and trainer.steps > 0 and trainer.steps % period == 0:
             self._check_trainers()
             if not allow_nan:
@@ -84,17 +87,17 @@ class Meetings:
     def _publish_from_furthest(self, refuses_nan: bool = False) -> None:
         self._check_trainers()
         self._store.join()
-        meeting = self._collective_calls()
-        self._post_steps(meeting, self.replica.find_nan() if refuses_nan else -1)
+        sync_point = self._collective_calls()
+        self._post_steps(sync_point, self.replica.find_nan() if refuses_nan else -1)
         self._store.join()
         if refuses_nan:
-            self._refuse_nan(int(self._read_board(meeting)[:, -1].max()))
-        steps = self._read_steps(meeting)
+            self._refuse_nan(int(self._read_rows(sync_point)[:, -1].max()))
+        steps = self._read_steps(sync_point)
         for trainer, of_ranks in zip(self.replica.trainers, steps.T, strict=True):
             if np.ptp(of_ranks[of_ranks >= 0]) > 0:
                 trainer.catch_up(int(of_ranks.max()))
                 self._store.join()
-        # On every worker, so that all raise if it cannot be saved.
+        # Every worker takes a snapshot, so that all raise if the state cannot be saved.
         snapshot = self.replica.snapshot()
         if np.argmax(steps.sum(axis=1)) == self._store.rank:
             self.replica.publish(snapshot)
@@ -110,7 +113,7 @@ class Meetings:
 
     def _check_trainers(self) -> None:
         for trainer in self.replica.trainers:
-            trainer.before_meeting()
+            trainer.before_sync_point()
 
     def _collective_calls(self) -> int:
         return self._store.resume([]).collective_calls
@@ -118,29 +121,29 @@ class Meetings:
     def _blob(self) -> bytes:
         return _BLOB_PREFIX + b"%d" % self.replica.total_steps()
 
-    def _board_ids(self) -> NumPyArray:
+    def _row_ids(self) -> NumPyArray:
         ranks = np.arange(self._store.num_workers, dtype=np.int64)
         return (ranks[:, None] << 32) + [*range(len(self.replica.trainers)), _NAN_ROW]
 
-    def _post_steps(self, meeting: int, nan_place: int = -1) -> None:
+    def _post_steps(self, sync_point: int, nan_place: int = -1) -> None:
         numbers = [*(trainer.steps for trainer in self.replica.trainers), nan_place]
-        # An empty row reads as zeros, which must not look like a meeting.
-        rows = np.array([[meeting, number + 1] for number in numbers], np.int64)
-        self._board.push(self._board_ids()[self._store.rank], rows).wait()
+        # An empty row reads as zeros, which must not look like 0 steps at sync point 0.
+        rows = np.array([[sync_point, number + 1] for number in numbers], np.int64)
+        self._steps_table.push(self._row_ids()[self._store.rank], rows).wait()
 
-    def _read_steps(self, meeting: int) -> NumPyArray:
-        """By rank and optimizer, with -1 for a rank that has not come."""
-        return self._read_board(meeting)[:, :-1]
+    def _read_steps(self, sync_point: int) -> NumPyArray:
+        """The steps by rank and optimizer, with -1 for a rank that has not reached the point."""
+        return self._read_rows(sync_point)[:, :-1]
 
-    def _read_board(self, meeting: int) -> NumPyArray:
-        rows = self._board.pull(self._board_ids())
-        return np.where(rows[..., 0] == meeting, rows[..., 1] - 1, -1)
+    def _read_rows(self, sync_point: int) -> NumPyArray:
+        rows = self._steps_table.pull(self._row_ids())
+        return np.where(rows[..., 0] == sync_point, rows[..., 1] - 1, -1)
 
 
-def meetings_of(store: KVStore) -> Meetings:
-    """One for all optimizers on a store, since a checkpoint holds all of its keys."""
+def sync_points_of(store: KVStore) -> SyncPoints:
+    """All optimizers on a store share one instance, since a checkpoint holds all its keys."""
     attributes = vars(store)
-    if "_torch_meetings" not in attributes:
-        attributes["_torch_meetings"] = Meetings(store)
-    meetings: Meetings = attributes["_torch_meetings"]
-    return meetings
+    if "_torch_sync_points" not in attributes:
+        attributes["_torch_sync_points"] = SyncPoints(store)
+    sync_points: SyncPoints = attributes["_torch_sync_points"]
+    return sync_points

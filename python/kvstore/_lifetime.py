@@ -1,4 +1,8 @@
-"""The ways in which a worker leaves its job."""
+"""Decides whether a worker closes its store or aborts, which the job takes for its death.
+
+KVStore calls this when it is closed or leaves a `with` block. A finalizer calls it, on any thread,
+when the store is dropped or the interpreter exits.
+"""
 
 import functools
 import os
@@ -15,8 +19,8 @@ _MAX_REASON = 1000
 _FAILED_EXIT = "its process exited with a failure status. Its own log should say why."
 
 
-class Membership:
-    """Outlives its KVStore, to leave when that is dropped. In a forked child it does nothing."""
+class StoreLifetime:
+    """Outlives its KVStore, to leave the job when that is dropped. Inert in a forked child."""
 
     def __init__(self, native: _core.Store, callbacks: Callbacks) -> None:
         self._native = native
@@ -29,7 +33,7 @@ class Membership:
         if self._program.in_multiprocessing_child:
             from multiprocessing.util import Finalize
 
-            # A forked one runs these, and no exit handlers.
+            # A forked child of multiprocessing runs its finalizers, but no exit handlers.
             Finalize(None, _close_after_success, [weakref.ref(self)], exitpriority=0)
 
     def close(self) -> None:
@@ -55,9 +59,9 @@ class Membership:
         else:
             self.close()
 
-    def leave_unasked(self) -> None:
-        """For a store that is dropped, or still open when the interpreter exits."""
-        # At a prompt, the last exception has ended nothing.
+    def leave_implicitly(self) -> None:
+        """Leaves for a store that is dropped, or still open when the interpreter exits."""
+        # At an interactive prompt, the last exception has not ended the program.
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         ending = self._program.read()
         if error is None and ending is Ending.FAILURE:
@@ -88,11 +92,11 @@ def _await_close(native: _core.Store, pid: int) -> None:
         native.close()
 
 
-def _close_after_success(reference: "weakref.ref[Membership]") -> None:
-    # Python has yet to wait for these, and they may be using the store.
+def _close_after_success(reference: "weakref.ref[StoreLifetime]") -> None:
+    # Python has not yet waited for the program's other threads, which may be using the store.
     busy = sum(not thread.daemon for thread in threading.enumerate()) > 1
-    if (membership := reference()) and not busy and membership._program.read() is Ending.SUCCESS:
-        membership.close()
+    if (lifetime := reference()) and not busy and lifetime._program.read() is Ending.SUCCESS:
+        lifetime.close()
 
 
 def is_failure(error: BaseException) -> bool:

@@ -200,8 +200,13 @@ def test_a_model_under_other_names_neither_loads_nor_trains(tmp_path, step_on):
 
 
 def test_load_tells_what_only_the_checkpoint_has(tmp_path):
-    plain_job(model=mlp().append(nn.Linear(1, 1))).save(tmp_path)
-    assert plain_job().load(tmp_path).unexpected_keys == ["3.bias", "3.weight"]
+    larger = mlp().append(nn.Linear(1, 1))
+    DistributedOptimizer(optim.SGD(larger[:3].parameters()), larger).save(tmp_path / "untrained")
+    assert plain_job().load(tmp_path / "untrained").unexpected_keys == ["3.bias", "3.weight"]
+
+    plain_job(model=mlp().append(nn.Linear(1, 1))).save(tmp_path / "trained")
+    with pytest.raises(kvstore.Error, match="other parameter groups"):
+        plain_job().load(tmp_path / "trained")
 
 
 @both_modes

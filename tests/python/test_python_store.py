@@ -181,9 +181,9 @@ def test_gather_scatter_and_mean(pair):
 def test_parts_that_the_servers_have_no_room_for_are_refused_and_the_job_goes_on():
     def work(kv):
         whole = np.zeros((2, 10 << 20))
-        with fails("RESOURCE_EXHAUSTED", r"Allgather\(float64\[2, 10485760\]\) does not fit"):
+        with fails("RESOURCE_EXHAUSTED", r"(?i)allgather\(float64\[2, 10485760\]\) does not fit"):
             kv.allgather(whole[kv.rank], whole)
-        with fails("RESOURCE_EXHAUSTED", r"ReduceScatter.* does not fit"):
+        with fails("RESOURCE_EXHAUSTED", r"(?i)reduce_?scatter.* does not fit"):
             kv.reduce_scatter(whole, whole[kv.rank])
         kv.allgather(np.float64(kv.rank + 1), whole[0, :2])
         return whole[0, :2].tolist()

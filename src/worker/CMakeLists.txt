@@ -1,9 +1,8 @@
 kvstore_module(worker
-  SOURCES array_call.cc array_collectives.cc
-          block_payloads.cc key_queues.cc send_queue.cc
-          call.cc checkpoint_leader.cc client_lane.cc collectives.cc cpu_runner.cc
-          dist_backend.cc engine.cc executor.cc key_table.cc kvstore.cc inflight_transfers.cc list_sum.cc local_backend.cc local_key.cc
-          loaded_keys.cc memory_guard.cc
-          optimizer_table.cc pipeline.cc control_requests.cc reader.cc refusals.cc row_transfer.cc
-          server_memory.cc transfer.cc
+  SOURCES array_call.cc array_collectives.cc block_payloads.cc call.cc checkpoint_leader.cc
+          client_lane.cc collectives.cc control_requests.cc cpu_runner.cc dist_backend.cc engine.cc
+          executor.cc inflight_transfers.cc key_queues.cc key_table.cc kvstore.cc list_sum.cc
+          loaded_keys.cc local_backend.cc local_key.cc memory_guard.cc optimizer_table.cc
+          pipeline.cc reader.cc refusals.cc row_transfer.cc send_queue.cc server_memory.cc
+          transfer.cc
   DEPS kv_checkpoint kv_node)

@@ -137,6 +137,20 @@ def test_under_wait_a_failure_after_closing_ends_the_job(run_script, others):
     assert "exited with status 7. Its last lines:\n    cannot write the report" in result.stderr
 
 
+def test_under_shrink_a_failure_after_closing_is_the_jobs_status(run_script):
+    result = run_script(
+        """
+        with kvstore.create("dist_sync") as kv:
+            kv.init("w", np.zeros(1))
+            kv.push("w", np.ones(1)).wait()
+        print("finished", flush=True)
+        os._exit(3 * kv.rank)
+        """,
+        launch="-n 2 -s 1 --on-worker-death shrink",
+    )
+    assert (result.returncode, result.stdout.count("finished")) == (3, 2), result.stderr
+
+
 def test_a_job_that_loses_every_copy_resumes_from_its_checkpoint(run_script):
     script = """
         if os.environ["DMLC_ROLE"] != "worker":

@@ -27,6 +27,8 @@ namespace {
 
 using kvstore::Checkpoint;
 using kvstore::SavedKey;
+using kvstore::ThrowIfError;
+using kvstore::ValueOrThrow;
 using kvstore::checkpoint::ExpandPath;
 using kvstore::checkpoint::Generation;
 
@@ -103,43 +105,35 @@ void PrintGenerations(const std::string& path) {
 
 }  // namespace
 
-absl::Status ListCheckpoint(const Arguments& arguments) {
-  const absl::StatusOr<std::string> path = ExpandPath(arguments.operands[0]);
-  KV_RETURN_IF_ERROR(path.status());
-  const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(*path);
-  if (!checkpoint.ok()) {
-    PrintGenerations(*path);
-    return checkpoint.status();
+void ListCheckpoint(const Arguments& arguments) {
+  const std::string path = ValueOrThrow(ExpandPath(arguments.operands[0]));
+  const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(path);
+  if (checkpoint.ok()) {
+    std::vector<Row> rows = {
+        {"KEY", "TYPE", "SHAPE", "OPTIMIZER", "STEP", "VALUE_BYTES", "STATE_BYTES"}};
+    for (const SavedKey& key : checkpoint->keys()) rows.push_back(RowOf(key));
+    std::cout << Align(rows);
+    PrintEmbeddingTables(*checkpoint);
+    std::cout << checkpoint->folder() << ": " << Summary(*checkpoint) << '\n';
   }
-  std::vector<Row> rows = {
-      {"KEY", "TYPE", "SHAPE", "OPTIMIZER", "STEP", "VALUE_BYTES", "STATE_BYTES"}};
-  for (const SavedKey& key : checkpoint->keys()) rows.push_back(RowOf(key));
-  std::cout << Align(rows);
-  PrintEmbeddingTables(*checkpoint);
-  std::cout << checkpoint->folder() << ": " << Summary(*checkpoint) << '\n';
-  PrintGenerations(*path);
-  return absl::OkStatus();
+  PrintGenerations(path);
+  ThrowIfError(checkpoint.status());
 }
 
-absl::Status VerifyCheckpoint(const Arguments& arguments) {
-  const absl::StatusOr<std::string> path = ExpandPath(arguments.operands[0]);
-  KV_RETURN_IF_ERROR(path.status());
-  const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(*path);
-  KV_RETURN_IF_ERROR(checkpoint.status());
-  KV_RETURN_IF_ERROR(checkpoint->Verify());
-  PrintEmbeddingTables(*checkpoint);
-  std::cout << arguments.operands[0] << " is intact: " << Summary(*checkpoint) << '\n';
-  return absl::OkStatus();
+void VerifyCheckpoint(const Arguments& arguments) {
+  const std::string path = ValueOrThrow(ExpandPath(arguments.operands[0]));
+  const Checkpoint checkpoint = ValueOrThrow(Checkpoint::Open(path));
+  ThrowIfError(checkpoint.Verify());
+  PrintEmbeddingTables(checkpoint);
+  std::cout << arguments.operands[0] << " is intact: " << Summary(checkpoint) << '\n';
 }
 
-absl::Status ExportCheckpoint(const Arguments& arguments) {
+void ExportCheckpoint(const Arguments& arguments) {
   kvstore::ExportOptions options;
   if (arguments.option) options.file_bytes = std::uint64_t{*arguments.option} << 20;
-  const absl::StatusOr<std::string> path = ExpandPath(arguments.operands[0]);
-  const absl::StatusOr<std::string> out = ExpandPath(arguments.operands[1]);
-  KV_RETURN_IF_ERROR(path.status());
-  KV_RETURN_IF_ERROR(out.status());
-  return kvstore::ExportCheckpoint(*path, *out, options);
+  const std::string path = ValueOrThrow(ExpandPath(arguments.operands[0]));
+  const std::string out = ValueOrThrow(ExpandPath(arguments.operands[1]));
+  ThrowIfError(kvstore::ExportCheckpoint(path, out, options));
 }
 
 }  // namespace kvctl

@@ -5,10 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
-
 // kvctl's commands, which main.cc calls on the main thread. Each gets the operands that the table
-// in main.cc names, of which one in brackets may be absent, and prints its own result.
+// in main.cc names, of which one in brackets may be absent, prints its own result, and throws if it
+// fails.
 
 namespace kvctl {
 
@@ -20,11 +19,11 @@ struct Arguments {
   bool flag = false;
 };
 
-absl::Status ListCheckpoint(const Arguments& arguments);
-absl::Status VerifyCheckpoint(const Arguments& arguments);
-absl::Status ExportCheckpoint(const Arguments& arguments);
-absl::Status DrainServer(const Arguments& arguments);
-absl::Status ShowStatus(const Arguments& arguments);
-absl::Status MergeTimelines(const Arguments& arguments);
+void ListCheckpoint(const Arguments& arguments);
+void VerifyCheckpoint(const Arguments& arguments);
+void ExportCheckpoint(const Arguments& arguments);
+void DrainServer(const Arguments& arguments);
+void ShowStatus(const Arguments& arguments);
+void MergeTimelines(const Arguments& arguments);
 
 }  // namespace kvctl

@@ -1,4 +1,5 @@
 #include <iostream>
+#include <stdexcept>
 
 #include "absl/strings/numbers.h"
 #include "base/job_file.h"
@@ -9,23 +10,21 @@
 
 namespace kvctl {
 
-absl::Status DrainServer(const Arguments& arguments) {
+void DrainServer(const Arguments& arguments) {
   int rank = 0;
   if (!absl::SimpleAtoi(arguments.operands[1], &rank)) {
-    return absl::InvalidArgumentError("'" + arguments.operands[1] +
-                                      "' is not a rank. Give a server's number, such as 1.");
+    throw std::invalid_argument("'" + arguments.operands[1] +
+                                "' is not a rank. Give a server's number, such as 1.");
   }
   FLAGS_logtostderr = true;
   google::InitGoogleLogging("kvctl");
-  const absl::StatusOr<kvstore::Config> config = kvstore::ReadJobFile(arguments.operands[0], {});
-  KV_RETURN_IF_ERROR(config.status());
-  kvstore::SchedulerClient scheduler(*config, kvstore::ThisMachine());
-  KV_RETURN_IF_ERROR(scheduler.Join({}).status());
+  const auto config = kvstore::ValueOrThrow(kvstore::ReadJobFile(arguments.operands[0], {}));
+  kvstore::SchedulerClient scheduler(config, kvstore::ThisMachine());
+  kvstore::ThrowIfError(scheduler.Join({}).status());
   kvstore::proto::Control request;
   request.mutable_drain()->set_rank(rank);
-  KV_RETURN_IF_ERROR(scheduler.Ask(request).status());
+  kvstore::ThrowIfError(scheduler.Ask(request).status());
   std::cout << "server " << rank << " has left the job\n";
-  return absl::OkStatus();
 }
 
 }  // namespace kvctl

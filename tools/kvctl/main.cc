@@ -10,6 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "base/status.h"
 #include "commands.h"
 
 namespace kvctl {
@@ -21,7 +22,7 @@ struct Command {
   Words name;
   Words operands;
   std::string summary;
-  absl::Status (*run)(const Arguments&);
+  void (*run)(const Arguments&);
   // The name of the command's option, which takes a whole number, or empty if it has none.
   std::string option;
   // The name of the command's flag, which takes no value, or empty if it has none.
@@ -119,7 +120,7 @@ int Run(const Command& command, std::span<const std::string> words) {
     return Fail(kMisused,
                 std::string(arguments.status().message()) + " Usage: " + command.Synopsis());
   }
-  const absl::Status status = command.run(*arguments);
+  const absl::Status status = kvstore::Catching([&] { command.run(*arguments); });
   if (!status.ok()) return Fail(kFailed, std::string(status.message()));
   if (!std::cout.flush()) return Fail(kFailed, "cannot write the output. Check where it goes.");
   return 0;

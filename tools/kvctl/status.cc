@@ -26,12 +26,12 @@ class StatusRequest final : private kvstore::EventLoop::Handler {
     loop_.AddVan(kvstore::ThisMachine().MakeControlVan(config.secret));
   }
 
-  absl::StatusOr<std::string> Make() {
+  std::string Make() {
     Dial();
-    KV_RETURN_IF_ERROR(loop_.Run(*this));
-    KV_RETURN_IF_ERROR(
+    kvstore::ThrowIfError(loop_.Run(*this));
+    kvstore::ThrowIfError(
         kvstore::WithContext(report_.status(), "no status from the scheduler at " + address_));
-    return report_;
+    return *report_;
   }
 
  private:
@@ -85,18 +85,15 @@ absl::StatusOr<kvstore::Config> FindJob(const Arguments& arguments) {
 
 }  // namespace
 
-absl::Status ShowStatus(const Arguments& arguments) {
-  const absl::StatusOr<kvstore::Config> config = FindJob(arguments);
-  KV_RETURN_IF_ERROR(config.status());
-  const absl::StatusOr<std::string> text = StatusRequest(*config).Make();
-  KV_RETURN_IF_ERROR(text.status());
-  return kvstore::WithContext(
-      kvstore::Catching([&] {
-        const auto report = nlohmann::ordered_json::parse(*text);
-        std::cout << (arguments.flag ? report.dump(2, ' ', /*ensure_ascii=*/true) + "\n"
-                                     : FormatStatus(report));
-      }),
-      "the scheduler's report cannot be read. Use the kvctl of its release");
+void ShowStatus(const Arguments& arguments) {
+  const std::string text = StatusRequest(kvstore::ValueOrThrow(FindJob(arguments))).Make();
+  const absl::Status shown = kvstore::Catching([&] {
+    const auto report = nlohmann::ordered_json::parse(text);
+    std::cout << (arguments.flag ? report.dump(2, ' ', /*ensure_ascii=*/true) + "\n"
+                                 : FormatStatus(report));
+  });
+  kvstore::ThrowIfError(kvstore::WithContext(
+      shown, "the scheduler's report cannot be read. Use the kvctl of its release"));
 }
 
 }  // namespace kvctl

@@ -6,7 +6,6 @@
 #include <regex>
 #include <stdexcept>
 #include <tuple>
-#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -26,7 +25,7 @@ using kvstore::checkpoint::StagedFile;
 // The depth is limited because Json::dump recurses.
 constexpr int kDeepest = 16;
 
-absl::StatusOr<std::vector<fs::path>> FindTimelines(const std::string& directory) {
+std::vector<fs::path> FindTimelines(const std::string& directory) {
   const std::regex name(R"((worker-\d+|server-\d+|reader)-\d+\.json)");
   std::vector<fs::path> files;
   std::error_code error;
@@ -35,17 +34,17 @@ absl::StatusOr<std::vector<fs::path>> FindTimelines(const std::string& directory
   }
   std::ranges::sort(files);
   if (!files.empty()) return files;
-  return absl::NotFoundError(absl::StrFormat(
+  throw std::runtime_error(absl::StrFormat(
       "no timelines in '%s'%s. Run the job with KVSTORE_TIMELINE_DIR, and give that directory.",
       directory, error ? ": " + error.message() : ""));
 }
 
 // Parses event by event, since a file is unfinished if its node still runs or was killed.
-absl::StatusOr<std::string> ReadEvents(const fs::path& path, std::uint64_t& count) {
+std::string ReadEvents(const fs::path& path, std::uint64_t& count) {
   std::ifstream file(path);
   if (!file) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "cannot read '%s': %s. Check its permissions.", path.string(), kvstore::ErrnoText(errno)));
+    throw std::runtime_error(absl::StrFormat("cannot read '%s': %s. Check its permissions.",
+                                             path.string(), kvstore::ErrnoText(errno)));
   }
   using Json = nlohmann::json;
   std::string events;
@@ -59,39 +58,34 @@ absl::StatusOr<std::string> ReadEvents(const fs::path& path, std::uint64_t& coun
   };
   const absl::Status parsed = kvstore::Catching([&] { std::ignore = Json::parse(file, take); });
   if (parsed.ok() || file.eof()) return events;
-  return absl::DataLossError(
+  throw std::runtime_error(
       absl::StrFormat("'%s' is damaged: %s. Give the file as its node wrote it, or remove it.",
                       path.string(), parsed.message()));
 }
 
 }  // namespace
 
-absl::Status MergeTimelines(const Arguments& arguments) {
-  const absl::StatusOr<std::vector<fs::path>> files = FindTimelines(arguments.operands[0]);
-  KV_RETURN_IF_ERROR(files.status());
+void MergeTimelines(const Arguments& arguments) {
+  const std::vector<fs::path> files = FindTimelines(arguments.operands[0]);
   const std::string& target = arguments.operands[1];
   std::error_code ignored;
   if (std::ranges::any_of(
-          *files, [&](const fs::path& file) { return fs::equivalent(file, target, ignored); })) {
-    return absl::InvalidArgumentError("'" + target + "' is a node's timeline. Give another name.");
+          files, [&](const fs::path& file) { return fs::equivalent(file, target, ignored); })) {
+    throw std::invalid_argument("'" + target + "' is a node's timeline. Give another name.");
   }
-  auto out = StagedFile::Create(fs::absolute(target).parent_path(), target);
-  KV_RETURN_IF_ERROR(out.status());
+  auto out = kvstore::ValueOrThrow(StagedFile::Create(fs::absolute(target).parent_path(), target));
   std::uint64_t events = 0;
   std::uint64_t written = 0;
   const auto append = [&](const std::string& text) {
-    return out->WriteAt(std::exchange(written, written + text.size()), BytesOf(text));
+    kvstore::ThrowIfError(out.WriteAt(written, BytesOf(text)));
+    written += text.size();
   };
-  KV_RETURN_IF_ERROR(append("["));
-  for (const fs::path& file : *files) {
-    const absl::StatusOr<std::string> text = ReadEvents(file, events);
-    KV_RETURN_IF_ERROR(text.ok() ? append(*text) : text.status());
-  }
-  KV_RETURN_IF_ERROR(append("\n]\n"));
-  KV_RETURN_IF_ERROR(out->Commit());
-  std::cout << "merged " << events << " events of " << files->size() << " nodes into " << target
+  append("[");
+  for (const fs::path& file : files) append(ReadEvents(file, events));
+  append("\n]\n");
+  kvstore::ThrowIfError(out.Commit());
+  std::cout << "merged " << events << " events of " << files.size() << " nodes into " << target
             << "\n";
-  return absl::OkStatus();
 }
 
 }  // namespace kvctl

@@ -1,5 +1,6 @@
 """A feature gives a time only if the interface did its work."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ class Lazy(Floor):
     """The floor, but one call does nothing, and codecs are ignored."""
 
     def __init__(self, skipped: str | None) -> None:
-        super().__init__(Place(Path()))
+        super().__init__(Place(Path(), "floor"))
         self._skipped = skipped
 
     def bind(self, batch: Batch) -> Calls:
@@ -57,7 +58,11 @@ def test_a_push_that_was_not_compressed_is_caught(tmp_path: Path) -> None:
 
 
 def test_the_harness_and_the_driver_agree_on_names() -> None:
-    assert set(interfaces.INTERFACES) == set(driver.INTERFACES)
+    for interface in interfaces.INTERFACES.values():
+        # The source is read, since PyTorch and MXNet may be absent.
+        module, kind = interface.driver.split(":")
+        source = Path(driver.__file__).with_name(f"{module}.py").read_text()
+        assert re.search(rf"^class {kind}\b", source, re.MULTILINE)
     assert set(interfaces.SIZES) == set(SIZES)
 
 

@@ -64,8 +64,9 @@ def test_a_servers_death_gives_no_figure_even_with_two_copies(
             fi
             cat > /dev/null
         }}"""
+    variables = systems.kvstore_variables(SHM, copies=2)
     with pytest.raises(BenchError, match="server 0 was killed"):
-        systems.run_kvstore(Settings(build_dir), SHM, ["sh", "-c", worker], copies=2)
+        systems.run_launched(Settings(build_dir), ["sh", "-c", worker], variables)
 
 
 def run_bench(build_dir: Path, output: Path, *flags: str) -> subprocess.CompletedProcess[str]:

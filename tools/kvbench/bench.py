@@ -7,6 +7,7 @@ with status 1. A missed target does not.
 """
 
 import argparse
+import importlib
 import json
 import signal
 import sys
@@ -14,44 +15,29 @@ import time
 from pathlib import Path
 
 from harness import chart, hardware
-from harness.parts import (
-    arrays,
-    cores,
-    epoch,
-    failover,
-    floor,
-    gpu,
-    growth,
-    idle,
-    interfaces,
-    link,
-    memory,
-    options,
-    scaling,
-    steps,
-    tables,
-    threads,
-)
+from harness.parts import interfaces
 from harness.settings import PEERS, TRANSPORTS, WORKLOADS, BenchError, Settings
 
-PARTS = {
-    "floor": floor,
-    "steps": steps,
-    "arrays": arrays,
-    "threads": threads,
-    "cores": cores,
-    "gpu": gpu,
-    "interfaces": interfaces,
-    "memory": memory,
-    "growth": growth,
-    "idle": idle,
-    "scaling": scaling,
-    "options": options,
-    "link": link,
-    "epoch": epoch,
-    "tables": tables,
-    "failover": failover,
-}
+# The modules of harness/parts/, in the order in which they run.
+PART_NAMES = (
+    "floor",
+    "steps",
+    "arrays",
+    "threads",
+    "cores",
+    "gpu",
+    "interfaces",
+    "memory",
+    "growth",
+    "idle",
+    "scaling",
+    "options",
+    "link",
+    "epoch",
+    "tables",
+    "failover",
+)
+PARTS = {name: importlib.import_module(f"harness.parts.{name}") for name in PART_NAMES}
 DEFAULT_PARTS = ("floor", "steps")
 BUILD = Path(__file__).resolve().parents[2] / "build"
 

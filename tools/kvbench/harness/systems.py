@@ -43,16 +43,6 @@ def run_launched(
     return jobs.run(Command([*launch, *program], variables))
 
 
-def run_kvstore(
-    settings: Settings,
-    transport: Transport,
-    program: Sequence[str],
-    copies: int = 1,
-    workers: int = WORKERS,
-) -> Job:
-    return run_launched(settings, program, kvstore_variables(transport, copies), workers)
-
-
 def kvbench(settings: Settings, *flags: str) -> list[str]:
     return [settings.built("bin/kvbench"), "--json", *flags]
 

@@ -52,6 +52,8 @@ class Place:
     """Where a rank runs. Only those that no launcher starts need the last three."""
 
     build: Path
+    # The interface's name on the command line.
+    interface: str
     rank: int = 0
     ranks: int = 1
     rendezvous: Path | None = None

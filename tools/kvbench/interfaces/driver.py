@@ -1,30 +1,16 @@
 """Times the features at one size through one interface, and prints their milliseconds as JSON."""
 
 import argparse
-import importlib
 import json
 import os
+import pkgutil
 import sys
 import traceback
 from pathlib import Path
 
+from harness.parts.interfaces import INTERFACES
 from interfaces.batch import Interface, Place
 from interfaces.features import FEATURES, SIZES, Times, Trial
-
-# The module and the class of each. They are imported late, since their requirements clash.
-INTERFACES = {
-    "floor": ("floor", "Floor"),
-    "cpp": ("native", "Cpp"),
-    "c": ("native", "C"),
-    "ps": ("native", "Ps"),
-    "mpi": ("native", "Mpi"),
-    "numpy": ("with_numpy", "NumPy"),
-    "torch": ("with_torch", "Tensors"),
-    "optimizer": ("with_torch", "Optimizer"),
-    "gloo": ("with_torch", "Gloo"),
-    "plugin": ("with_mxnet", "PlugIn"),
-    "mxnet": ("with_mxnet", "DistSync"),
-}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -43,9 +29,10 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    module, kind = INTERFACES[arguments.interface]
-    place = Place(arguments.build, arguments.rank, arguments.ranks, arguments.rendezvous)
-    interface: Interface = getattr(importlib.import_module(f"interfaces.{module}"), kind)(place)
+    chosen = arguments.interface
+    place = Place(arguments.build, chosen, arguments.rank, arguments.ranks, arguments.rendezvous)
+    # Only the chosen one is imported, since their requirements clash.
+    interface: Interface = pkgutil.resolve_name(f"interfaces.{INTERFACES[chosen].driver}")(place)
     trial = Trial(interface, arguments.size, arguments.folder)
     medians: Times = {}
     for name in arguments.feature or FEATURES:
@@ -55,7 +42,7 @@ def main() -> None:
             medians |= FEATURES[name].medians(trial, arguments.repeats or repeats)
         except Exception:
             traceback.print_exc()
-            print(f"{name} failed through {arguments.interface}", file=sys.stderr, flush=True)
+            print(f"{name} failed through {chosen}", file=sys.stderr, flush=True)
             os._exit(1)  # A clean exit would wait for the other ranks.
     # One write, so that the lines of ranks which share a pipe do not mix.
     sys.stdout.write(json.dumps(medians) + "\n")

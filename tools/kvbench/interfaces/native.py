@@ -21,12 +21,12 @@ class _Batch(ctypes.Structure):
     )
 
 
-class _Native:
-    module: str
+class Native:
+    """Loads the module that is named after the interface."""
 
     def __init__(self, place: Place) -> None:
         self._build = place.build
-        path = place.build / "lib" / f"libkvbench_{self.module}_interface.so"
+        path = place.build / "lib" / f"libkvbench_{place.interface}_interface.so"
         # Open MPI's plug-ins look for its symbols in the global scope.
         self._library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
         self._library.KvbenchOpen.restype = self._library.KvbenchFind.restype = ctypes.c_void_p
@@ -60,10 +60,8 @@ def _read_safetensors(batch: Batch) -> None:
         out[:] = np.frombuffer(data, np.float32, out.size, start + header[key]["data_offsets"][0])
 
 
-class Cpp(_Native):
+class Cpp(Native):
     """It stands for kvctl too, which is the only way to export."""
-
-    module = "cpp"
 
     def bind(self, batch: Batch) -> Calls:
         command = [self._build / "bin" / "kvctl", "checkpoint", "export"]
@@ -72,15 +70,3 @@ class Cpp(_Native):
             "export": lambda: subprocess.run(words, check=True) if self.rank == 0 else None,
             "read_export": partial(_read_safetensors, batch),
         }
-
-
-class C(_Native):
-    module = "c"
-
-
-class Ps(_Native):
-    module = "ps"
-
-
-class Mpi(_Native):
-    module = "mpi"

@@ -37,7 +37,8 @@ def _read(job: Job) -> Training:
 
 def _train_ours(settings: Settings, transport: Transport, copies: int) -> Training:
     program = [settings.built("bin/mlp"), *FLAGS]
-    return _read(systems.run_kvstore(settings, transport, program, copies))
+    variables = systems.kvstore_variables(transport, copies)
+    return _read(systems.run_launched(settings, program, variables))
 
 
 def _train_ddp(python: str) -> Training:

@@ -24,30 +24,29 @@ SIZES = {
 @dataclass(frozen=True)
 class Interface:
     title: str
+    # The module of interfaces/, and the class in it, that makes its calls.
+    driver: str
     start: Literal["kvlaunch", "every role", "ps-lite", "mpirun", "ranks", "alone"] = "kvlaunch"
     # Its time is shown over the time of each of these.
     over: tuple[str, ...] = ()
     # It runs only if --peer has this.
     peer: str | None = None
-    # The environment from PyPI that it runs in. PyTorch's has NumPy.
-    environment: str = "torch"
     # Nobody gives a model 100,000 parameters.
     many_keys: bool = False
 
 
-# The names are those of interfaces/driver.py.
 INTERFACES = {
-    "floor": Interface("Floor", "alone", many_keys=True),
-    "mpi": Interface("Open MPI", "mpirun", peer="mpi"),
-    "cpp": Interface("C++", over=("floor", "mpi", "gloo"), many_keys=True),
-    "c": Interface("C", over=("cpp",), many_keys=True),
-    "ps": Interface("ps/ps.h", "every role", over=("cpp",)),
-    "numpy": Interface("NumPy", over=("cpp",), many_keys=True),
-    "torch": Interface("Tensors", over=("cpp",), many_keys=True),
-    "optimizer": Interface("kvstore.torch", over=("cpp",)),
-    "gloo": Interface("Gloo", "ranks", peer="gloo"),
-    "plugin": Interface("Plug-in", over=("cpp", "mxnet"), peer="mxnet", environment="mxnet"),
-    "mxnet": Interface("MXNet", "ps-lite", peer="mxnet", environment="mxnet"),
+    "floor": Interface("Floor", "floor:Floor", "alone", many_keys=True),
+    "mpi": Interface("Open MPI", "native:Native", "mpirun", peer="mpi"),
+    "cpp": Interface("C++", "native:Cpp", over=("floor", "mpi", "gloo"), many_keys=True),
+    "c": Interface("C", "native:Native", over=("cpp",), many_keys=True),
+    "ps": Interface("ps/ps.h", "native:Native", "every role", over=("cpp",)),
+    "numpy": Interface("NumPy", "with_numpy:NumPy", over=("cpp",), many_keys=True),
+    "torch": Interface("Tensors", "with_torch:Tensors", over=("cpp",), many_keys=True),
+    "optimizer": Interface("kvstore.torch", "with_torch:Optimizer", over=("cpp",)),
+    "gloo": Interface("Gloo", "with_torch:Gloo", "ranks", peer="gloo"),
+    "plugin": Interface("Plug-in", "with_mxnet:PlugIn", over=("cpp", "mxnet"), peer="mxnet"),
+    "mxnet": Interface("MXNet", "with_mxnet:DistSync", "ps-lite", peer="mxnet"),
 }
 
 # For each feature and size, the milliseconds through each interface.
@@ -75,11 +74,13 @@ def time_features(
 ) -> dict[str, float]:
     """Each feature's median milliseconds, on the slowest rank."""
     interface = INTERFACES[name]
+    # PyTorch's environment has NumPy too.
+    python = python_with(settings, "mxnet" if interface.peer == "mxnet" else "torch")
     path = os.pathsep.join(map(str, (PEERS_FOLDER.parent, PEERS_FOLDER, settings.build / "python")))
     with tempfile.TemporaryDirectory() as folder:
         # OpenMP's threads would only take the cores from the other nodes.
         program = ["env", f"PYTHONPATH={path}", "OMP_NUM_THREADS=1"]
-        program += [python_with(settings, interface.environment), "-m", "interfaces.driver"]
+        program += [python, "-m", "interfaces.driver"]
         program += [name, size, f"--build={settings.build}", f"--folder={folder}", *flags]
         reports = _run(settings, interface, program, folder).reports()
     return {feature: max(report[feature] for report in reports) for feature in reports[0]}

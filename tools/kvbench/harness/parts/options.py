@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from harness import systems
-from harness.figures import time_in_turns
+from harness.jobs import Job
 from harness.report import Cell, Table
 from harness.settings import SERVERS, WORKERS, Settings, Transport
 
@@ -20,15 +20,13 @@ ON_A_NETWORK = {
 }
 
 
-def _step_time(
-    settings: Settings, transport: Transport, workload: str, variables: list[str]
-) -> float:
+def _run(settings: Settings, transport: Transport, workload: str, variables: list[str]) -> Job:
     with tempfile.TemporaryDirectory() as folder:
         # Set after the launcher, which would fill in an empty secret.
         program = ["--same-command", "env", *(each.format(folder) for each in variables)]
-        program += [settings.built("bin/kvbench"), "--json", f"--workload={workload}"]
-        program += [f"--steps={settings.steps}"] if settings.steps else []
-        return systems.step_time(systems.run_kvstore(settings, transport, program))
+        flags = [f"--workload={workload}", f"--steps={settings.steps or 0}"]
+        program += systems.kvbench(settings, *flags)
+        return systems.run_launched(settings, program, systems.kvstore_variables(transport, 1))
 
 
 def measure(settings: Settings) -> Iterator[Table]:
@@ -36,10 +34,10 @@ def measure(settings: Settings) -> Iterator[Table]:
         options = EVERYWHERE | ({} if transport.shared_memory else ON_A_NETWORK)
         rows: dict[str, dict[str, Cell]] = {name: {"With": name} for name in options}
         for workload in WORKLOADS:
-            step = partial(_step_time, settings, transport, workload)
-            times = time_in_turns(
+            step = partial(_run, settings, transport, workload)
+            times = systems.step_times(
                 f"options, {workload}, {transport.title}",
-                settings.runs,
+                settings,
                 {name: partial(step, variables) for name, variables in options.items()},
             )
             for name, row in rows.items():

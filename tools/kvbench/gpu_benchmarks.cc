@@ -1,5 +1,3 @@
-#include "gpu_benchmarks.h"
-
 #include <gflags/gflags.h>
 
 #include <cstdio>
@@ -8,6 +6,7 @@
 
 #include "bare_copies.h"
 #include "benchmark.h"
+#include "measurements.h"
 
 DECLARE_bool(json);
 

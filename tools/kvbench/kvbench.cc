@@ -2,18 +2,14 @@
 
 #include <gflags/gflags.h>
 
-#include <exception>
-#include <iostream>
 #include <stdexcept>
 #include <vector>
 
 #include "benchmark.h"
-#include "gpu_benchmarks.h"
+#include "exit_status.h"
 #include "kvstore/kvstore.h"
-#include "resource_benchmarks.h"
+#include "measurements.h"
 #include "store_trainer.h"
-#include "table_benchmarks.h"
-#include "thread_benchmarks.h"
 
 DEFINE_string(store, "dist_sync", "The type of the store. Run local and device with no launcher");
 DEFINE_bool(store_arrays, false, "Have the store allocate the gradients and the weights");
@@ -79,7 +75,7 @@ void RunWorker(const std::vector<Workload>& workloads) {
 }  // namespace kvbench
 
 int main(int argc, char** argv) {
-  try {
+  return kvbench::ExitStatusOf("kvbench", [&] {
     const std::vector<kvbench::Workload> workloads = kvbench::ParseCommandLine(
         argc, argv, "times synchronous SGD. Run it as: kvlaunch -n 2 -s 2 kvbench [flags]");
     if (FLAGS_count_gpus) {
@@ -87,8 +83,5 @@ int main(int argc, char** argv) {
     } else if (!kvstore::RunServiceRole()) {
       kvbench::RunWorker(workloads);
     }
-  } catch (const std::exception& error) {
-    std::cerr << "kvbench: " << error.what() << '\n';
-    return 1;
-  }
+  });
 }

@@ -6,13 +6,13 @@
 
 #include <algorithm>
 #include <chrono>
-#include <exception>
 #include <filesystem>
 #include <iostream>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "exit_status.h"
 #include "kvstore/kvstore.h"
 
 DEFINE_int32(megabytes, 0, "The size of the keys that are stored but not trained");
@@ -96,11 +96,8 @@ void Work() {
 int main(int argc, char** argv) {
   gflags::SetUsageMessage("is run by scripts/bench --failover");
   gflags::ParseCommandLineFlags(&argc, &argv, /*remove_flags=*/true);
-  try {
+  return kvbench::ExitStatusOf("kvbench_failover", [&] {
     Say("pid " + std::to_string(getpid()));
     if (!kvstore::RunServiceRole()) Work();
-  } catch (const std::exception& error) {
-    std::cerr << "kvbench_failover: " << error.what() << '\n';
-    return 1;
-  }
+  });
 }

@@ -10,9 +10,7 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
-#include <exception>
 #include <future>
-#include <iostream>
 #include <numeric>
 #include <span>
 #include <stdexcept>
@@ -21,6 +19,7 @@
 #include <vector>
 
 #include "benchmark.h"
+#include "exit_status.h"
 
 namespace kvbench {
 namespace {
@@ -166,11 +165,8 @@ void Measure() {
 }  // namespace kvbench
 
 int main(int argc, char** argv) {
-  try {
+  return kvbench::ExitStatusOf("kvbench_floor", [&] {
     kvbench::ParseCommandLine(argc, argv, "measures memory bandwidth, and TCP over loopback");
     kvbench::Measure();
-  } catch (const std::exception& error) {
-    std::cerr << "kvbench_floor: " << error.what() << '\n';
-    return 1;
-  }
+  });
 }

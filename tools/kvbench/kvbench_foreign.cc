@@ -1,11 +1,10 @@
 // Lends the workloads, the timing and the checks to a peer in another language, through a C ABI.
 
 #include <cstddef>
-#include <exception>
-#include <iostream>
 #include <vector>
 
 #include "benchmark.h"
+#include "exit_status.h"
 #include "plain_trainer.h"
 #include "values.h"
 
@@ -56,14 +55,10 @@ extern "C" __attribute__((visibility("default"))) float KvbenchLearningRate() {
 // Takes kvbench's flags for one workload, and returns an exit status.
 extern "C" __attribute__((visibility("default"))) int KvbenchRun(int argc, char** argv,
                                                                  const Peer* peer) {
-  try {
+  return ExitStatusOf("kvbench_foreign", [&] {
     ForeignTrainer trainer(*peer);
     RunBenchmark(OnlyOne(ParseCommandLine(argc, argv, "is run by scripts/bench")), trainer);
-    return 0;
-  } catch (const std::exception& error) {
-    std::cerr << "kvbench_foreign: " << error.what() << '\n';
-    return 1;
-  }
+  });
 }
 
 }  // namespace kvbench

@@ -9,13 +9,12 @@
 #include <gloo/transport/tcp/device.h>
 
 #include <cstddef>
-#include <exception>
-#include <iostream>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "benchmark.h"
+#include "exit_status.h"
 #include "plain_trainer.h"
 
 DEFINE_int32(rank, 0, "This process's rank");
@@ -90,13 +89,10 @@ class GlooTrainer final : public PlainTrainer {
 }  // namespace kvbench
 
 int main(int argc, char** argv) {
-  try {
+  return kvbench::ExitStatusOf("kvbench_gloo", [&] {
     const std::vector<kvbench::Workload> workloads =
         kvbench::ParseCommandLine(argc, argv, "times allreduce and SGD. scripts/bench runs it.");
     kvbench::GlooTrainer trainer;
     for (const kvbench::Workload& workload : workloads) kvbench::RunBenchmark(workload, trainer);
-  } catch (const std::exception& error) {
-    std::cerr << "kvbench_gloo: " << error.what() << '\n';
-    return 1;
-  }
+  });
 }

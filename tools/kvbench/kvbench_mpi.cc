@@ -2,12 +2,11 @@
 
 #include <mpi.h>
 
-#include <exception>
-#include <iostream>
 #include <span>
 #include <vector>
 
 #include "benchmark.h"
+#include "exit_status.h"
 #include "plain_trainer.h"
 
 namespace kvbench {
@@ -50,16 +49,13 @@ class MpiTrainer final : public PlainTrainer {
 }  // namespace kvbench
 
 int main(int argc, char** argv) {
-  try {
+  // If this rank fails, mpirun stops the others.
+  return kvbench::ExitStatusOf("kvbench_mpi", [&] {
     const std::vector<kvbench::Workload> workloads = kvbench::ParseCommandLine(
         argc, argv, "times allreduce and SGD. Run it as: mpirun -n 2 kvbench_mpi [flags]");
     MPI_Init(nullptr, nullptr);
     kvbench::MpiTrainer trainer;
     for (const kvbench::Workload& workload : workloads) kvbench::RunBenchmark(workload, trainer);
     MPI_Finalize();
-  } catch (const std::exception& error) {
-    // mpirun stops the other ranks.
-    std::cerr << "kvbench_mpi: " << error.what() << '\n';
-    return 1;
-  }
+  });
 }

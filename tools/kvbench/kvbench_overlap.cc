@@ -4,12 +4,12 @@
 
 #include <algorithm>
 #include <chrono>
-#include <exception>
 #include <iostream>
 #include <stdexcept>
 #include <thread>
 #include <vector>
 
+#include "exit_status.h"
 #include "kvstore/kvstore.h"
 #include "workloads.h"
 
@@ -112,10 +112,5 @@ void RunWorker() {
 int main(int argc, char** argv) {
   gflags::SetUsageMessage("a worker of link.py, which prints its steps' times as JSON");
   gflags::ParseCommandLineFlags(&argc, &argv, /*remove_flags=*/true);
-  try {
-    kvbench::RunWorker();
-  } catch (const std::exception& error) {
-    std::cerr << "kvbench_overlap: " << error.what() << '\n';
-    return 1;
-  }
+  return kvbench::ExitStatusOf("kvbench_overlap", kvbench::RunWorker);
 }

@@ -13,12 +13,13 @@
 #include <cerrno>
 #include <chrono>
 #include <deque>
-#include <exception>
 #include <iostream>
 #include <stdexcept>
 #include <string>
 #include <system_error>
 #include <vector>
+
+#include "exit_status.h"
 
 DEFINE_double(gbits, 1, "The rate each way, in Gbit/s of IP packets");
 DEFINE_double(delay_ms, 1, "The delay each way");
@@ -111,14 +112,11 @@ void ForwardUntilInputEnds(int near, int far) {
 int main(int argc, char** argv) {
   gflags::SetUsageMessage("joins two new TUN devices, near and far, until its input ends");
   gflags::ParseCommandLineFlags(&argc, &argv, /*remove_flags=*/true);
-  try {
+  return kvbench::ExitStatusOf("kvbench_wire", [&] {
     if (!(FLAGS_gbits > 0)) throw std::invalid_argument("--gbits must be positive");
     const int near = kvbench::MakeTun("near");
     const int far = kvbench::MakeTun("far");
     std::cout << "ready\n" << std::flush;
     kvbench::ForwardUntilInputEnds(near, far);
-  } catch (const std::exception& error) {
-    std::cerr << "kvbench_wire: " << error.what() << '\n';
-    return 1;
-  }
+  });
 }

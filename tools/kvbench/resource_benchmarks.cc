@@ -1,11 +1,8 @@
-#include "resource_benchmarks.h"
-
 #include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
 #include <future>
-#include <numeric>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -13,6 +10,7 @@
 #include <vector>
 
 #include "benchmark.h"
+#include "measurements.h"
 #include "server_memory.h"
 #include "store_trainer.h"
 
@@ -33,21 +31,15 @@ struct Role {
   std::vector<pid_t> processes;
 };
 
-Role Find(const char* name, int count) {
-  Role role = {name, ProcessesOf(name)};
-  if (std::ssize(role.processes) == count) return role;
-  throw std::runtime_error(std::string("not every ") + name +
-                           " is on this host. Start the job with kvlaunch.");
-}
-
 std::vector<Role> RolesOf(const KVStore& store) {
-  return {Find("scheduler", 1), Find("server", store.num_servers()),
-          Find("worker", store.num_workers())};
+  return {{"scheduler", AllProcessesOf("scheduler", 1)},
+          {"server", AllProcessesOf("server", store.num_servers())},
+          {"worker", AllProcessesOf("worker", store.num_workers())}};
 }
 
-// Each process's peak while `work` runs, in MiB. A van's segments never shrink.
+// The mean of the processes' peaks while `work` runs, in MiB. A van's segments never shrink.
 template <typename Work>
-std::vector<double> PeaksDuring(const std::vector<pid_t>& processes, const Work& work) {
+double MeanPeakDuring(const std::vector<pid_t>& processes, const Work& work) {
   std::vector<std::int64_t> peaks(processes.size());
   auto working = std::async(std::launch::async, work);
   for (bool done = false; !done;) {
@@ -57,12 +49,11 @@ std::vector<double> PeaksDuring(const std::vector<pid_t>& processes, const Work&
     }
   }
   working.get();
-  std::vector<double> mebibytes;
-  mebibytes.reserve(peaks.size());
+  double mebibytes = 0;
   for (std::size_t i = 0; i < peaks.size(); ++i) {
-    mebibytes.push_back(static_cast<double>(peaks[i] + VanMemory(processes[i])) / kMebibyte);
+    mebibytes += static_cast<double>(peaks[i] + VanMemory(processes[i])) / kMebibyte;
   }
-  return mebibytes;
+  return peaks.empty() ? 0 : mebibytes / static_cast<double>(peaks.size());
 }
 
 // Every gradient is 1, and the momentum is a half, so the first steps round nothing.
@@ -108,24 +99,21 @@ class MomentumModel {
 void MeasurePeakMemory(KVStore& store, const Workload& workload) {
   const bool measures = store.rank() == 0;
   const std::vector<pid_t> servers =
-      measures ? Find("server", store.num_servers()).processes : std::vector<pid_t>();
+      measures ? AllProcessesOf("server", store.num_servers()) : std::vector<pid_t>();
   std::optional<MomentumModel> model;
   Milliseconds slowest{};
-  const std::vector<double> in_step = PeaksDuring(servers, [&] {
+  const double in_step = MeanPeakDuring(servers, [&] {
     model.emplace(store, workload);
     for (int step = 0; step < kStepsInAPhase; ++step) slowest = std::max(slowest, model->Step({}));
   });
-  const std::vector<double> one_late = PeaksDuring(servers, [&] {
+  const double one_late = MeanPeakDuring(servers, [&] {
     for (int step = 0; step < kStepsInAPhase; ++step) model->Step(slowest * (measures ? 1.5 : 0));
   });
   if (!measures) return;
   const double model_mebibytes = static_cast<double>(workload.Floats()) * sizeof(float) / kMebibyte;
-  const auto mean = [](const std::vector<double>& values) {
-    return std::reduce(values.begin(), values.end()) / static_cast<double>(values.size());
-  };
   Report("peak", {{"model_mib", {model_mebibytes}},
-                  {"mean_server_in_step_mib", {mean(in_step)}},
-                  {"mean_server_one_late_mib", {mean(one_late)}}});
+                  {"mean_server_in_step_mib", {in_step}},
+                  {"mean_server_one_late_mib", {one_late}}});
 }
 
 void MeasureGrowth(KVStore& store, const Workload& workload) {

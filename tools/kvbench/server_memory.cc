@@ -85,6 +85,12 @@ std::vector<pid_t> ProcessesOf(const std::string& role) {
   return processes;
 }
 
+std::vector<pid_t> AllProcessesOf(const std::string& role, int count) {
+  std::vector<pid_t> processes = ProcessesOf(role);
+  if (std::ssize(processes) == count) return processes;
+  throw std::runtime_error("not every " + role + " is on this host. Start the job with kvlaunch.");
+}
+
 std::int64_t OwnMemory(pid_t process) { return PrivateMemory(process) + ArenaMemory(process); }
 
 std::int64_t VanMemory(pid_t process) {
@@ -106,12 +112,6 @@ std::chrono::nanoseconds ProcessorTime(pid_t process) {
     FailAsGone(process);
   }
   return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-}
-
-std::vector<std::int64_t> MemoryOfServers() {
-  std::vector<std::int64_t> bytes;
-  for (const pid_t server : ProcessesOf("server")) bytes.push_back(OwnMemory(server));
-  return bytes;
 }
 
 }  // namespace kvbench

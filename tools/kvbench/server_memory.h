@@ -11,6 +11,8 @@ namespace kvbench {
 
 // This job's processes on this host that have the DMLC_ROLE `role`.
 std::vector<pid_t> ProcessesOf(const std::string& role);
+// Throws unless this host has all `count` of them.
+std::vector<pid_t> AllProcessesOf(const std::string& role, int count);
 
 // Resident bytes of private memory, plus the process's own arenas. What it maps of its peers'
 // arenas is theirs. Quick enough to sample. Throws if the process is gone.
@@ -20,8 +22,5 @@ std::int64_t OwnMemory(pid_t process);
 std::int64_t VanMemory(pid_t process);
 
 std::chrono::nanoseconds ProcessorTime(pid_t process);
-
-// The OwnMemory of each of this job's servers that is on this host.
-std::vector<std::int64_t> MemoryOfServers();
 
 }  // namespace kvbench

@@ -1,5 +1,3 @@
-#include "table_benchmarks.h"
-
 #include <algorithm>
 #include <functional>
 #include <memory>
@@ -12,6 +10,7 @@
 
 #include "bare_table.h"
 #include "benchmark.h"
+#include "measurements.h"
 #include "server_memory.h"
 
 namespace kvbench {
@@ -260,13 +259,13 @@ void CompareWithDense(KVStore& store, Tables& table, std::int64_t rows) {
 void MeasureMemory(KVStore& store, std::int64_t rows, std::int64_t width) {
   const std::string name = "width-" + std::to_string(width);
   store.Barrier();
-  const std::vector<std::int64_t> before = MemoryOfServers();
+  const std::vector<pid_t> servers = ProcessesOf("server");
+  std::int64_t growth = 0;
+  for (const pid_t server : servers) growth -= OwnMemory(server);
   Tables table(store, name, 1, rows, width);
-  const std::vector<std::int64_t> after = MemoryOfServers();
+  for (const pid_t server : servers) growth += OwnMemory(server);
   table.RandomStep(rows / 1000, 0);
-  if (store.rank() != 0 || std::ssize(before) != store.num_servers()) return;
-  const std::int64_t growth =
-      std::reduce(after.begin(), after.end()) - std::reduce(before.begin(), before.end());
+  if (store.rank() != 0 || std::ssize(servers) != store.num_servers()) return;
   Report(name,
          {{"servers_bytes_per_row", {static_cast<double>(growth) / static_cast<double>(rows)}}});
 }

@@ -1,16 +1,13 @@
-#include "thread_benchmarks.h"
-
 #include <unistd.h>
 
 #include <algorithm>
 #include <functional>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "benchmark.h"
+#include "measurements.h"
 #include "server_memory.h"
-#include "table_benchmarks.h"
 #include "thread_times.h"
 
 namespace kvbench {
@@ -21,10 +18,7 @@ using kvstore::KVStore;
 // Rank 0 watches the servers.
 std::vector<ThreadTimes> WatchedServers(const KVStore& store) {
   if (store.rank() != 0 || !store.type().starts_with("dist")) return {};
-  const std::vector<pid_t> servers = ProcessesOf("server");
-  if (std::ssize(servers) != store.num_servers()) {
-    throw std::runtime_error("not every server is on this host. Start the job with kvlaunch.");
-  }
+  const std::vector<pid_t> servers = AllProcessesOf("server", store.num_servers());
   return {servers.begin(), servers.end()};
 }
 

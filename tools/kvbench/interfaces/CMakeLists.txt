@@ -1,4 +1,5 @@
 add_library(kvbench_interface OBJECT interface.cc)
+target_include_directories(kvbench_interface PRIVATE ..)
 
 # kvbench_interface(NAME LIBRARY) builds NAME_interface.cc into a module that native.py loads.
 function(kvbench_interface name library)

@@ -14,8 +14,8 @@ class CInterface final : public Interface {
  public:
   CInterface() {
     Check(kvstore_create("dist_sync", nullptr, nullptr, 0, &kv_));
-    Check(kvstore_rank(kv_, &rank_));
-    Check(kvstore_num_workers(kv_, &ranks_));
+    Check(kvstore_rank(kv_, &rank));
+    Check(kvstore_num_workers(kv_, &ranks));
   }
   CInterface(const CInterface&) = delete;
   CInterface& operator=(const CInterface&) = delete;
@@ -23,9 +23,6 @@ class CInterface final : public Interface {
     kvstore_reader_free(reader_);
     kvstore_free(kv_);
   }
-
-  int rank() const override { return rank_; }
-  int ranks() const override { return ranks_; }
 
   Calls Bind(const Batch& batch) override {
     const std::size_t n = batch.count;
@@ -109,8 +106,6 @@ class CInterface final : public Interface {
 
   KVStoreWorker* kv_ = nullptr;
   KVStoreReader* reader_ = nullptr;
-  std::int32_t rank_ = 0;
-  std::int32_t ranks_ = 0;
   std::vector<std::shared_ptr<KVStoreArray>> arrays_;
   std::vector<std::string> names_;
   std::vector<const char*> keys_;

@@ -10,8 +10,10 @@ using kvstore::NDArray;
 
 class CppInterface final : public Interface {
  public:
-  int rank() const override { return store_->rank(); }
-  int ranks() const override { return store_->num_workers(); }
+  CppInterface() {
+    rank = store_->rank();
+    ranks = store_->num_workers();
+  }
 
   Calls Bind(const Batch& batch) override {
     keys_.clear();

@@ -3,8 +3,8 @@
 #include "interface.h"
 
 #include <cstdlib>
-#include <exception>
-#include <iostream>
+
+#include "exit_status.h"
 
 namespace kvbench {
 namespace {
@@ -16,13 +16,8 @@ struct Session {
 
 // An exception cannot pass through Python's frames, and a clean exit would wait for the others.
 template <typename Function>
-auto OrExit(const Function& function) {
-  try {
-    return function();
-  } catch (const std::exception& error) {
-    std::cerr << "kvbench: " << error.what() << '\n';
-    std::_Exit(1);
-  }
+void OrExit(const Function& function) {
+  if (ExitStatusOf("kvbench", function) != 0) std::_Exit(1);
 }
 
 }  // namespace
@@ -31,16 +26,17 @@ auto OrExit(const Function& function) {
 extern "C" {
 
 void* KvbenchOpen(int* rank, int* ranks) {
-  auto session = OrExit([] { return std::make_unique<Session>(); });
-  *rank = session->interface->rank();
-  *ranks = session->interface->ranks();
+  std::unique_ptr<Session> session;
+  OrExit([&] { session = std::make_unique<Session>(); });
+  *rank = session->interface->rank;
+  *ranks = session->interface->ranks;
   return session.release();
 }
 
 // Replaces the calls of the last batch.
 void KvbenchBind(void* handle, const Batch* batch) {
   Session& session = *static_cast<Session*>(handle);
-  session.calls = OrExit([&] { return session.interface->Bind(*batch); });
+  OrExit([&] { session.calls = session.interface->Bind(*batch); });
 }
 
 // Returns null if the interface lacks the call.

@@ -33,10 +33,12 @@ class Interface {
  public:
   virtual ~Interface() = default;
 
-  virtual int rank() const = 0;
-  virtual int ranks() const = 0;
   // `batch` and the interface outlive the calls.
   virtual Calls Bind(const Batch& batch) = 0;
+
+  // Each constructor sets these, once it has joined the job.
+  int rank = 0;
+  int ranks = 0;
 };
 
 // Joins the job. Each module defines this. In a server or a scheduler, it serves and then exits.

@@ -10,15 +10,12 @@ class MpiInterface final : public Interface {
  public:
   MpiInterface() {
     MPI_Init(nullptr, nullptr);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
-    MPI_Comm_size(MPI_COMM_WORLD, &ranks_);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
   }
   MpiInterface(const MpiInterface&) = delete;
   MpiInterface& operator=(const MpiInterface&) = delete;
   ~MpiInterface() override { MPI_Finalize(); }
-
-  int rank() const override { return rank_; }
-  int ranks() const override { return ranks_; }
 
   Calls Bind(const Batch& batch) override {
     if (batch.codec != std::string("none")) return {};
@@ -41,10 +38,6 @@ class MpiInterface final : public Interface {
         {"allreduce", [&batch, sum] { sum(MPI_IN_PLACE, batch.outs, batch.floats()); }},
     };
   }
-
- private:
-  int rank_ = 0;
-  int ranks_ = 0;
 };
 
 }  // namespace

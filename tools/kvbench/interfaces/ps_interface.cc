@@ -39,13 +39,13 @@ class SummingHandler {
 
 class PsInterface final : public Interface {
  public:
-  PsInterface() = default;
+  PsInterface() {
+    rank = ps::MyRank();
+    ranks = ps::NumWorkers();
+  }
   PsInterface(const PsInterface&) = delete;
   PsInterface& operator=(const PsInterface&) = delete;
   ~PsInterface() override { ps::Finalize(0); }
-
-  int rank() const override { return ps::MyRank(); }
-  int ranks() const override { return ps::NumWorkers(); }
 
   Calls Bind(const Batch& batch) override {
     Calls calls = {{"barrier", [] { ps::Postoffice::Get()->Barrier(0, ps::kWorkerGroup); }}};

@@ -9,9 +9,11 @@ from typing import NoReturn
 
 from kvlaunch import request
 from kvlaunch.agents import agent
+from kvlaunch.agents.fleet import AgentFleet
+from kvlaunch.agents.manager import Manager
 from kvlaunch.attempts import run_attempts
 from kvlaunch.backends import BACK_ENDS
-from kvlaunch.errors import BAD_USAGE, LaunchError
+from kvlaunch.errors import LaunchError
 from kvlaunch.flags import INERT, make_parser
 from kvlaunch.fleet import Fleet
 from kvlaunch.job import Job
@@ -39,12 +41,14 @@ def main() -> NoReturn:
 def _launch(flags: argparse.Namespace) -> int:
     name = _choose_back_end(flags)
     back_end = BACK_ENDS[name]
-    _mention_idle_flags(flags, name, back_end.HONOURS)
-    site = request.make_site(flags, back_end.HONOURS)
+    _mention_idle_flags(flags, name, back_end.honours)
+    site = request.make_site(flags, back_end.honours)
 
     def plan(attempt: int) -> tuple[Job, Fleet]:
-        job = request.make_job(flags, back_end.HONOURS, name == "kubernetes", attempt)
-        return job, back_end.make_fleet(job, site)
+        job = request.make_job(flags, back_end.honours, name == "kubernetes", attempt)
+        if issubclass(back_end, Manager):
+            return job, AgentFleet(job, site, back_end)
+        return job, back_end(job, site)
 
     if not flags.dry_run:
         return run_attempts(plan)
@@ -87,8 +91,7 @@ def _choose_back_end(flags: argparse.Namespace) -> str:
     if name.lower() not in BACK_ENDS:
         raise LaunchError(
             f"{'--launcher' if chosen else _CLUSTER_VARIABLE} is '{name}'. Choose one of "
-            f"{', '.join(BACK_ENDS)}; the last reaches any other manager.",
-            BAD_USAGE,
+            f"{', '.join(BACK_ENDS)}; the last reaches any other manager."
         )
     return name.lower()
 
@@ -98,7 +101,7 @@ def _mention_idle_flags(flags: argparse.Namespace, name: str, honoured: Collecti
     for flag, reason in INERT.items():
         if getattr(flags, flag[2:].replace("-", "_")):
             notify(f"{flag} has no effect: {reason}.")
-    others = set().union(*(back_end.HONOURS for back_end in BACK_ENDS.values())) - set(honoured)
+    others = set().union(*(back_end.honours for back_end in BACK_ENDS.values())) - set(honoured)
     idle = [
         f"--{key}" if key == "ps_resources" else f"--{key.replace('_', '-')}"
         for topic in sorted(others)

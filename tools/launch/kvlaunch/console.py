@@ -7,7 +7,7 @@ import signal
 import threading
 from pathlib import Path
 
-from kvlaunch.errors import BAD_USAGE, LaunchError
+from kvlaunch.errors import LaunchError
 
 STDOUT = 1
 STDERR = 2
@@ -18,7 +18,7 @@ def open_log(path: Path) -> int:
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     except OSError as error:
         raise LaunchError(
-            f"cannot write to '{path}': {error.strerror}. Give --log-file another path.", BAD_USAGE
+            f"cannot write to '{path}': {error.strerror}. Give --log-file another path."
         ) from error
 
 

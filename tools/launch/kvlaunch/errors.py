@@ -15,7 +15,7 @@ UNAVAILABLE = 69
 class LaunchError(Exception):
     """Its message names the cause and the remedy."""
 
-    def __init__(self, message: str, status: int, nodes: Collection[Node] = ()) -> None:
+    def __init__(self, message: str, status: int = BAD_USAGE, nodes: Collection[Node] = ()) -> None:
         """If `nodes` are given, only they are affected, and a job that can spare them goes on."""
         super().__init__(message)
         self.status = status

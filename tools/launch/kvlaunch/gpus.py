@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from kvlaunch.cuda_driver import VISIBLE_VARIABLE, DriverError, count_gpus
-from kvlaunch.errors import BAD_USAGE, LaunchError
+from kvlaunch.errors import LaunchError
 from kvlaunch.job import GpuRequest, Node, Role
 
 _LONGEST_EXAMPLE = 16
@@ -34,17 +34,17 @@ def deal(request: GpuRequest, num_workers: int) -> dict[Node, Share]:
     try:
         names = _visible_gpus()
     except DriverError as error:
-        raise _refusal(
+        raise LaunchError(
             f"{demand}, and kvlaunch sees {_sight(0)}: {error}. "
             f"{_driver_remedy()}, or drop --gpus and --gpus-per-worker."
         ) from None
     if not names or (not request.pool and len(names) < needed):
         remedy = _remedy(len(names), each, needed)
-        raise _refusal(f"{demand}, and kvlaunch sees {_sight(len(names))}. {remedy}")
+        raise LaunchError(f"{demand}, and kvlaunch sees {_sight(len(names))}. {remedy}")
 
     pool = request.pool or list(range(needed))
     if max(pool) >= len(names):
-        raise _refusal(
+        raise LaunchError(
             f"--gpus names GPU {max(pool)}, but kvlaunch sees {_sight(len(names))}. "
             f"It numbers those from 0, so name none above {len(names) - 1}."
         )
@@ -80,13 +80,13 @@ def _split(pool: list[int], each: int) -> dict[Node, list[int]]:
 
 def _check_pool(pool: list[int], each: int, needed: int, demand: str) -> None:
     if len(pool) < needed:
-        raise _refusal(
+        raise LaunchError(
             f"{demand}, and --gpus names {len(pool)}. It is a list of GPU numbers, not a count: "
             "name more, repeating any that workers should share, or run fewer workers."
         )
     for worker, numbers in _split(pool[:needed], each).items():
         if len(set(numbers)) < each:
-            raise _refusal(
+            raise LaunchError(
                 f"--gpus gives {worker} the same GPU twice ({_join(numbers)}), which CUDA rejects. "
                 f"Each worker takes the next {each} of the list, so make those differ."
             )
@@ -101,7 +101,7 @@ def _check_mig(worker: Node, share: Share) -> None:
         cause = "CUDA does not show one process all of these MIG instances"
     except DriverError as error:
         cause = str(error)
-    raise _refusal(f"{worker} cannot use {share}: {cause}. Pass --gpus-per-worker 1.")
+    raise LaunchError(f"{worker} cannot use {share}: {cause}. Pass --gpus-per-worker 1.")
 
 
 def _sight(count: int) -> str:
@@ -137,7 +137,3 @@ def _remedy(count: int, each: int, needed: int) -> str:
 
 def _join(numbers: list[int]) -> str:
     return ",".join(map(str, numbers))
-
-
-def _refusal(message: str) -> LaunchError:
-    return LaunchError(message, BAD_USAGE)

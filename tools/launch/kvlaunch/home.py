@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from kvlaunch import programs
 from kvlaunch.child import Child
-from kvlaunch.errors import BAD_USAGE, LaunchError
+from kvlaunch.errors import LaunchError
 from kvlaunch.fleet import Fleet
 from kvlaunch.job import RANK_VARIABLES, SCHEDULER, TENSORBOARD_PORT, Job, Node, Role
 from kvlaunch.job_file import JobFile
@@ -36,8 +36,7 @@ def bind(host: str) -> socket.socket:
     except OSError as error:
         raise LaunchError(
             f"cannot listen on {host}: {error.strerror}. "
-            "Give --host-ip an IPv4 address of this machine that the others can reach.",
-            BAD_USAGE,
+            "Give --host-ip an IPv4 address of this machine that the others can reach."
         ) from error
     return bound
 

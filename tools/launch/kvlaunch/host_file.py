@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvlaunch.errors import BAD_USAGE, LaunchError
+from kvlaunch.errors import LaunchError
 
 # No name starts with a dash, which ssh would take for an option.
 _LINE = re.compile(
@@ -52,4 +52,4 @@ def read_hosts(path: Path) -> list[Host]:
 
 
 def _refusal(path: Path, complaint: str) -> LaunchError:
-    return LaunchError(f"the host file '{path}' {complaint}", BAD_USAGE)
+    return LaunchError(f"the host file '{path}' {complaint}")

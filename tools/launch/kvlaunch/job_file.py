@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from kvlaunch.errors import BAD_USAGE, LaunchError
+from kvlaunch.errors import LaunchError
 from kvlaunch.secret import SECRET, SECRET_FILE
 
 _REQUIRED = ("DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT", "DMLC_NUM_WORKER", "DMLC_NUM_SERVER")
@@ -31,15 +31,13 @@ class JobFile:
             if os.path.lexists(self._path) and not _is_job_file(self._read()):
                 raise LaunchError(
                     f"'{self._path}' exists and is not a job file. "
-                    "Remove it, or give --job-file another path.",
-                    BAD_USAGE,
+                    "Remove it, or give --job-file another path."
                 )
             self._publish()
         except OSError as error:
             raise LaunchError(
                 f"cannot write the job file '{self._path}': {error.strerror}. "
-                "Give --job-file a path of your own, in a folder that you can write to.",
-                BAD_USAGE,
+                "Give --job-file a path of your own, in a folder that you can write to."
             ) from error
 
     def remove(self) -> None:
@@ -71,8 +69,7 @@ def _line(name: str, value: str) -> str:
         remedy = f", or put it in a file and set {SECRET_FILE}" if name == SECRET else ""
         raise LaunchError(
             f"{name} has a single quote or a newline, which a job file cannot hold. "
-            f"Choose a value without them{remedy}.",
-            BAD_USAGE,
+            f"Choose a value without them{remedy}."
         )
     return f"{name}={value}\n" if _BARE.fullmatch(value) else f"{name}='{value}'\n"
 

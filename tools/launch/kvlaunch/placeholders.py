@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping
 
-from kvlaunch.errors import BAD_USAGE, LaunchError
+from kvlaunch.errors import LaunchError
 
 _PLACEHOLDER = r"%(input_path|checkpoint_path)%"
 Paths = Mapping[str, str | None]
@@ -35,5 +35,5 @@ def fill_line(line: str, paths: Paths) -> str:
 
 def _path(name: str, paths: Paths) -> str:
     if (path := paths[name]) is None:
-        raise LaunchError(f"the command has %{name}%. Say what it is with --{name}.", BAD_USAGE)
+        raise LaunchError(f"the command has %{name}%. Say what it is with --{name}.")
     return path

@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from kvlaunch.errors import BAD_USAGE, CANNOT_RUN, NOT_FOUND, LaunchError
+from kvlaunch.errors import CANNOT_RUN, NOT_FOUND, LaunchError
 from kvlaunch.job import Job, Role
 
 
@@ -62,8 +62,7 @@ def _find_kvstored() -> str:
 def _plugin_in_image(name: str) -> str:
     if name.startswith("~"):
         raise LaunchError(
-            f"the plug-in '{name}' is in an image, whose home is unknown. Give its whole path.",
-            BAD_USAGE,
+            f"the plug-in '{name}' is in an image, whose home is unknown. Give its whole path."
         )
     return name
 
@@ -73,13 +72,11 @@ def _find_plugin(name: str) -> str:
     path = str(Path(os.path.expanduser(name)).absolute())
     if not os.path.isfile(path):
         raise LaunchError(
-            f"the plug-in '{name}' is not a file. Give --plugin the path of a shared library.",
-            BAD_USAGE,
+            f"the plug-in '{name}' is not a file. Give --plugin the path of a shared library."
         )
     if "," in path:
         raise LaunchError(
             f"the plug-in's path '{path}' has a comma, at which kvstored would split it. "
-            "Move or link the file to a path without one.",
-            BAD_USAGE,
+            "Move or link the file to a path without one."
         )
     return path

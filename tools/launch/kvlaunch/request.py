@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import fields, replace
 
 from kvlaunch import placeholders, programs
-from kvlaunch.errors import BAD_USAGE, LaunchError
+from kvlaunch.errors import LaunchError
 from kvlaunch.host_file import read_hosts
 from kvlaunch.job import (
     POLICY_VARIABLE,
@@ -108,14 +108,13 @@ def _variables(entries: list[tuple[str, str | None]]) -> tuple[dict[str, str], d
     for name, text in entries:
         if text is None and name not in os.environ:
             raise LaunchError(
-                f"--env {name} names a variable that is not set. Export it, or write {name}=VALUE.",
-                BAD_USAGE,
+                f"--env {name} names a variable that is not set. Export it, or write {name}=VALUE."
             )
         if text is None:
             copied[name] = os.environ[name]
         elif name in (SECRET, SECRET_FILE):
             raise LaunchError(
-                f"a command line is no place for {name}. Export it, and drop that --env.", BAD_USAGE
+                f"a command line is no place for {name}. Export it, and drop that --env."
             )
         else:
             typed[name] = text
@@ -134,7 +133,7 @@ def _worker_policy(text: str) -> WorkerPolicy:
         return WorkerPolicy(text.lower() or WorkerPolicy.FAIL.value)
     except ValueError:
         raise LaunchError(
-            f"{POLICY_VARIABLE} is '{text}'. Set it to fail, wait or shrink.", BAD_USAGE
+            f"{POLICY_VARIABLE} is '{text}'. Set it to fail, wait or shrink."
         ) from None
 
 
@@ -147,5 +146,5 @@ def _unique_name(wish: str) -> str:
 
 def _tensorboard(folder: str | None) -> list[str]:
     if not folder:
-        raise LaunchError("--tensorboard needs a folder to show. Add --checkpoint_path.", BAD_USAGE)
+        raise LaunchError("--tensorboard needs a folder to show. Add --checkpoint_path.")
     return ["tensorboard", f"--logdir={folder}", "--bind_all", f"--port={TENSORBOARD_PORT}"]

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
-from kvlaunch.errors import BAD_USAGE, LaunchError
+from kvlaunch.errors import LaunchError
 
 SECRET = "KVSTORE_SECRET"
 SECRET_FILE = "KVSTORE_SECRET_FILE"
@@ -29,6 +29,5 @@ def read_secret(variables: Mapping[str, str]) -> bytes:
     except OSError as error:
         raise LaunchError(
             f"cannot read {SECRET_FILE}, '{path}': {error.strerror}. "
-            "Put the file at that path on every host, or unset the variable.",
-            BAD_USAGE,
+            "Put the file at that path on every host, or unset the variable."
         ) from error

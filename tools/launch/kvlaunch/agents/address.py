@@ -7,7 +7,7 @@ import socket
 import struct
 from collections.abc import Sequence
 
-from kvlaunch.errors import BAD_USAGE, LaunchError
+from kvlaunch.errors import LaunchError
 
 _SIOCGIFADDR = 0x8915
 # Reserved for documentation, so only the default route leads there.
@@ -41,7 +41,6 @@ def _address_of(interface: str) -> str:
         names = ", ".join(name for _, name in socket.if_nameindex())
         raise LaunchError(
             f"DMLC_INTERFACE is '{interface}', which has no IPv4 address on this machine. "
-            f"Name one of {names}, or pass --host-ip if only the other hosts have it.",
-            BAD_USAGE,
+            f"Name one of {names}, or pass --host-ip if only the other hosts have it."
         ) from error
     return socket.inet_ntoa(answer[20:24])

@@ -3,13 +3,11 @@
 import shlex
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from kvlaunch.agents.scripts import Scripts
 from kvlaunch.job import PLACED_ROLES, Job, Node
 from kvlaunch.site import Site
-
-# The flags that every such back end honours.
-COMMON_FLAGS = {"host_ip", "job_file", "start_timeout"}
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,14 @@ class Launch:
         return f"{line} <<'KVLAUNCH'\n{self.input_text}KVLAUNCH" if self.input_text else line
 
 
+@dataclass
 class Manager(ABC):
+    job: Job
+    site: Site
+    scripts: Scripts
+
+    # The flags that every such back end honours. Each adds its own.
+    honours: ClassVar[tuple[str, ...]] = ("host_ip", "job_file", "start_timeout")
     # Whether it gives each node its own GPUs. If not, the agents deal out their host's.
     allots_gpus = True
     # Whether a launch must wait until the agents of the one before have called.
@@ -38,10 +43,8 @@ class Manager(ABC):
     # Whether an agent that we dismiss can be launched again, perhaps on another host.
     moves_agents = True
 
-    def __init__(self, job: Job, site: Site, scripts: Scripts) -> None:
-        self.job = job
-        self.site = site
-        self.scripts = scripts
+    def __post_init__(self) -> None:  # noqa: B027
+        """Refuses flags that this manager cannot work with, and sets up its own fields."""
 
     @staticmethod
     def peers(site: Site) -> list[str]:

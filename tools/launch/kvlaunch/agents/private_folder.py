@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from kvlaunch.agents.scripts import Scripts
-from kvlaunch.errors import BAD_USAGE, LaunchError
+from kvlaunch.errors import LaunchError
 from kvlaunch.job import Job
 
 
@@ -27,8 +27,7 @@ class PrivateFolder:
         except OSError as error:
             raise LaunchError(
                 f"cannot write to '{self.path}': {error.strerror}. "
-                "Launch from a folder that you can write to, and that every host sees.",
-                BAD_USAGE,
+                "Launch from a folder that you can write to, and that every host sees."
             ) from error
 
     def remove(self) -> None:

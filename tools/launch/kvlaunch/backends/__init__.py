@@ -1,19 +1,18 @@
-"""One module for each kind of cluster.
+"""One module for each kind of cluster, with a Fleet, or with a Manager for an AgentFleet.
 
-Each has `make_fleet(job, site)`, and `HONOURS`, which lists the back-end-specific flags it uses.
+Each of these classes has `honours`, which lists the back-end-specific flags that it uses.
 """
 
-from types import ModuleType
-
+from kvlaunch.agents.manager import Manager
 from kvlaunch.backends import kubernetes, local, mpi, sge, slurm, ssh, template, yarn
 
-BACK_ENDS: dict[str, ModuleType] = {
-    "local": local,
-    "ssh": ssh,
-    "mpi": mpi,
-    "slurm": slurm,
-    "sge": sge,
-    "kubernetes": kubernetes,
-    "yarn": yarn,
-    "template": template,
+BACK_ENDS: dict[str, type[local.Local | kubernetes.Kubernetes | Manager]] = {
+    "local": local.Local,
+    "ssh": ssh.Ssh,
+    "mpi": mpi.Mpi,
+    "slurm": slurm.Slurm,
+    "sge": sge.GridEngine,
+    "kubernetes": kubernetes.Kubernetes,
+    "yarn": yarn.Yarn,
+    "template": template.Template,
 }

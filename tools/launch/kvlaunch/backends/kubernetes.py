@@ -19,38 +19,32 @@ from kvlaunch.site import Site
 from kvlaunch.start_timer import StartTimer
 from kvlaunch.task import Task
 
-HONOURS = {
-    "image",
-    "kube_namespace",
-    "kube_server_template",
-    "kube_worker_template",
-    "launcher_arg",
-    "queue",
-    "resources",
-    "start_timeout",
-}
-
 _POLL_SECONDS = 1.0
 # How long the API server may be away. The job runs on meanwhile.
 _OUTAGE_SECONDS = 600.0
 
 
-def make_fleet(job: Job, site: Site) -> Fleet:
-    if not all(group.image for group in job.groups.values()):
-        raise LaunchError(
-            "--launcher kubernetes needs an image with kvstored and your program. "
-            "Name it with --image; the Dockerfile of kvstore builds a base for it.",
-            BAD_USAGE,
-        )
-    return _Kubernetes(job, site)
-
-
-class _Kubernetes(Fleet):
+class Kubernetes(Fleet):
+    honours = (
+        "image",
+        "kube_namespace",
+        "kube_server_template",
+        "kube_worker_template",
+        "launcher_arg",
+        "queue",
+        "resources",
+        "start_timeout",
+    )
     # A pod's exit takes some seconds to show.
     grace_seconds = 10.0
     delays_restarts = True
 
     def __init__(self, job: Job, site: Site) -> None:
+        if not all(group.image for group in job.groups.values()):
+            raise LaunchError(
+                "--launcher kubernetes needs an image with kvstored and your program. "
+                "Name it with --image; the Dockerfile of kvstore builds a base for it."
+            )
         self.tasks = [Task(node, job.groups[node.role].command, {}) for node in job.nodes()]
         self._job = job
         self._site = site

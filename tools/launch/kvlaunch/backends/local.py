@@ -2,22 +2,17 @@
 
 from kvlaunch import gpus, programs
 from kvlaunch.cuda_driver import VISIBLE_VARIABLE
-from kvlaunch.fleet import Fleet
 from kvlaunch.home import HomeFleet
 from kvlaunch.job import Job, Node, Role
 from kvlaunch.site import Site
 from kvlaunch.task import Task
 
-HONOURS = {"gpus", "job_file"}
 
+class Local(HomeFleet):
+    honours = ("gpus", "job_file")
 
-def make_fleet(job: Job, _: Site) -> Fleet:
-    programs.check_commands(job, *Role)
-    return _Local(job)
-
-
-class _Local(HomeFleet):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, site: Site) -> None:
+        programs.check_commands(job, *Role)
         shares = gpus.deal(job.gpus, job.groups[Role.WORKER].size) if job.gpus else {}
         super().__init__(job, "127.0.0.1", job.tensorboard)
         self.tasks = [self._task(node, shares.get(node)) for node in job.nodes()]

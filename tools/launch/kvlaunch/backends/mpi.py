@@ -4,33 +4,26 @@ import functools
 import shlex
 
 from kvlaunch import programs, tool
-from kvlaunch.agents.fleet import AgentFleet
-from kvlaunch.agents.manager import COMMON_FLAGS, Launch, Manager
-from kvlaunch.errors import BAD_USAGE, UNAVAILABLE, LaunchError
-from kvlaunch.fleet import Fleet
-from kvlaunch.job import PLACED_ROLES, Job, Node
-from kvlaunch.site import Site
-
-HONOURS = COMMON_FLAGS | {"gpus", "hostfile", "launcher_arg"}
+from kvlaunch.agents.manager import Launch, Manager
+from kvlaunch.errors import UNAVAILABLE, LaunchError
+from kvlaunch.job import PLACED_ROLES, Node
 
 
-def make_fleet(job: Job, site: Site) -> Fleet:
-    for host in site.hostfile or []:
-        if host.port:
-            raise LaunchError(
-                f"the host file has {host.name}:{host.port}, and mpirun takes no ssh port. "
-                f"Put the port in ~/.ssh/config, or write `{host.name} slots={host.port}` "
-                "if it is a count.",
-                BAD_USAGE,
-            )
-    return AgentFleet(job, site, _Mpi)
-
-
-class _Mpi(Manager):
+class Mpi(Manager):
+    honours = (*Manager.honours, "gpus", "hostfile", "launcher_arg")
     allots_gpus = False
     # Two of Open MPI's that start at once race to make their session folder.
     launches_in_turn = True
     moves_agents = False
+
+    def __post_init__(self) -> None:
+        for host in self.site.hostfile or []:
+            if host.port:
+                raise LaunchError(
+                    f"the host file has {host.name}:{host.port}, and mpirun takes no ssh port. "
+                    f"Put the port in ~/.ssh/config, or write `{host.name} slots={host.port}` "
+                    "if it is a count."
+                )
 
     def prepare(self) -> None:
         tool.require("mpirun", "Install Open MPI or MPICH, or load its module.")

@@ -4,28 +4,20 @@ import re
 import time
 
 from kvlaunch import programs, tool
-from kvlaunch.agents.fleet import AgentFleet
-from kvlaunch.agents.manager import COMMON_FLAGS, Launch, Manager
+from kvlaunch.agents.manager import Launch, Manager
 from kvlaunch.agents.private_folder import PrivateFolder
-from kvlaunch.agents.scripts import Scripts
-from kvlaunch.errors import BAD_USAGE, UNAVAILABLE, LaunchError
-from kvlaunch.fleet import Fleet
-from kvlaunch.job import PLACED_ROLES, Job, Node
+from kvlaunch.errors import UNAVAILABLE, LaunchError
+from kvlaunch.job import PLACED_ROLES, Node
 from kvlaunch.site import Site
 
-HONOURS = COMMON_FLAGS | {"launcher_arg", "queue", "resources", "sge_log_dir", "sge_pe"}
 
+class GridEngine(Manager):
+    honours = (*Manager.honours, "launcher_arg", "queue", "resources", "sge_log_dir", "sge_pe")
 
-def make_fleet(job: Job, site: Site) -> Fleet:
-    return AgentFleet(job, site, _GridEngine)
-
-
-class _GridEngine(Manager):
-    def __init__(self, job: Job, site: Site, scripts: Scripts) -> None:
-        super().__init__(job, site, scripts)
-        self._folder = PrivateFolder(job)
-        self._logs = (site.sge_log_dir or self._folder.path).absolute()
-        self._queue = ["-q", site.queue] if site.queue else []
+    def __post_init__(self) -> None:
+        self._folder = PrivateFolder(self.job)
+        self._logs = (self.site.sge_log_dir or self._folder.path).absolute()
+        self._queue = ["-q", self.site.queue] if self.site.queue else []
 
     @staticmethod
     def peers(site: Site) -> list[str]:
@@ -40,8 +32,7 @@ class _GridEngine(Manager):
             self._logs.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise LaunchError(
-                f"cannot make '{self._logs}': {error.strerror}. Give --sge-log-dir another path.",
-                BAD_USAGE,
+                f"cannot make '{self._logs}': {error.strerror}. Give --sge-log-dir another path."
             ) from error
 
     def launches(self, nodes: list[Node]) -> list[Launch]:

@@ -5,30 +5,23 @@ import os
 import re
 
 from kvlaunch import programs, tool
-from kvlaunch.agents.fleet import AgentFleet
-from kvlaunch.agents.manager import COMMON_FLAGS, Launch, Manager
-from kvlaunch.agents.scripts import Scripts
+from kvlaunch.agents.manager import Launch, Manager
 from kvlaunch.capacity import check_fit
-from kvlaunch.fleet import Fleet
-from kvlaunch.job import PLACED_ROLES, Job, Node, Resources, Role
+from kvlaunch.job import PLACED_ROLES, Node, Resources, Role
 from kvlaunch.site import Site
 
-HONOURS = COMMON_FLAGS | {
-    "launcher_arg",
-    "queue",
-    "resources",
-    "slurm_server_nodes",
-    "slurm_worker_nodes",
-}
 
+class Slurm(Manager):
+    honours = (
+        *Manager.honours,
+        "launcher_arg",
+        "queue",
+        "resources",
+        "slurm_server_nodes",
+        "slurm_worker_nodes",
+    )
 
-def make_fleet(job: Job, site: Site) -> Fleet:
-    return AgentFleet(job, site, _Slurm)
-
-
-class _Slurm(Manager):
-    def __init__(self, job: Job, site: Site, scripts: Scripts) -> None:
-        super().__init__(job, site, scripts)
+    def __post_init__(self) -> None:
         self._allocation = os.getenv("SLURM_JOB_ID")
         # The servers go first, while each of its hosts still has room for one.
         self.launches_in_turn = bool(self._allocation)

@@ -6,35 +6,26 @@ import shlex
 from dataclasses import replace
 
 from kvlaunch import tool
-from kvlaunch.agents.fleet import AgentFleet
-from kvlaunch.agents.manager import COMMON_FLAGS, Launch, Manager
-from kvlaunch.agents.scripts import Scripts, folder_word
-from kvlaunch.errors import BAD_USAGE, LaunchError
-from kvlaunch.fleet import Fleet
+from kvlaunch.agents.manager import Launch, Manager
+from kvlaunch.agents.scripts import folder_word
+from kvlaunch.errors import LaunchError
 from kvlaunch.host_file import Host
 from kvlaunch.job import PLACED_ROLES, Job, Node, Role
-from kvlaunch.site import Site
-
-HONOURS = COMMON_FLAGS | {"gpus", "hostfile", "launcher_arg", "sync_dst_dir"}
 
 # Nobody could answer a prompt, and a dead host must not be waited for.
 _OPTIONS = ["-oBatchMode=yes", "-oConnectTimeout=20", "-oServerAliveInterval=10"]
 _SYNC_SECONDS = 3600
 
 
-def make_fleet(job: Job, site: Site) -> Fleet:
-    return AgentFleet(job, site, _Ssh)
-
-
-class _Ssh(Manager):
+class Ssh(Manager):
+    honours = (*Manager.honours, "gpus", "hostfile", "launcher_arg", "sync_dst_dir")
     allots_gpus = False
 
-    def __init__(self, job: Job, site: Site, scripts: Scripts) -> None:
-        super().__init__(job, site, scripts)
-        if not site.hostfile:
-            raise LaunchError("--launcher ssh needs hosts. List them in a file for -H.", BAD_USAGE)
-        self._hosts = list(dict.fromkeys(replace(host, slots=None) for host in site.hostfile))
-        self._homes = _deal(job, site.hostfile)
+    def __post_init__(self) -> None:
+        if not self.site.hostfile:
+            raise LaunchError("--launcher ssh needs hosts. List them in a file for -H.")
+        self._hosts = list(dict.fromkeys(replace(host, slots=None) for host in self.site.hostfile))
+        self._homes = _deal(self.job, self.site.hostfile)
 
     def describe(self) -> str:
         return "\n".join([*map(shlex.join, self._sync_commands().values()), super().describe()])

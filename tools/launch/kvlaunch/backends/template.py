@@ -5,36 +5,26 @@ import shlex
 from collections.abc import Mapping
 
 from kvlaunch import programs, tool
-from kvlaunch.agents.fleet import AgentFleet
-from kvlaunch.agents.manager import COMMON_FLAGS, Launch, Manager
+from kvlaunch.agents.manager import Launch, Manager
 from kvlaunch.agents.private_folder import PrivateFolder
-from kvlaunch.agents.scripts import Scripts
-from kvlaunch.errors import BAD_USAGE, LaunchError
-from kvlaunch.fleet import Fleet
-from kvlaunch.job import PLACED_ROLES, Job, Node
-from kvlaunch.site import Site
-
-HONOURS = COMMON_FLAGS | {"cancel_template", "hostfile", "queue", "resources", "template"}
+from kvlaunch.errors import LaunchError
+from kvlaunch.job import PLACED_ROLES, Node
 
 _DEFAULT_MEMORY_MIB = 1024
 
 
-def make_fleet(job: Job, site: Site) -> Fleet:
-    if not site.template:
-        raise LaunchError(
-            "--launcher template needs the command that submits one node. "
-            "Give it as in --template 'bsub -J {name} -n {cores} {script}'.",
-            BAD_USAGE,
-        )
-    return AgentFleet(job, site, _Template)
+class Template(Manager):
+    honours = (*Manager.honours, "cancel_template", "hostfile", "queue", "resources", "template")
 
-
-class _Template(Manager):
-    def __init__(self, job: Job, site: Site, scripts: Scripts) -> None:
-        super().__init__(job, site, scripts)
-        self._folder = PrivateFolder(job)
-        self._cancel = site.cancel_template and _fill(
-            "--cancel-template", site.cancel_template, {"name": job.name}
+    def __post_init__(self) -> None:
+        if not self.site.template:
+            raise LaunchError(
+                "--launcher template needs the command that submits one node. "
+                "Give it as in --template 'bsub -J {name} -n {cores} {script}'."
+            )
+        self._folder = PrivateFolder(self.job)
+        self._cancel = self.site.cancel_template and _fill(
+            "--cancel-template", self.site.cancel_template, {"name": self.job.name}
         )
 
     def prepare(self) -> None:
@@ -93,7 +83,6 @@ def _fill(flag: str, template: str, fields: Mapping[str, object]) -> list[str]:
         known = ", ".join(f"{{{name}}}" for name in fields)
         raise LaunchError(
             f"cannot use {flag}: {str(error).lower()}. Write a command with any of {known}; "
-            "{queue} needs --queue, and {host} needs -H.",
-            BAD_USAGE,
+            "{queue} needs --queue, and {host} needs -H."
         ) from error
     return words

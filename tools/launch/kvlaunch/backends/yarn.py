@@ -6,50 +6,41 @@ import urllib.parse
 from pathlib import Path
 
 from kvlaunch import tool
-from kvlaunch.agents.fleet import AgentFleet
-from kvlaunch.agents.manager import COMMON_FLAGS, Launch, Manager
-from kvlaunch.agents.scripts import Scripts
+from kvlaunch.agents.manager import Launch, Manager
 from kvlaunch.capacity import check_fit
-from kvlaunch.errors import BAD_USAGE, UNAVAILABLE, LaunchError
-from kvlaunch.fleet import Fleet
-from kvlaunch.job import PLACED_ROLES, TENSORBOARD_PORT, Job, Node, Resources, Role
+from kvlaunch.errors import UNAVAILABLE, LaunchError
+from kvlaunch.job import PLACED_ROLES, TENSORBOARD_PORT, Node, Resources, Role
 from kvlaunch.site import Site
 from kvlaunch.yarn_api import GPU, SERVICES, ResourceManager
-
-HONOURS = COMMON_FLAGS | {
-    "archives",
-    "files",
-    "hdfs_tempdir",
-    "image",
-    "queue",
-    "resources",
-    "yarn_url",
-}
 
 _UPLOAD_SECONDS = 3600
 _TENSORBOARD = Resources(1, 4096)
 
 
-def make_fleet(job: Job, site: Site) -> Fleet:
-    if not site.yarn_url:
-        raise LaunchError(
-            "--launcher yarn needs the ResourceManager. Pass --yarn-url http://HOST:8088.",
-            BAD_USAGE,
-        )
-    return AgentFleet(job, site, _Yarn)
-
-
-class _Yarn(Manager):
+class Yarn(Manager):
     """Anyone can read a service's spec, so commands and variables go in private files of HDFS."""
 
+    honours = (
+        *Manager.honours,
+        "archives",
+        "files",
+        "hdfs_tempdir",
+        "image",
+        "queue",
+        "resources",
+        "yarn_url",
+    )
     runs_tensorboard = True
     moves_agents = False
 
-    def __init__(self, job: Job, site: Site, scripts: Scripts) -> None:
-        super().__init__(job, site, scripts)
-        self._yarn = ResourceManager(site.yarn_url or "")
-        self._service = f"{SERVICES}/{job.name}"
-        self._folder = f"{(site.hdfs_tempdir or '/tmp').rstrip('/')}/{job.name}"
+    def __post_init__(self) -> None:
+        if not self.site.yarn_url:
+            raise LaunchError(
+                "--launcher yarn needs the ResourceManager. Pass --yarn-url http://HOST:8088."
+            )
+        self._yarn = ResourceManager(self.site.yarn_url)
+        self._service = f"{SERVICES}/{self.job.name}"
+        self._folder = f"{(self.site.hdfs_tempdir or '/tmp').rstrip('/')}/{self.job.name}"
         self._uploaded = self._submitted = False
 
     @staticmethod

@@ -3,10 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
-from kvlaunch.job import Node
+from kvlaunch.job import Node, Task
 from kvlaunch.node_run import NodeRun
 from kvlaunch.relay import Relay
-from kvlaunch.task import Task
 
 # How long processes get to exit by themselves, and then again after SIGTERM.
 GRACE_SECONDS = 2.0

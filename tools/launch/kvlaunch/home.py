@@ -9,12 +9,11 @@ from kvlaunch import programs
 from kvlaunch.child import Child
 from kvlaunch.errors import LaunchError
 from kvlaunch.fleet import Fleet
-from kvlaunch.job import RANK_VARIABLES, SCHEDULER, TENSORBOARD_PORT, Job, Node, Role
+from kvlaunch.job import RANK_VARIABLES, SCHEDULER, TENSORBOARD_PORT, Job, Node, Role, Task
 from kvlaunch.job_file import JobFile
 from kvlaunch.node_run import NodeRun
 from kvlaunch.process import Process
 from kvlaunch.relay import Relay
-from kvlaunch.task import Task
 
 # Left over from a cluster's set-up, these would send a node to another address or rank.
 _MISLEADING_VARIABLES = {

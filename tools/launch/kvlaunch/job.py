@@ -56,6 +56,18 @@ SCHEDULER = Node(Role.SCHEDULER)
 
 
 @dataclass(frozen=True)
+class Task:
+    """What a back end gives the supervisor to run."""
+
+    node: Node
+    command: list[str]
+    # The environment holds the secret, so it is never shown.
+    environment: dict[str, str] = field(repr=False)
+    # A line that the launcher prints about the node before the job starts.
+    remark: str | None = None
+
+
+@dataclass(frozen=True)
 class Resources:
     """What one node asks of a cluster manager. Zero leaves the amount to the manager."""
 

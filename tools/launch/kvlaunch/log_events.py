@@ -34,15 +34,13 @@ class LogEvents:
         self.closed_workers: set[Node] = set()
         # The status page's address, as "URL on HOST".
         self.status_page: str | None = None
+        # The main thread sets this to have all later lines ignored.
+        self.closed = False
         self._node = node
         self._dead_workers: set[Node] = set()
-        self._closed = False
-
-    def close(self) -> None:
-        self._closed = True
 
     def scan(self, lines: bytes) -> None:
-        if self._closed:
+        if self.closed:
             return
         if _WAITING in lines:
             self.waited_to_start_at = time.monotonic()

@@ -2,16 +2,16 @@
 
 import signal
 import time
-from abc import ABC, abstractmethod
 
+from kvlaunch.child import Child
+from kvlaunch.job import Task
 from kvlaunch.log_events import LogEvents
-from kvlaunch.task import Task
 
 # What ssh exits with when it loses a host.
 _LOST_STATUS = 255
 
 
-class NodeRun(ABC):
+class NodeRun:
     """A fleet makes one for each start of a node, and marks its end."""
 
     def __init__(self, task: Task) -> None:
@@ -30,6 +30,11 @@ class NodeRun(ABC):
         self.is_replacement = False
         # Whether it was still running when the launcher stopped the job.
         self.stopped = False
+        # Its last lines and whether it is frozen, as an agent or the cluster has reported them.
+        self.reported_lines: list[str] = []
+        self.reported_frozen = False
+        # Our child whose output is this run's, if there is one.
+        self._child: Child | None = None
 
     @property
     def fatal_signal(self) -> int | None:
@@ -62,14 +67,18 @@ class NodeRun(ABC):
         self.loss = reason
         self.mark_exited(_LOST_STATUS)
 
-    @abstractmethod
-    def last_lines(self) -> list[str]: ...
+    def last_lines(self) -> list[str]:
+        return (self._child.last_lines() if self._child else []) or self.reported_lines
 
     def is_frozen(self) -> bool:
-        return False
+        return self.reported_frozen
 
-    def catch_up(self) -> None:  # noqa: B027
+    def catch_up(self) -> None:
         """Brings `events` up to date."""
+        if self._child:
+            self._child.catch_up()
 
-    def close_output(self) -> None:  # noqa: B027
+    def close_output(self) -> None:
         """Relays what is left of its output."""
+        if self._child:
+            self._child.close_output()

@@ -9,11 +9,10 @@ from collections.abc import Collection
 
 from kvlaunch.console import Console
 from kvlaunch.fleet import Fleet
-from kvlaunch.job import SCHEDULER, Node, Recovery, Role, WorkerPolicy
+from kvlaunch.job import SCHEDULER, Node, Recovery, Role, Task, WorkerPolicy
 from kvlaunch.log_events import TOO_LATE
 from kvlaunch.node_run import NodeRun
 from kvlaunch.restart_policy import RestartPolicy, in_seconds
-from kvlaunch.task import Task
 
 _GOES_ON = "The job goes on without it, and shards may have one copy until a server is added."
 
@@ -80,7 +79,7 @@ class NodeTable:
             process.stopped = True
             # Whatever it logs from here on is only a result of our stopping the job.
             process.catch_up()
-            process.events.close()
+            process.events.closed = True
 
     def note_exits(self, exited: list[NodeRun]) -> None:
         for process in exited:

@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping
 from kvlaunch import process_tree
 from kvlaunch.child import Child
 from kvlaunch.console import STDERR
+from kvlaunch.job import Task
 from kvlaunch.node_run import NodeRun
 from kvlaunch.oom import OomWatch
 from kvlaunch.relay import Relay
-from kvlaunch.task import Task
 
 # Children inherit this, so it names a daemon's node even after it has left its parent and group.
 _NODE_VARIABLE = "KVLAUNCH_NODE"
@@ -25,7 +25,7 @@ class Process(NodeRun):
         name = str(task.node)
         environment = task.environment | {_NODE_VARIABLE: name}
         self._oom = OomWatch(self.started_at)
-        self._child = Child(
+        self._child: Child = Child(
             name, task.command, environment, relay, listeners={STDERR: self.events.scan}
         )
         self.pid = self._child.pid
@@ -45,12 +45,3 @@ class Process(NodeRun):
 
     def is_frozen(self) -> bool:
         return process_tree.is_frozen(self.pid)
-
-    def catch_up(self) -> None:
-        self._child.catch_up()
-
-    def close_output(self) -> None:
-        self._child.close_output()
-
-    def last_lines(self) -> list[str]:
-        return self._child.last_lines()

@@ -13,10 +13,9 @@ from kvlaunch.ending import Ending
 from kvlaunch.errors import UNAVAILABLE, LaunchError
 from kvlaunch.fleet import GRACE_SECONDS, Fleet
 from kvlaunch.guard import TICK_SECONDS, run_guarded, stop_signals, wake
-from kvlaunch.job import SCHEDULER, Job, Node
+from kvlaunch.job import SCHEDULER, Job, Node, Task
 from kvlaunch.node_table import NodeTable
 from kvlaunch.relay import Relay
-from kvlaunch.task import Task
 
 # An agent gives its node time to obey SIGTERM, and then the manager must see the agent exit.
 _REMOTE_STOP_SECONDS = 8.0
@@ -56,7 +55,8 @@ class _Supervisor:
         self._nodes = NodeTable(fleet, job.recovery, console)
         self._ending = Ending(self._nodes, console)
         self._has_children = False
-        self._interruption: int | None = None
+        # The first stop signal that came, or 0.
+        self._interruption = 0
         self._start_error: LaunchError | None = None
         self._survivors: list[int] = []
         self._status: int | None = None
@@ -77,12 +77,12 @@ class _Supervisor:
 
         # Writing blocks for as long as our reader likes, and signals must still be heard.
         threading.Thread(target=self._write_report, daemon=True).start()
-        self._wait(lambda: self._interrupted() or self._status is not None)
+        self._wait(lambda: self._interruption != 0 or self._status is not None)
         self._wait(lambda: self._status is not None, GRACE_SECONDS)
-        return self._status if self._status is not None else 128 + (self._interruption or 0)
+        return self._status if self._status is not None else 128 + self._interruption
 
     def may_restart(self) -> bool:
-        if self._interrupted() or self._console.errors:
+        if self._interruption or self._console.errors:
             return False
         if self._start_error:
             # A cluster that has never run the job is more likely refusing it than failing.
@@ -149,7 +149,7 @@ class _Supervisor:
         if self._nodes.failed():
             process = culprit.find_culprit(self._nodes)
             say(culprit.describe(process))
-            if self._interruption in (None, signal.SIGPIPE):
+            if self._interruption in (0, signal.SIGPIPE):
                 return culprit.exit_status(process)
         for error in list(self._console.errors.values()):
             if not isinstance(error, BrokenPipeError):
@@ -159,11 +159,8 @@ class _Supervisor:
             return 128 + self._interruption
         return 128 + signal.SIGPIPE if self._console.errors else 0
 
-    def _interrupted(self) -> bool:
-        return self._interruption is not None
-
     def _aborted(self) -> bool:
-        return self._interrupted() or self._start_error is not None
+        return self._interruption != 0 or self._start_error is not None
 
     def _busy(self) -> bool:
         return self._fleet.is_busy(self._has_children)

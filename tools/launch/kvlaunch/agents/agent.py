@@ -14,11 +14,10 @@ from kvlaunch.cuda_driver import VISIBLE_VARIABLE
 from kvlaunch.errors import UNAVAILABLE, LaunchError
 from kvlaunch.fleet import GRACE_SECONDS
 from kvlaunch.guard import TICK_SECONDS, run_guarded, wake
-from kvlaunch.job import RANK_VARIABLES, GpuRequest, Node, Role
+from kvlaunch.job import RANK_VARIABLES, GpuRequest, Node, Role, Task
 from kvlaunch.process import Process
 from kvlaunch.relay import Relay
 from kvlaunch.secret import read_secret
-from kvlaunch.task import Task
 
 FLAG = "--agent"
 

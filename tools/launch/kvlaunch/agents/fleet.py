@@ -15,26 +15,12 @@ from kvlaunch.agents.scripts import Scripts
 from kvlaunch.child import Child
 from kvlaunch.errors import UNAVAILABLE, LaunchError
 from kvlaunch.home import HomeFleet, bind
-from kvlaunch.job import PLACED_ROLES, SCHEDULER, Job, Node, Role
+from kvlaunch.job import PLACED_ROLES, SCHEDULER, Job, Node, Role, Task
 from kvlaunch.node_run import NodeRun
 from kvlaunch.relay import Relay
 from kvlaunch.secret import read_secret
 from kvlaunch.site import Site
 from kvlaunch.start_timer import StartTimer, name_nodes
-from kvlaunch.task import Task
-
-
-class _RemoteRun(NodeRun):
-    def __init__(self, task: Task) -> None:
-        super().__init__(task)
-        self.lines: list[str] = []
-        self.frozen = False
-
-    def last_lines(self) -> list[str]:
-        return self.lines
-
-    def is_frozen(self) -> bool:
-        return self.frozen
 
 
 class AgentFleet(HomeFleet):
@@ -55,7 +41,7 @@ class AgentFleet(HomeFleet):
         ]
         self._agents: dict[Node, AgentConnection] = {}
         self._hosts: dict[Node, str] = {}
-        self._runs: dict[Node, _RemoteRun] = {}
+        self._runs: dict[Node, NodeRun] = {}
         # The nodes whose agents are on their way, and since when.
         self._awaited: dict[Node, float] = {}
         self._backlog: list[Launch] = []
@@ -96,7 +82,7 @@ class AgentFleet(HomeFleet):
             self._order_start(task.node)
         else:
             self._relaunch(task.node)
-        run = self._runs[task.node] = _RemoteRun(task)
+        run = self._runs[task.node] = NodeRun(task)
         return run
 
     def poll(self, codes: Mapping[int, int]) -> list[NodeRun]:
@@ -214,10 +200,10 @@ class AgentFleet(HomeFleet):
         elif kind == "waiting":
             self._runs[node].events.waited_to_start_at = time.monotonic()
         elif kind == "frozen":
-            self._runs[node].frozen = message["frozen"]
+            self._runs[node].reported_frozen = message["frozen"]
         elif kind == "exit":
             run = self._runs.pop(node)
-            run.lines = message["lines"]
+            run.reported_lines = message["lines"]
             run.out_of_memory = message["out_of_memory"]
             run.mark_exited(message["code"])
             self._ended.append(run)
@@ -239,7 +225,7 @@ class AgentFleet(HomeFleet):
 
     def _lose(self, node: Node, reason: str, lines: list[str]) -> None:
         if run := self._runs.pop(node, None):
-            run.lines = lines
+            run.reported_lines = lines
             run.mark_lost(reason)
             self._ended.append(run)
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from kvlaunch import tool
 from kvlaunch.errors import BAD_USAGE, UNAVAILABLE, LaunchError
 from kvlaunch.fleet import Fleet
-from kvlaunch.job import TENSORBOARD_PORT, Job, Node, Role
+from kvlaunch.job import TENSORBOARD_PORT, Job, Node, Role, Task
 from kvlaunch.kube import manifests
 from kvlaunch.kube.kubectl import Kubectl, Object
 from kvlaunch.kube.pod import PodRun, node_of
@@ -17,7 +17,6 @@ from kvlaunch.node_run import NodeRun
 from kvlaunch.relay import Relay
 from kvlaunch.site import Site
 from kvlaunch.start_timer import StartTimer
-from kvlaunch.task import Task
 
 _POLL_SECONDS = 1.0
 # How long the API server may be away. The job runs on meanwhile.
@@ -134,19 +133,16 @@ class Kubernetes(Fleet):
     def _objects(self) -> list[Object]:
         """The workers' Job comes first."""
         workers, servers = self._site.kube_worker_template, self._site.kube_server_template
-        objects = []
-        for role, patch in {
-            Role.WORKER: workers,
-            Role.SERVER: servers,
-            Role.SCHEDULER: servers,
-        }.items():
-            manifest = manifests.role_job(self._job, role, self._site.queue)
-            objects.append(self._kubectl.merge(manifest, patch) if patch else manifest)
+        patches = {Role.WORKER: workers, Role.SERVER: servers, Role.SCHEDULER: servers}
+        objects = [
+            self._kubectl.merge(manifests.role_job(self._job, role, self._site.queue), patch)
+            for role, patch in patches.items()
+        ]
         objects.append(manifests.scheduler_service(self._job))
         if self._job.tensorboard:
             board, service = manifests.tensorboard(self._job, self._job.tensorboard)
             # It needs the workers' volumes.
-            objects += [self._kubectl.merge(board, workers) if workers else board, service]
+            objects += [self._kubectl.merge(board, workers), service]
         return objects
 
     def _refresh(self) -> None:

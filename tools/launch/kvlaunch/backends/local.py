@@ -3,9 +3,8 @@
 from kvlaunch import gpus, programs
 from kvlaunch.cuda_driver import VISIBLE_VARIABLE
 from kvlaunch.home import HomeFleet
-from kvlaunch.job import Job, Node, Role
+from kvlaunch.job import Job, Node, Role, Task
 from kvlaunch.site import Site
-from kvlaunch.task import Task
 
 
 class Local(HomeFleet):

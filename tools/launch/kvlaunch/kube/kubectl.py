@@ -24,7 +24,9 @@ class Kubectl:
         create = ["create", "--filename=-", "--output=jsonpath={.metadata.uid}"]
         return tool.run([*self.command, *create], json.dumps(manifest))
 
-    def merge(self, manifest: Object, patch: Path) -> Object:
-        """Lays a file of YAML or JSON over it, without asking the cluster."""
+    def merge(self, manifest: Object, patch: Path | None) -> Object:
+        """Lays a file of YAML or JSON over it, if one is given, without asking the cluster."""
+        if not patch:
+            return manifest
         merge = ["patch", "--local", "--filename=-", f"--patch-file={patch}", "--output=json"]
         return dict(json.loads(tool.run([*self.command, *merge], json.dumps(manifest))))

@@ -27,12 +27,7 @@ def secret(job: Job) -> Object:
     values.pop(SECRET_FILE, None)
     values[SECRET] = read_secret(job.private_variables).strip()
     data = {name: base64.b64encode(value).decode() for name, value in values.items()}
-    return {
-        "apiVersion": "v1",
-        "kind": "Secret",
-        "metadata": _metadata(job, "secret"),
-        "data": data,
-    }
+    return _object("v1", "Secret", job, "secret") | {"data": data}
 
 
 def scheduler_service(job: Job) -> Object:
@@ -103,7 +98,7 @@ def _job(job: Job, part: str, size: int, container: Object) -> Object:
         "podReplacementPolicy": "Failed",
         "template": {"metadata": {"labels": _labels(job, part)}, "spec": pod},
     }
-    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": _metadata(job, part), "spec": spec}
+    return _object("batch/v1", "Job", job, part) | {"spec": spec}
 
 
 def _container(image: str | None, command: list[str], wish: Resources) -> Object:
@@ -127,11 +122,12 @@ def _service(job: Job, part: str, port: int) -> Object:
         "selector": _labels(job, part),
         "ports": [{"port": port}],
     }
-    return {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(job, part), "spec": spec}
+    return _object("v1", "Service", job, part) | {"spec": spec}
 
 
-def _metadata(job: Job, part: str) -> Object:
-    return {"name": object_name(job, part), "labels": _labels(job, part)}
+def _object(version: str, kind: str, job: Job, part: str) -> Object:
+    metadata = {"name": object_name(job, part), "labels": _labels(job, part)}
+    return {"apiVersion": version, "kind": kind, "metadata": metadata}
 
 
 def _labels(job: Job, part: str) -> dict[str, str]:

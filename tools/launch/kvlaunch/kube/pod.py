@@ -8,13 +8,12 @@ from collections.abc import Mapping
 from kvlaunch import process_tree, tool
 from kvlaunch.child import Child
 from kvlaunch.console import STDOUT
-from kvlaunch.job import Node, Role
+from kvlaunch.job import Node, Role, Task
 from kvlaunch.kube.kubectl import Kubectl, Object
 from kvlaunch.kube.manifests import CONTAINER, INDEX_ANNOTATION, ROLE_LABEL
 from kvlaunch.node_run import NodeRun
 from kvlaunch.relay import Relay
 from kvlaunch.restart_policy import HEALTHY_SECONDS
-from kvlaunch.task import Task
 
 # How long an exit waits for the end of the log that explains it.
 _LOG_SECONDS = 5.0
@@ -33,7 +32,10 @@ def node_of(pod: Object) -> Node | None:
 
 
 class PodRun(NodeRun):
-    """A run that begins before Kubernetes has made its pod, and is matched with one later."""
+    """A run that begins before Kubernetes has made its pod, and is matched with one later.
+
+    Its child is the kubectl that follows the pod's log.
+    """
 
     def __init__(self, task: Task, kubectl: Kubectl, relay: Relay) -> None:
         super().__init__(task)
@@ -44,13 +46,11 @@ class PodRun(NodeRun):
         self.is_hopeless = False
         self._kubectl = kubectl
         self._relay = relay
-        self._log: Child | None = None
         self._log_ended_at: float | None = None
         self._running_since: float | None = None
         self._may_annotate = True
         self._ended_at: float | None = None
         self._result: int | str = 0
-        self._message = ""
 
     def observe(self, pod: Object | None) -> None:
         """Takes its pod's present state, or None if that is gone."""
@@ -79,30 +79,19 @@ class PodRun(NodeRun):
 
     def collect(self, codes: Mapping[int, int]) -> bool:
         """Returns whether it has just ended."""
-        if self._log and self._log.collect(codes):
+        if self._child and self._child.collect(codes):
             self._log_ended_at = time.monotonic()
         if not self._ended_at:
             return False
-        if self._log and self._log.code is None:
+        if self._child and self._child.code is None:
             if time.monotonic() < self._ended_at + _LOG_SECONDS:
                 return False
-            process_tree.send([self._log.pid], signal.SIGKILL)
+            process_tree.send([self._child.pid], signal.SIGKILL)
         if isinstance(self._result, str):
             self.mark_lost(self._result)
         else:
             self.mark_exited(self._result)
         return True
-
-    def catch_up(self) -> None:
-        if self._log:
-            self._log.catch_up()
-
-    def close_output(self) -> None:
-        if self._log:
-            self._log.close_output()
-
-    def last_lines(self) -> list[str]:
-        return (self._log.last_lines() if self._log else []) or self._message.splitlines()[-10:]
 
     def _limit_backoff(self, pod: Object, is_running: bool) -> None:
         """Caps the Job's delay before this rank's next pod, and resets it after a healthy run."""
@@ -129,12 +118,12 @@ class PodRun(NodeRun):
             self.close_output()
             gap = time.monotonic() - self._log_ended_at
             command.append(f"--since={gap:.3f}s")
-        elif self._log:
+        elif self._child:
             return
         self._log_ended_at = None
         listeners = {STDOUT: self.events.scan}
         command.append(self.pod_name or "")
-        self._log = Child(str(self.node), command, os.environ, self._relay, listeners=listeners)
+        self._child = Child(str(self.node), command, os.environ, self._relay, listeners=listeners)
 
     def _failure(self, pod: Object, ended: Object | None, disruption: Object | None) -> int | str:
         if disruption or not ended:
@@ -142,7 +131,7 @@ class PodRun(NodeRun):
             return str(note.get("message") or note.get("reason") or "its pod failed").rstrip(".")
         if "deletionTimestamp" in pod["metadata"]:
             return "its pod was deleted"
-        self._message = ended.get("message", "")
+        self.reported_lines = ended.get("message", "").splitlines()[-10:]
         if ended.get("reason") == "OOMKilled":
             self.out_of_memory = "for lack of memory: Kubernetes reports OOMKilled"
         code = int(ended["exitCode"])

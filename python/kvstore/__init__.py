@@ -12,8 +12,7 @@ from kvstore._errors import Error, ErrorCode
 from kvstore._export import on_stream
 from kvstore._future import Future
 from kvstore._reader import KeyInfo, Reader, connect
-from kvstore._service import run_service_role
-from kvstore._store import KVStore, LoadResult, ResumePoint, create
+from kvstore._store import KVStore, LoadResult, ResumePoint, create, run_service_role
 from kvstore._table import Table
 from kvstore._updater import UpdateArgs, Updater
 

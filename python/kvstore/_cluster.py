@@ -7,7 +7,6 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from types import TracebackType
 from typing import TypeVar
 
 from kvstore._lifetime import describe, is_failure
@@ -17,6 +16,7 @@ from kvstore._store import KVStore
 from kvstore._values import Config, Path
 
 T = TypeVar("T")
+Worker = TypeVar("Worker", int, KVStore)
 
 
 class Cluster:
@@ -51,26 +51,23 @@ class Cluster:
         self._pid = os.getpid()
         self._stores: list[KVStore] = []
         self._resources = contextlib.ExitStack()
+        self._end = functools.partial(_end, self._pid, self._stores, self._resources)
         try:
             reservation, rendezvous = reserve("127.0.0.1")
             self._resources.enter_context(reservation)
             self._write_job_file(rendezvous)
             self._start_nodes(rendezvous)
         except BaseException as error:
-            _end(self._pid, self._stores, self._resources, describe(error))
+            self._end(describe(error))
             raise
-        weakref.finalize(
-            self, _end, self._pid, self._stores, self._resources, "its Cluster is gone."
-        )
+        weakref.finalize(self, self._end, "its Cluster is gone.")
 
     def __enter__(self) -> "Cluster":
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and is_failure(error):
-            _end(self._pid, self._stores, self._resources, describe(error))
+            self._end(describe(error))
         else:
             self.close()
 
@@ -124,22 +121,19 @@ class Cluster:
         servers = [NodeId("server", rank) for rank in range(self._plan.num_servers)]
         self._services = Services(self._plan, rendezvous, [NodeId("scheduler"), *servers])
         self._resources.callback(self._services.stop)
-        ranks = range(self._plan.num_workers)
-        self._stores += _in_threads(
-            [functools.partial(self._services.open_store, r) for r in ranks]
-        )
+        self._stores += _in_threads(self._services.open_store, range(self._plan.num_workers))
 
     def _for_each_store(self, work: Callable[[KVStore], T]) -> list[T]:
         try:
-            return _in_threads([functools.partial(work, store) for store in self._stores])
+            return _in_threads(work, self._stores)
         except BaseException as error:
             for store in self._stores:
                 store.abort(describe(error))
             raise
 
 
-def _in_threads(calls: Sequence[Callable[[], T]]) -> list[T]:
-    """Makes each call on a thread, and raises the first failure without waiting for the others.
+def _in_threads(call: Callable[[Worker], T], workers: Sequence[Worker]) -> list[T]:
+    """Calls with each worker on a thread, and raises the first failure without further waiting.
 
     The threads are daemons, since a ThreadPoolExecutor's would then hold up the interpreter's exit.
     """
@@ -148,15 +142,15 @@ def _in_threads(calls: Sequence[Callable[[], T]]) -> list[T]:
 
     def run(rank: int) -> None:
         try:
-            results[rank] = calls[rank]()
+            results[rank] = call(workers[rank])
             outcomes.put(None)
         except BaseException as error:
             outcomes.put(error)
 
-    for rank in range(len(calls)):
+    for rank in range(len(workers)):
         threading.Thread(target=run, args=(rank,), name=f"worker {rank}", daemon=True).start()
     finished = 0
-    while finished < len(calls):
+    while finished < len(workers):
         try:
             failure = outcomes.get(timeout=0.05)
         except queue.Empty:
@@ -165,7 +159,7 @@ def _in_threads(calls: Sequence[Callable[[], T]]) -> list[T]:
         if failure is not None:
             raise failure
         finished += 1
-    return [results[rank] for rank in range(len(calls))]
+    return [results[rank] for rank in range(len(workers))]
 
 
 def _end(pid: int, stores: list[KVStore], resources: contextlib.ExitStack, reason: str) -> None:

@@ -11,7 +11,7 @@ import traceback
 
 from kvstore._errors import Error, ErrorCode
 from kvstore._plan import NodeId, Plan, Rendezvous, exit_status
-from kvstore._service import run_service_role
+from kvstore._store import run_service_role
 from kvstore._updater import import_updaters
 from kvstore._values import PlainOption
 

@@ -46,6 +46,10 @@ def invalid(message: str) -> Error:
     return Error(ErrorCode.INVALID_ARGUMENT, message)
 
 
+def refused(message: str) -> Error:
+    return Error(ErrorCode.FAILED_PRECONDITION, message)
+
+
 # The library's calls whose Python names are the same words in snake case.
 _CALLS = """
     Allgather Allreduce Barrier Broadcast Close Connect CountRows Init Join Keys Load Pull PullRows

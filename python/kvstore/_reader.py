@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, overload
 from kvstore import _core
 from kvstore._arrays import Array, Ids, Layout
 from kvstore._core import name_of, targets
-from kvstore._errors import Error, ErrorCode
+from kvstore._errors import Error, ErrorCode, refused
 from kvstore._future import Callbacks, Future
 from kvstore._values import Config, Key, Path, plain_options
 
@@ -55,9 +55,8 @@ class Reader:
         self.close()
 
     def __reduce__(self) -> NoReturn:
-        raise Error(
-            ErrorCode.FAILED_PRECONDITION,
-            "a reader cannot be copied or sent to another process. Call kvstore.connect there.",
+        raise refused(
+            "a reader cannot be copied or sent to another process. Call kvstore.connect there."
         )
 
     def keys(self) -> list[KeyInfo]:

@@ -1,9 +1,8 @@
-"""`create` and `KVStore`, which convert a user's arguments and pass them to the extension."""
+"""`create`, `run_service_role` and `KVStore`, which convert arguments for the extension."""
 
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from types import TracebackType
 from typing import Any, Literal, NamedTuple, NoReturn, SupportsIndex, TypeAlias, overload
 
 from numpy.typing import DTypeLike
@@ -11,7 +10,7 @@ from numpy.typing import DTypeLike
 from kvstore import _arrays, _core
 from kvstore._arrays import Array, Arrays, Ids, Layout, NumPyArray, empty_arrays
 from kvstore._core import name_of, sources, targets
-from kvstore._errors import Error, ErrorCode, invalid
+from kvstore._errors import Error, ErrorCode, invalid, refused
 from kvstore._future import Callbacks, Future
 from kvstore._lifetime import StoreLifetime
 from kvstore._table import Table
@@ -69,6 +68,19 @@ def create(
     return KVStore(_core.Store(type, registry, plain_options(config), _core.Cancellation()))
 
 
+def run_service_role(
+    *,
+    updaters: Mapping[str, Updater] | None = None,
+    plugins: Sequence[Path] = (),
+    config: Config | None = None,
+) -> bool:
+    """If DMLC_ROLE is "scheduler" or "server", plays that role until the job ends and returns True.
+
+    Otherwise returns False at once. Raises `Error` if the job fails. The arguments are `create`'s.
+    """
+    return _core.run_service_role(make_registry(updaters, plugins), plain_options(config))
+
+
 class KVStore:
     """A worker's handle to the store, from `create`. Thread-safe.
 
@@ -95,18 +107,15 @@ class KVStore:
     def __enter__(self) -> "KVStore":
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._lifetime.leave(error)
 
     def __repr__(self) -> str:
         return f"<kvstore.KVStore {self.type}, worker {self.rank} of {self.num_workers}>"
 
     def __reduce__(self) -> NoReturn:
-        raise Error(
-            ErrorCode.FAILED_PRECONDITION,
-            "a store cannot be copied or sent to another process. Call kvstore.connect there.",
+        raise refused(
+            "a store cannot be copied or sent to another process. Call kvstore.connect there."
         )
 
     @property

@@ -5,6 +5,7 @@ the thread that runs the push.
 """
 
 import dataclasses
+import functools
 import importlib
 import os
 import traceback
@@ -96,8 +97,8 @@ def make_registry(
             raise invalid(f"updater '{name}' is {updater!r}. Wrap it in kvstore.Updater.")
         registry.add_updater(
             name,
-            _reporting(_run_update, updater.update),
-            _reporting(_run_check, updater.check) if updater.check else None,
+            _reporting(functools.partial(_run_update, updater.update)),
+            _reporting(updater.check) if updater.check else None,
             plain_options(updater.defaults),
             updater.num_states,
             updater.whole_tensor,
@@ -108,12 +109,12 @@ def make_registry(
     return registry
 
 
-def _reporting(run: Callable[..., None], function: object) -> Callable[..., bytes | None]:
+def _reporting(function: Callable[..., None]) -> Callable[..., bytes | None]:
     """Wraps a user's function to return its exception as text, which is sent to every node."""
 
     def call(*arguments: object) -> bytes | None:
         try:
-            run(function, *arguments)
+            function(*arguments)
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             users = traceback.format_list([each for each in frames if each.filename != __file__])
@@ -122,10 +123,6 @@ def _reporting(run: Callable[..., None], function: object) -> Callable[..., byte
         return None
 
     return call
-
-
-def _run_check(check: Callable[[Mapping[str, Any]], None], options: Mapping[str, Any]) -> None:
-    check(options)
 
 
 def _run_update(update: Callable[[UpdateArgs], object], *fields: Any) -> None:

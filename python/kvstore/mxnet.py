@@ -14,7 +14,7 @@ import mxnet as mx
 import numpy as np
 
 from kvstore import _core
-from kvstore._errors import Error, ErrorCode, invalid
+from kvstore._errors import Error, ErrorCode, invalid, refused
 from kvstore._store import KVStore, create
 from kvstore._values import Keys
 
@@ -61,10 +61,9 @@ class DistKVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
                 "MXNet's optimizers. Use dist_sync."
             )
         if self._store.restarted:
-            raise Error(
-                ErrorCode.FAILED_PRECONDITION,
+            raise refused(
                 "a Gluon worker cannot replace one that died, since the servers have neither the "
-                "weights nor the optimizer's state. Restart the job from your own checkpoint.",
+                "weights nor the optimizer's state. Restart the job from your own checkpoint."
             )
         self._shared = _shared_states.setdefault(self._store, _SharedState())
         self._names: dict[str, str] = {}
@@ -118,11 +117,10 @@ class DistKVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
             if each not in self._names:
                 raise Error(ErrorCode.NOT_FOUND, f"key {each!r} is unknown. Broadcast it first.")
         if keys and self._number < self._shared.diverged:
-            raise Error(
-                ErrorCode.FAILED_PRECONDITION,
+            raise refused(
                 "the workers took different numbers of steps before a barrier, so their "
                 "weights differ. Give each as many batches, or go on with a new Trainer and "
-                "DistKVStore, which start from rank 0's weights.",
+                "DistKVStore, which start from rank 0's weights."
             )
         names = [self._names[each] for each in keys]
         if len(names) > 1 and all(len(arrays) == 1 for arrays in values + outs):
@@ -144,9 +142,8 @@ class DistKVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
     def set_gradient_compression(self, compression_params: Mapping[str, Any]) -> None:
         """For float32 keys: {"type": "2bit", "threshold": 0.5}, or another of our codecs."""
         if self._names:
-            raise Error(
-                ErrorCode.FAILED_PRECONDITION,
-                "some keys exist already. Set the compression before the first broadcast.",
+            raise refused(
+                "some keys exist already. Set the compression before the first broadcast."
             )
         if "type" not in compression_params:
             raise invalid("the compression has no 'type'. Give one, such as '2bit'.")
@@ -161,15 +158,15 @@ class DistKVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
 
     def set_optimizer(self, optimizer: Any) -> NoReturn:
         """Refused."""
-        raise Error(ErrorCode.FAILED_PRECONDITION, _NO_OPTIMIZER)
+        raise refused(_NO_OPTIMIZER)
 
     def save_optimizer_states(self, fname: str, dump_optimizer: bool = False) -> NoReturn:
         """Refused."""
-        raise Error(ErrorCode.FAILED_PRECONDITION, _NO_OPTIMIZER)
+        raise refused(_NO_OPTIMIZER)
 
     def load_optimizer_states(self, fname: str) -> NoReturn:
         """Refused."""
-        raise Error(ErrorCode.FAILED_PRECONDITION, _NO_OPTIMIZER)
+        raise refused(_NO_OPTIMIZER)
 
     def _barrier(self) -> None:
         """A barrier that also compares the workers' steps. It has the name of MXNet's own."""

@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import (
 )
 
 from kvstore import _core
-from kvstore._errors import Error, ErrorCode
+from kvstore._errors import Error, ErrorCode, invalid
 from kvstore._plan import (
     ROOT_CAUSE_SECONDS,
     Failure,
@@ -30,8 +30,7 @@ from kvstore._plan import (
     reserve,
 )
 from kvstore._restart_policy import RestartPolicy
-from kvstore._service import run_service_role
-from kvstore._store import KVStore
+from kvstore._store import KVStore, run_service_role
 from kvstore._updater import import_updaters
 from kvstore._values import Config, Path
 
@@ -74,7 +73,7 @@ def run(
     plan = Plan(type, num_workers, servers, updater_modules, plugins, config)
     shares = {"server": (cpus_per_server, 0.0), "worker": (cpus_per_worker, gpus_per_worker)}
     if min(cpus_per_server, cpus_per_worker) <= 0 or gpus_per_worker < 0:
-        raise Error(ErrorCode.INVALID_ARGUMENT, "each node needs some CPU. Give at least 0.01.")
+        raise invalid("each node needs some CPU. Give at least 0.01.")
     with contextlib.ExitStack() as resources:
         # Each role needs a placement group of its own, since a group has only one strategy.
         groups = {

@@ -10,7 +10,7 @@ from typing import Any
 from pyspark.ml.param import Params
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 
-from kvstore._errors import Error, ErrorCode
+from kvstore._errors import Error, ErrorCode, refused
 from kvstore.spark._training import pack, unpack
 
 _FORMAT = 1
@@ -44,10 +44,9 @@ class Reader(MLReader[Any]):
         session, name = self.sparkSession, f"kvstore.spark.{self._kind.__name__}"
         metadata = DefaultParamsReader.loadMetadata(path, session.sparkContext)
         if (found := (metadata["class"], metadata.get("kvstoreFormat"))) != (name, _FORMAT):
-            raise Error(
-                ErrorCode.FAILED_PRECONDITION,
+            raise refused(
                 f"'{path}' holds a {found[0]} of format {found[1]}, and not a {name} of format "
-                f"{_FORMAT}. Load it with its own class, or with the kvstore that saved it.",
+                f"{_FORMAT}. Load it with its own class, or with the kvstore that saved it."
             )
         pieces = sorted(session.read.parquet(f"{path}/objects").collect())
         if len(pieces) != metadata["kvstorePieces"]:

@@ -10,7 +10,7 @@ from pyspark import SparkContext, TaskContext
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
 
-from kvstore._errors import Error, ErrorCode, invalid
+from kvstore._errors import Error, ErrorCode, invalid, refused
 from kvstore._plan import Plan
 from kvstore._values import Config, Path, check_range
 from kvstore.spark._task import T, Training, find_failure, run_task
@@ -75,7 +75,7 @@ def gpus() -> list[int]:
     """In a training function: the numbers of the GPUs that Spark has given to its task."""
     context = TaskContext.get()
     if context is None:
-        raise Error(ErrorCode.FAILED_PRECONDITION, "this is no Spark task. Call it in `function`.")
+        raise refused("this is no Spark task. Call it in `function`.")
     given = context.resources().get("gpu")
     addresses = given.addresses if given else []
     if not all(address.isdecimal() for address in addresses):
@@ -92,10 +92,9 @@ def _context_of(df: DataFrame) -> SparkContext:
     context = df.sparkSession.sparkContext
     dynamic = context.getConf().get("spark.dynamicAllocation.enabled", "false") or ""
     if dynamic.strip().lower() == "true":
-        raise Error(
-            ErrorCode.FAILED_PRECONDITION,
+        raise refused(
             "Spark cannot run barrier tasks with dynamic allocation. Start the session with "
-            "spark.dynamicAllocation.enabled=false and enough spark.executor.instances.",
+            "spark.dynamicAllocation.enabled=false and enough spark.executor.instances."
         )
     return context
 

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from kvstore import KVStore, Reader
-from kvstore._errors import invalid
+from kvstore._errors import invalid, refused
 from kvstore._values import check_choice
-from kvstore.torch._errors import refused
 from kvstore.torch._row_gradient import RowGradient, TieToHandle
 from kvstore.torch._tensors import name_of
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, optim
 
 from kvstore import Error, KVStore
-from kvstore._errors import invalid
-from kvstore.torch._errors import STEP_ON_WORKERS, refused
+from kvstore._errors import invalid, refused
 from kvstore.torch._model import Model
+from kvstore.torch._settings import STEP_ON_WORKERS
 from kvstore.torch._tensors import as_real
 from kvstore.torch._trainer import Closure, Slot, Trainer, has_rounds
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, optim
 
 from kvstore import KVStore
-from kvstore._errors import invalid
-from kvstore.torch._errors import refused
+from kvstore._errors import invalid, refused
 from kvstore.torch._model import Model
 from kvstore.torch._settings import Group
 from kvstore.torch._tensors import as_real
@@ -158,12 +157,6 @@ class OnWorkers(Trainer):
 
     def before_zero_grad(self) -> None:
         self._is_averaged = False
-
-    def before_sync_point(self) -> None:
-        pass
-
-    def after_pull(self) -> None:
-        pass
 
     def catch_up(self, steps: int) -> None:
         self.steps = steps

@@ -10,9 +10,8 @@ from typing import Any, Literal, NoReturn
 from torch import nn, optim
 
 from kvstore import KVStore, LoadResult, create
-from kvstore._errors import invalid
+from kvstore._errors import invalid, refused
 from kvstore._values import Path, check_choice
-from kvstore.torch._errors import refused
 from kvstore.torch._model import Model
 from kvstore.torch._on_servers import OnServers
 from kvstore.torch._on_workers import OnWorkers

@@ -10,14 +10,14 @@ from typing import Any
 from torch import Tensor, optim
 
 from kvstore import KVStore
-from kvstore._errors import invalid
+from kvstore._errors import invalid, refused
 from kvstore.torch._embedding import TableModule
-from kvstore.torch._errors import WEIGHTS_ONLY, refused
 from kvstore.torch._pages import Pages, serialize
 from kvstore.torch._tensors import pull_into, stored_form
 from kvstore.torch._trainer import Trainer
 
 OWN_KEYS = "kvstore.torch"
+WEIGHTS_ONLY = "To take only its weights and tables, call the store's load before the wrapping."
 
 
 class Replica:

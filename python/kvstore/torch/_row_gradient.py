@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvstore.torch._errors import refused
+from kvstore._errors import refused
 
 
 class Rows(NamedTuple):

@@ -7,10 +7,10 @@ from torch import optim
 from kvstore import KVStore
 from kvstore._errors import invalid
 from kvstore._values import PlainOption, plain_options
-from kvstore.torch._errors import STEP_ON_WORKERS
 
 Group = dict[str, Any]
 
+STEP_ON_WORKERS = 'step_on="workers" to DistributedOptimizer'
 _NAMES: dict[type[optim.Optimizer], str] = {
     optim.SGD: "sgd",
     optim.Adam: "adam",

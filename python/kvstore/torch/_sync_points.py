@@ -10,9 +10,9 @@ import numpy as np
 
 from kvstore import KVStore, LoadResult
 from kvstore._arrays import NumPyArray
+from kvstore._errors import refused
 from kvstore._values import Path
-from kvstore.torch._errors import WEIGHTS_ONLY, refused
-from kvstore.torch._replica import OWN_KEYS, Replica
+from kvstore.torch._replica import OWN_KEYS, WEIGHTS_ONLY, Replica
 from kvstore.torch._trainer import Trainer
 
 _BLOB_PREFIX = b"kvstore.torch 1, step "

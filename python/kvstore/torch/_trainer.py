@@ -14,9 +14,8 @@ from torch import Tensor, optim
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from kvstore import Future, KVStore
-from kvstore._errors import invalid
+from kvstore._errors import invalid, refused
 from kvstore.torch._embedding import ROWS_PRIORITY
-from kvstore.torch._errors import refused
 from kvstore.torch._model import Model
 from kvstore.torch._row_gradient import RowGradient, Rows
 from kvstore.torch._settings import Group, ServerGroup, Settings, settings_of
@@ -132,12 +131,10 @@ class Trainer(abc.ABC):
     @abc.abstractmethod
     def before_zero_grad(self) -> None: ...
 
-    @abc.abstractmethod
-    def before_sync_point(self) -> None:
+    def before_sync_point(self) -> None:  # noqa: B027
         """Raises if a join, save or load would now lose something."""
 
-    @abc.abstractmethod
-    def after_pull(self) -> None:
+    def after_pull(self) -> None:  # noqa: B027
         """Called once the store's weights have been copied into the model."""
 
     @abc.abstractmethod

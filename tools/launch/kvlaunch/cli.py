@@ -46,9 +46,8 @@ def _launch(flags: argparse.Namespace) -> int:
 
     def plan(attempt: int) -> tuple[Job, Fleet]:
         job = request.make_job(flags, back_end.honours, name == "kubernetes", attempt)
-        if issubclass(back_end, Manager):
-            return job, AgentFleet(job, site, back_end)
-        return job, back_end(job, site)
+        runner = back_end(job, site)
+        return job, AgentFleet(runner) if isinstance(runner, Manager) else runner
 
     if not flags.dry_run:
         return run_attempts(plan)

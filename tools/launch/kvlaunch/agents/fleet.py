@@ -15,24 +15,23 @@ from kvlaunch.agents.scripts import Scripts
 from kvlaunch.child import Child
 from kvlaunch.errors import UNAVAILABLE, LaunchError
 from kvlaunch.home import HomeFleet, bind
-from kvlaunch.job import PLACED_ROLES, SCHEDULER, Job, Node, Role, Task
+from kvlaunch.job import PLACED_ROLES, SCHEDULER, Node, Role, Task
 from kvlaunch.node_run import NodeRun
 from kvlaunch.relay import Relay
 from kvlaunch.secret import read_secret
-from kvlaunch.site import Site
 from kvlaunch.start_timer import StartTimer, name_nodes
 
 
 class AgentFleet(HomeFleet):
     """No node starts until all have an agent, so a wait in a queue counts against no timeout."""
 
-    def __init__(self, job: Job, site: Site, kind: type[Manager]) -> None:
-        host = site.host_ip or own_address(kind.peers(site))
-        super().__init__(job, host, None if kind.runs_tensorboard else job.tensorboard)
+    def __init__(self, manager: Manager) -> None:
+        job, site = manager.job, manager.site
+        host = site.host_ip or own_address(manager.peers())
+        super().__init__(job, host, None if manager.runs_tensorboard else job.tensorboard)
         self._listener = bind(host)
-        self._scripts = Scripts(job, host, self.port, self._listener.getsockname()[1])
-        self._manager = kind(job, site, self._scripts)
-        self._start_timeout = site.start_timeout
+        manager.scripts = Scripts(job, host, self.port, self._listener.getsockname()[1])
+        self._manager = manager
         self.tasks = [
             Task(node, job.groups[node.role].command, self.environment(node))
             if node == SCHEDULER
@@ -54,7 +53,7 @@ class AgentFleet(HomeFleet):
         self._stopping = False
 
     def describe(self) -> str:
-        self._scripts.hides_private = True
+        self._manager.scripts.hides_private = True
         return f"{self.describe_tasks(self.tasks[:1])}\n{self._manager.describe()}"
 
     def prepare(self) -> None:
@@ -66,7 +65,7 @@ class AgentFleet(HomeFleet):
 
     def open(self, relay: Relay) -> None:
         self._hub = Hub(self._listener, self._secret, relay.console)
-        self._start_timer = StartTimer(self._start_timeout, relay.console)
+        self._start_timer = StartTimer(self._manager.site.start_timeout, relay.console)
         self._awaited = dict.fromkeys(self.job.nodes(*PLACED_ROLES), time.monotonic())
         super().open(relay)
         self._backlog = self._manager.first_launches()

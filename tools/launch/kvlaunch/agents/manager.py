@@ -31,7 +31,8 @@ class Launch:
 class Manager(ABC):
     job: Job
     site: Site
-    scripts: Scripts
+    # AgentFleet sets this once `peers` has told it which address the agents are to call.
+    scripts: Scripts = field(init=False)
 
     # The flags that every such back end honours. Each adds its own.
     honours: ClassVar[tuple[str, ...]] = ("host_ip", "job_file", "start_timeout")
@@ -46,10 +47,9 @@ class Manager(ABC):
     def __post_init__(self) -> None:  # noqa: B027
         """Refuses flags that this manager cannot work with, and sets up its own fields."""
 
-    @staticmethod
-    def peers(site: Site) -> list[str]:
+    def peers(self) -> list[str]:
         """Some of the cluster's hosts, to tell which of our addresses faces them."""
-        return [host.name for host in site.hostfile or []]
+        return [host.name for host in self.site.hostfile or []]
 
     def describe(self) -> str:
         return "\n".join(f"# {launch.name}\n{launch}" for launch in self.first_launches())

@@ -8,7 +8,6 @@ from kvlaunch.agents.manager import Launch, Manager
 from kvlaunch.agents.private_folder import PrivateFolder
 from kvlaunch.errors import UNAVAILABLE, LaunchError
 from kvlaunch.job import PLACED_ROLES, Node
-from kvlaunch.site import Site
 
 
 class GridEngine(Manager):
@@ -19,8 +18,7 @@ class GridEngine(Manager):
         self._logs = (self.site.sge_log_dir or self._folder.path).absolute()
         self._queue = ["-q", self.site.queue] if self.site.queue else []
 
-    @staticmethod
-    def peers(site: Site) -> list[str]:
+    def peers(self) -> list[str]:
         return tool.ask(["qconf", "-sel"]).split()
 
     def prepare(self) -> None:

@@ -8,7 +8,6 @@ from kvlaunch import programs, tool
 from kvlaunch.agents.manager import Launch, Manager
 from kvlaunch.capacity import check_fit
 from kvlaunch.job import PLACED_ROLES, Node, Resources, Role
-from kvlaunch.site import Site
 
 
 class Slurm(Manager):
@@ -26,8 +25,7 @@ class Slurm(Manager):
         # The servers go first, while each of its hosts still has room for one.
         self.launches_in_turn = bool(self._allocation)
 
-    @staticmethod
-    def peers(site: Site) -> list[str]:
+    def peers(self) -> list[str]:
         return tool.ask(["sinfo", "--noheader", "--Node", "--format=%o"]).split()
 
     def prepare(self) -> None:

@@ -10,7 +10,6 @@ from kvlaunch.agents.manager import Launch, Manager
 from kvlaunch.capacity import check_fit
 from kvlaunch.errors import UNAVAILABLE, LaunchError
 from kvlaunch.job import PLACED_ROLES, TENSORBOARD_PORT, Node, Resources, Role
-from kvlaunch.site import Site
 from kvlaunch.yarn_api import GPU, SERVICES, ResourceManager
 
 _UPLOAD_SECONDS = 3600
@@ -43,9 +42,8 @@ class Yarn(Manager):
         self._folder = f"{(self.site.hdfs_tempdir or '/tmp').rstrip('/')}/{self.job.name}"
         self._uploaded = self._submitted = False
 
-    @staticmethod
-    def peers(site: Site) -> list[str]:
-        return [urllib.parse.urlsplit(site.yarn_url or "").hostname or ""]
+    def peers(self) -> list[str]:
+        return [urllib.parse.urlsplit(self.site.yarn_url or "").hostname or ""]
 
     def describe(self) -> str:
         request = f"# POST {self._yarn.address(SERVICES)}\n{json.dumps(self._spec(), indent=2)}"

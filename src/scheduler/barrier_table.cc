@@ -5,6 +5,10 @@
 namespace kvstore {
 namespace {
 
+bool InGroup(std::uint32_t roles, Role role) {
+  return (roles & static_cast<std::uint32_t>(role)) != 0;
+}
+
 Envelope::Shared Share(const proto::Barrier& barrier) {
   proto::Control message;
   *message.mutable_barrier() = barrier;
@@ -53,6 +57,10 @@ void BarrierTable::NoteProgress(NodeId node, Instant now) {
 void BarrierTable::Recall(const proto::Barrier& barrier) {
   Group& group = groups_[barrier.group()];
   if (barrier.epoch() >= group.epoch()) group.last = barrier;
+}
+
+void BarrierTable::ForgetRecalled() {
+  for (auto& [roles, group] : groups_) group = {};
 }
 
 void BarrierTable::AddLastTo(proto::Welcome& welcome) const {

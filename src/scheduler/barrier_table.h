@@ -7,7 +7,6 @@
 #include "base/progress_timer.h"
 #include "protocol/control.h"
 #include "scheduler/effects.h"
-#include "scheduler/slot_scanner.h"
 
 namespace kvstore {
 
@@ -23,7 +22,7 @@ class BarrierTable {
 
   // Takes a result that a node remembers from an earlier scheduler.
   void Recall(const proto::Barrier& barrier);
-  void ForgetRecalled() { groups_.clear(); }
+  void ForgetRecalled();
   void AddLastTo(proto::Welcome& welcome) const;
 
  protected:
@@ -36,8 +35,6 @@ class BarrierTable {
     std::optional<proto::Barrier> last;
     std::map<NodeId, Arrival> arrivals;
     ProgressTimer timer;
-    SlotScanner workers;
-    SlotScanner servers;
 
     // Whether the open barrier is the second of a collective call that has two.
     bool closing() const { return last && last->result() == proto::Barrier::WORK; }
@@ -47,15 +44,13 @@ class BarrierTable {
   // `effects` outlives this.
   explicit BarrierTable(SchedulerEffects& effects) : effects_(effects) {}
 
-  static bool InGroup(std::uint32_t roles, Role role) {
-    return (roles & static_cast<std::uint32_t>(role)) != 0;
-  }
   // Fails with kInternal if the node is ahead of the scheduler.
   absl::Status Record(NodeId node, Peer from, const proto::Control& request, Instant now);
   // Answers all who have arrived with `result`, and opens the group's next barrier.
   void Pass(Group& group, proto::Barrier result);
 
   SchedulerEffects& effects_;
+  // No entry is ever erased, so a subclass may keep a reference to one.
   std::map<std::uint32_t, Group> groups_;
 };
 

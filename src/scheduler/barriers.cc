@@ -5,13 +5,10 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "base/status.h"
 
 namespace kvstore {
 namespace {
-
-constexpr auto kWorkers = static_cast<std::uint32_t>(Role::kWorker);
 
 // A Load that a worker's death has interrupted must be made again, and succeed.
 std::optional<Failure> CountLoadAttempts(const proto::Barrier& last, proto::Barrier& barrier) {
@@ -36,86 +33,66 @@ std::optional<Failure> CountLoadAttempts(const proto::Barrier& last, proto::Barr
 }  // namespace
 
 absl::Status Barriers::Arrive(NodeId node, Peer from, const proto::Control& request, Instant now) {
-  KV_RETURN_IF_ERROR(Record(node, from, request, now));
   const proto::BarrierRequest& call = request.barrier_request();
-  if (node.role == Role::kWorker && call.epoch() == groups_.at(call.group()).epoch())
-    step_counts_.NoteSteps(node.rank, call.steps());
+  if (call.group() != kWorkers) return absl::InvalidArgumentError("it is for another group");
+  KV_RETURN_IF_ERROR(Record(node, from, request, now));
+  if (call.epoch() == group_.epoch()) step_counts_.NoteSteps(node.rank, call.steps());
   return absl::OkStatus();
 }
 
-bool Barriers::IsMissing(const Group& group, Role role, const proto::NodeSlot& slot) const {
-  const bool awaits_dead = role == Role::kWorker && !group.closing() &&
-                           static_cast<WorkerPolicy>(map_.on_worker_death()) == WorkerPolicy::kWait;
-  const bool expected = IsLive(slot) || (awaits_dead && slot.state() == proto::NodeSlot::DEAD);
-  return expected && !group.arrivals.contains({role, slot.rank()});
+bool Barriers::IsMissing(const proto::NodeSlot& worker) const {
+  const bool awaits_dead =
+      !group_.closing() && static_cast<WorkerPolicy>(map_.on_worker_death()) == WorkerPolicy::kWait;
+  const bool expected = IsLive(worker) || (awaits_dead && worker.state() == proto::NodeSlot::DEAD);
+  return expected && !group_.arrivals.contains({Role::kWorker, worker.rank()});
 }
 
-bool Barriers::AnyIsMissing(std::uint32_t roles, Group& group) const {
-  const auto any = [&](Role role, SlotScanner& scanner, const auto& slots) {
-    return InGroup(roles, role) && scanner.Any(slots, [&](const proto::NodeSlot& slot) {
-      return IsMissing(group, role, slot);
-    });
-  };
-  return any(Role::kWorker, group.workers, map_.workers()) ||
-         any(Role::kServer, group.servers, map_.servers());
-}
-
-std::vector<NodeId> Barriers::Missing(std::uint32_t roles, const Group& group) const {
-  std::vector<NodeId> missing;
-  for (const Role role : {Role::kServer, Role::kWorker}) {
-    if (!InGroup(roles, role)) continue;
-    for (const proto::NodeSlot& slot : role == Role::kWorker ? map_.workers() : map_.servers()) {
-      if (IsMissing(group, role, slot)) missing.push_back({role, slot.rank()});
-    }
+std::vector<int> Barriers::MissingRanks() const {
+  std::vector<int> missing;
+  for (const proto::NodeSlot& worker : map_.workers()) {
+    if (IsMissing(worker)) missing.push_back(worker.rank());
   }
-  std::ranges::sort(missing);
   return missing;
 }
 
 std::optional<Failure> Barriers::Release() {
-  for (auto& [roles, group] : groups_) {
-    if (roles == kWorkers && group.last) {
-      if (auto alone = step_counts_.CheckNobodyTrainsOnAlone(*group.last)) return alone;
-    }
-    // A call must be closed even if all who opened it have died.
-    if ((group.arrivals.empty() && !group.closing()) || AnyIsMissing(roles, group)) continue;
-    proto::Barrier concluded = Conclude(roles, group);
-    if (roles == kWorkers) {
-      if (auto lone_call = CountSteps(group, concluded)) return lone_call;
-      if (auto torn = CountLoadAttempts(group.last.value_or(proto::Barrier()), concluded))
-        return torn;
-    }
-    Pass(group, std::move(concluded));
+  if (group_.last) {
+    if (auto alone = step_counts_.CheckNobodyTrainsOnAlone(*group_.last)) return alone;
   }
+  // A call must be closed even if all who opened it have died.
+  if (group_.arrivals.empty() && !group_.closing()) return std::nullopt;
+  if (workers_.Any(map_.workers(), [this](const auto& worker) { return IsMissing(worker); }))
+    return std::nullopt;
+  const proto::Barrier last = group_.last.value_or(proto::Barrier());
+  proto::Barrier concluded = Conclude();
+  StepCounts::Calls calls;
+  for (const auto& [node, arrival] : group_.arrivals) calls[node.rank] = &arrival.call;
+  if (auto lone_call = step_counts_.Conclude(last, calls, concluded)) return lone_call;
+  if (auto torn = CountLoadAttempts(last, concluded)) return torn;
+  Pass(group_, std::move(concluded));
   return std::nullopt;
 }
 
-std::optional<Failure> Barriers::CountSteps(const Group& group, proto::Barrier& barrier) {
-  StepCounts::Calls calls;
-  for (const auto& [node, arrival] : group.arrivals) calls[node.rank] = &arrival.call;
-  return step_counts_.Conclude(group.last.value_or(proto::Barrier()), calls, barrier);
-}
-
-proto::Barrier Barriers::Conclude(std::uint32_t roles, const Group& group) const {
+proto::Barrier Barriers::Conclude() const {
   proto::Barrier barrier;
-  barrier.set_group(roles);
-  barrier.set_epoch(group.epoch());
+  barrier.set_group(kWorkers);
+  barrier.set_epoch(group_.epoch());
   barrier.set_map_number(map_.version().number());
-  if (group.last) {
-    barrier.set_completed_calls(group.last->completed_calls());
-    barrier.set_last_periodic_step(group.last->last_periodic_step());
+  if (group_.last) {
+    barrier.set_completed_calls(group_.last->completed_calls());
+    barrier.set_last_periodic_step(group_.last->last_periodic_step());
   }
   for (const proto::NodeSlot& slot : map_.workers()) {
     if (!IsLive(slot)) barrier.add_absent_workers(slot.rank());
   }
-  if (group.closing()) {
-    ConcludeWork(group, barrier);
+  if (group_.closing()) {
+    ConcludeWork(barrier);
     return barrier;
   }
 
   std::map<proto::BarrierRequest::Kind, NodeId> first_caller;
   std::set<std::string> tags;
-  for (const auto& [node, arrival] : group.arrivals) {
+  for (const auto& [node, arrival] : group_.arrivals) {
     first_caller.try_emplace(arrival.call.kind(), node);
     barrier.set_periodic_step(std::max(barrier.periodic_step(), arrival.call.step()));
     if (!tags.insert(arrival.call.tag()).second) continue;
@@ -141,8 +118,8 @@ proto::Barrier Barriers::Conclude(std::uint32_t roles, const Group& group) const
   return barrier;
 }
 
-void Barriers::ConcludeWork(const Group& group, proto::Barrier& barrier) const {
-  const proto::Barrier& opening = *group.last;
+void Barriers::ConcludeWork(proto::Barrier& barrier) const {
+  const proto::Barrier& opening = *group_.last;
   const auto died_since = [&](const proto::NodeSlot& slot) {
     return slot.since() > opening.map_number();
   };
@@ -151,7 +128,7 @@ void Barriers::ConcludeWork(const Group& group, proto::Barrier& barrier) const {
     return;
   }
   barrier.set_result(proto::Barrier::DONE);
-  for (const auto& [node, arrival] : group.arrivals) {
+  for (const auto& [node, arrival] : group_.arrivals) {
     if (node.rank == opening.leader()) *barrier.mutable_outcome() = arrival.call.outcome();
   }
   if (barrier.outcome().has_loaded()) barrier.set_last_periodic_step(0);
@@ -163,58 +140,30 @@ void Barriers::ConcludeWork(const Group& group, proto::Barrier& barrier) const {
 }
 
 void Barriers::Survey(StallSampler& stalls, Instant now) const {
-  for (const auto& each : groups_) {
-    const Group& group = each.second;
-    if (group.arrivals.empty()) continue;
-    stalls.Offer(group.timer.waited(now), [&] {
-      Stall stall{.what = group.arrivals.begin()->second.call.tag()};
-      for (const NodeId node : Missing(each.first, group)) {
-        if (node.role == Role::kWorker) stall.missing.push_back(node.rank);
-      }
-      return stall;
-    });
-  }
+  if (group_.arrivals.empty()) return;
+  stalls.Offer(group_.timer.waited(now), [&] {
+    return Stall{.what = group_.arrivals.begin()->second.call.tag(), .missing = MissingRanks()};
+  });
 }
 
 std::optional<Failure> Barriers::CheckStalls(Duration timeout, Instant now) {
-  for (auto& [roles, group] : groups_) {
-    if (group.arrivals.empty()) continue;
-    const auto action = group.timer.Check(now, timeout, ProgressTimer::kQuietInTraining);
-    if (action == ProgressTimer::Action::kKeepWaiting) continue;
-    const std::vector<NodeId> missing = Missing(roles, group);
-    std::map<Role, std::vector<int>> absent;
-    for (const NodeId node : missing) {
-      // The wait for a dead worker's replacement has a deadline of its own.
-      if (node.role != Role::kWorker || IsLive(map_.workers(node.rank)))
-        absent[node.role].push_back(node.rank);
-    }
-    if (absent.empty()) continue;
-    std::vector<std::string> names;
-    names.reserve(absent.size());
-    for (const auto& [role, ranks] : absent) names.push_back(DescribeRanks(role, ranks));
-    const auto& [caller, arrival] = *group.arrivals.begin();
-    const std::string message = absl::StrFormat(
-        "%s of %s has waited %s for %s, alive but moving no data. Make every worker reach this "
-        "call, or raise KVSTORE_TIMEOUT.",
-        arrival.call.tag(), Describe(caller), FormatSeconds(group.timer.waited(now)),
-        absl::StrJoin(names, " and "));
-    if (action == ProgressTimer::Action::kGiveUp) {
-      const auto& [role, ranks] = *absent.begin();
-      return Failure{absl::DeadlineExceededError(message), NodeId{role, ranks.front()}};
-    }
-    effects_.warnings.push_back(message);
-  }
+  if (group_.arrivals.empty()) return std::nullopt;
+  const auto action = group_.timer.Check(now, timeout, ProgressTimer::kQuietInTraining);
+  if (action == ProgressTimer::Action::kKeepWaiting) return std::nullopt;
+  std::vector<int> absent = MissingRanks();
+  // The wait for a dead worker's replacement has a deadline of its own.
+  std::erase_if(absent, [&](int rank) { return !IsLive(map_.workers(rank)); });
+  if (absent.empty()) return std::nullopt;
+  const auto& [caller, arrival] = *group_.arrivals.begin();
+  const std::string message = absl::StrFormat(
+      "%s of %s has waited %s for %s, alive but moving no data. Make every worker reach this "
+      "call, or raise KVSTORE_TIMEOUT.",
+      arrival.call.tag(), Describe(caller), FormatSeconds(group_.timer.waited(now)),
+      DescribeRanks(Role::kWorker, absent));
+  if (action == ProgressTimer::Action::kGiveUp)
+    return Failure{absl::DeadlineExceededError(message), NodeId{Role::kWorker, absent.front()}};
+  effects_.warnings.push_back(message);
   return std::nullopt;
-}
-
-bool Barriers::LoadIsUnfinished() const {
-  const auto workers = groups_.find(kWorkers);
-  return workers != groups_.end() && workers->second.last &&
-         workers->second.last->load_attempts() > 0;
-}
-
-bool Barriers::CallIsOpen() const {
-  return std::ranges::any_of(groups_, [](const auto& each) { return each.second.closing(); });
 }
 
 }  // namespace kvstore

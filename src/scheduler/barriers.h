@@ -7,13 +7,14 @@
 #include "node/stall_sampler.h"
 #include "protocol/job_map.h"
 #include "scheduler/barrier_table.h"
+#include "scheduler/slot_scanner.h"
 #include "scheduler/step_counts.h"
 
 namespace kvstore {
 
-// The barriers behind a store's Join and collective calls. It decides whom a barrier waits for
-// under the current map, and what its result is. Coordinator calls it, and Monitor and Rebalancer
-// read it, on the scheduler's loop thread.
+// The barriers behind a store's Join and collective calls, which only workers reach. It decides
+// whom a barrier waits for under the current map, and what its result is. Coordinator calls it, and
+// Monitor and Rebalancer read it, on the scheduler's loop thread.
 class Barriers : public BarrierTable {
  public:
   // The references outlive this.
@@ -21,28 +22,30 @@ class Barriers : public BarrierTable {
       : BarrierTable(effects), map_(map) {}
 
   absl::Status Arrive(NodeId node, Peer from, const proto::Control& request, Instant now);
-  // Answers the barriers that are complete under the map. Fails instead if the workers' steps show
-  // that only some of them have made a call.
+  // Answers the open barrier if it is complete under the map. Fails instead if the workers' steps
+  // show that only some of them have made a call.
   std::optional<Failure> Release();
   StepCounts& step_counts() { return step_counts_; }
 
   std::optional<Failure> CheckStalls(Duration timeout, Instant now);
-  // Offers each open barrier's wait to `stalls`, for the status page.
+  // Offers the open barrier's wait to `stalls`, for the status page.
   void Survey(StallSampler& stalls, Instant now) const;
 
   // Whether workers are between the two barriers of a call. A new worker would disturb their work.
-  bool CallIsOpen() const;
-  bool LoadIsUnfinished() const;
+  bool CallIsOpen() const { return group_.closing(); }
+  bool LoadIsUnfinished() const { return group_.last && group_.last->load_attempts() > 0; }
 
  private:
-  bool IsMissing(const Group& group, Role role, const proto::NodeSlot& slot) const;
-  bool AnyIsMissing(std::uint32_t roles, Group& group) const;
-  std::vector<NodeId> Missing(std::uint32_t roles, const Group& group) const;
-  proto::Barrier Conclude(std::uint32_t roles, const Group& group) const;
-  void ConcludeWork(const Group& group, proto::Barrier& barrier) const;
-  std::optional<Failure> CountSteps(const Group& group, proto::Barrier& barrier);
+  static constexpr auto kWorkers = static_cast<std::uint32_t>(Role::kWorker);
+
+  bool IsMissing(const proto::NodeSlot& worker) const;
+  std::vector<int> MissingRanks() const;
+  proto::Barrier Conclude() const;
+  void ConcludeWork(proto::Barrier& barrier) const;
 
   const proto::JobMap& map_;
+  Group& group_ = groups_[kWorkers];
+  SlotScanner workers_;
   StepCounts step_counts_{map_};
 };
 

@@ -35,6 +35,10 @@ absl::Status EventLoop::Handler::OnBatch(Peer /*from*/, Batch&& /*batch*/, Insta
   return absl::InvalidArgumentError("this connection carries no tensors");
 }
 
+absl::Status EventLoop::Handler::OnForeignMessage(Peer /*from*/, const Message& /*message*/) {
+  return absl::InvalidArgumentError("it is not a kvstore message");
+}
+
 Buffer EventLoop::Handler::Place(Peer /*from*/, std::string_view /*header*/, std::size_t /*size*/) {
   return {};
 }
@@ -183,7 +187,7 @@ void EventLoop::Rest(std::span<const Task> tasks) {
 
 absl::Status EventLoop::Dispatch(Handler& handler, Peer from, Message message, Instant now) {
   const std::optional<Frame> frame = ParseFrame(message.header);
-  if (!frame) return absl::InvalidArgumentError("it is not a kvstore message");
+  if (!frame) return handler.OnForeignMessage(from, message);
   if (frame->version != kWireVersion) {
     absl::Status mismatch = absl::FailedPreconditionError(
         absl::StrFormat("it speaks wire version %d, and this process version %d. Run one release "

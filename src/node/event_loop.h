@@ -42,6 +42,8 @@ class EventLoop {
     // A status that is not OK says why the message was dropped.
     virtual absl::Status OnControl(Peer from, const proto::Control& message, Instant now) = 0;
     virtual absl::Status OnBatch(Peer from, Batch&& batch, Instant now);
+    // Gets a message that is not in kvstore's format, such as a packet of a ps-lite program.
+    virtual absl::Status OnForeignMessage(Peer from, const Message& message);
     // See Van::Receiver.
     virtual Buffer Place(Peer from, std::string_view header, std::size_t size);
     // `reason` is kFailedPrecondition if the peer speaks another wire version, and otherwise

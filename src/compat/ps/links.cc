@@ -6,7 +6,6 @@
 #include "absl/strings/str_format.h"
 #include "base/address_space.h"
 #include "base/status.h"
-#include "compat/ps/packet_van.h"
 #include "glog/logging.h"
 #include "node/guarded_van.h"
 #include "node/listen.h"
@@ -53,17 +52,9 @@ absl::StatusOr<proto::Node> Links::Listen(const Config& where) {
   return node;
 }
 
-std::size_t Links::AddVan(std::unique_ptr<Van> van) {
-  const auto index = std::make_shared<std::size_t>();
-  const auto sink = [this, index](Van::Connection from, const Message& message) {
-    OnPacketMessage({*index, from}, message);
-  };
-  return *index = loop_.AddVan(std::make_unique<PacketVan>(std::move(van), sink));
-}
-
 void Links::Run(Directory& directory, const proto::Pass& pass) {
-  vans_.network = AddVan(GuardNetwork(std::move(network_), pass, config_));
-  if (shm_) vans_.shm = AddVan(Guard(std::move(shm_), pass));
+  vans_.network = loop_.AddVan(GuardNetwork(std::move(network_), pass, config_));
+  if (shm_) vans_.shm = loop_.AddVan(Guard(std::move(shm_), pass));
   directory_ = &directory;
   thread_ = ThisMachine().Run(loop_, *this, [this](const absl::Status& thrown) {
     links_.clear();
@@ -158,6 +149,12 @@ Buffer Links::Place(Peer from, std::string_view /*header*/, std::size_t size) {
   }
   const bool could_borrow = from.van == vans_.shm && size <= ShmLayout::kMaxWholeBytes;
   return could_borrow ? pool_.Take(size) : Buffer{};
+}
+
+absl::Status Links::OnForeignMessage(Peer from, const Message& message) {
+  if (!IsOfPacket(message.header)) return EventLoop::Handler::OnForeignMessage(from, message);
+  OnPacketMessage(from, message);
+  return absl::OkStatus();
 }
 
 void Links::OnPacketMessage(Peer from, const Message& message) {

@@ -86,6 +86,7 @@ class Links final : private EventLoop::Handler, private Dialer<RequestLink> {
   };
 
   absl::Status OnControl(Peer from, const proto::Control& message, Instant now) override;
+  absl::Status OnForeignMessage(Peer from, const Message& message) override;
   Buffer Place(Peer from, std::string_view header, std::size_t size) override;
   void OnLost(Peer peer, const absl::Status& reason, Instant now) override;
   Instant OnTurn(Instant now) override;
@@ -93,7 +94,6 @@ class Links final : private EventLoop::Handler, private Dialer<RequestLink> {
   void OnUp(int process, Link& link) override;
   void OnBroken(int process, Link& link, Instant now) override;
 
-  std::size_t AddVan(std::unique_ptr<Van> van);
   void OnPacketMessage(Peer from, const Message& message);
   void OnNotice(const FlowNotice& notice);
   void SendCredits();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "base/memory_limits.h"
 
 namespace kvstore {
 namespace {
@@ -13,12 +14,13 @@ constexpr Duration kBetweenMoveRetries = std::chrono::seconds(1);
 
 void Rebalancer::NoteServersChanged(Instant now) {
   moving_ = true;
-  repair_log_.NoteChange(now);
+  if (!balancing_since_) balancing_since_ = now;
+  if (!rebuilding_since_ && FewestCopies(map_) < map_.replicas()) rebuilding_since_ = now;
 }
 
 void Rebalancer::NoteFailover(int promoted_shards, Instant now) {
-  moving_ = true;
-  repair_log_.NoteLoss(promoted_shards, now);
+  promoting_ = {map_.version().number() + 1, promoted_shards, now};
+  NoteServersChanged(now);
 }
 
 Loads Rebalancer::WithReports(Loads loads) const {
@@ -31,11 +33,7 @@ Loads Rebalancer::WithReports(Loads loads) const {
 // Shards move only when every server is in sync under the map. So no server can miss that it was
 // deposed and promoted again, and nothing that it sent as the primary is still on its way by then.
 bool Rebalancer::Step(Instant now) {
-  MapVersion adopted = FromProto(map_.version());
-  for (const auto& [key, node] : job_.nodes.Of(Role::kServer)) {
-    if (node->slot) adopted = std::min(adopted, FromProto(node->heartbeat.adopted()));
-  }
-  repair_log_.NoteAdopted(adopted, now);
+  LogPromotion(now);
   const auto unsettled = [&](const proto::NodeSlot& slot) {
     const NodeTable::Entry* node = job_.nodes.Find(slot.node().incarnation());
     return IsLive(slot) &&
@@ -53,7 +51,7 @@ bool Rebalancer::Step(Instant now) {
   last_move_ = MoveShards(map_, WithReports({}));
   moving_ = last_move_.changed;
   next_move_retry_ = now + kBetweenMoveRetries;
-  if (moving_) repair_log_.NoteChange(now);
+  if (moving_) NoteServersChanged(now);
   std::vector<ServerId> drained;
   for (const ServerId server : LiveServers(map_)) {
     proto::NodeSlot& slot = *map_.mutable_servers(server);
@@ -68,7 +66,7 @@ bool Rebalancer::Step(Instant now) {
     job_.Vacate(slot, proto::NodeSlot::LEFT);
     drained.push_back(server);
   }
-  repair_log_.NoteMove(/*at_goal=*/!moving_, last_move_, now);
+  LogMove(now);
   if (moving_ || !drained.empty()) maps_.Publish(now);
   for (const ServerId server : drained)
     job_.nodes.Remove(*job_.nodes.Find(map_.servers(server).node().incarnation()));
@@ -121,6 +119,46 @@ void Rebalancer::AnswerDrains() {
     job_.Send(drain.peer, ReplyTo(drain.request, IsLive(slot) ? last : absl::OkStatus()));
     return true;
   });
+}
+
+// The promotion is over when every server has adopted a map without the dead.
+void Rebalancer::LogPromotion(Instant now) {
+  if (!promoting_) return;
+  MapVersion adopted = FromProto(map_.version());
+  for (const auto& [key, node] : job_.nodes.Of(Role::kServer)) {
+    if (node->slot) adopted = std::min(adopted, FromProto(node->heartbeat.adopted()));
+  }
+  if (adopted.number < promoting_->map_number) return;
+  job_.effects.notices.push_back(absl::StrFormat("promoted the backups of %d shards in %s",
+                                                 promoting_->shards,
+                                                 FormatMilliseconds(now - promoting_->since)));
+  promoting_.reset();
+}
+
+// The shards have taken a step, or have reached their places if they are no longer `moving_`.
+void Rebalancer::LogMove(Instant now) {
+  const bool degraded = FewestCopies(map_) < map_.replicas();
+  if (rebuilding_since_ && !degraded) {
+    job_.effects.notices.push_back("every shard has 2 copies again: rebuilt in " +
+                                   FormatMilliseconds(now - *rebuilding_since_));
+  }
+  if (!degraded || !moving_) rebuilding_since_.reset();
+  if (moving_ || !balancing_since_) return;
+  if (last_move_.unplaced_bytes > 0) {
+    job_.effects.warnings.push_back(absl::StrFormat(
+        "%d shards keep one copy, since the servers have no room for %s more. Start another "
+        "server, or one more death could end the job.",
+        std::ranges::count(map_.backup(), kNoServer), FormatMebibytes(last_move_.unplaced_bytes)));
+  } else if (degraded) {
+    job_.effects.warnings.emplace_back(
+        "one server is left, so each shard has one copy. Start another server, or its death will "
+        "end the job.");
+  } else {
+    job_.effects.notices.push_back(
+        absl::StrFormat("the shards are balanced over %d server(s), after %s",
+                        LiveServers(map_).size(), FormatMilliseconds(now - *balancing_since_)));
+  }
+  balancing_since_.reset();
 }
 
 }  // namespace kvstore

@@ -1,18 +1,19 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "scheduler/barriers.h"
 #include "scheduler/layout.h"
 #include "scheduler/map_publisher.h"
-#include "scheduler/repair_log.h"
 
 namespace kvstore {
 
 // Moves shards toward the layout's goal, one map at a time, after a server has died, joined or been
-// told to drain. Coordinator, Failover and AdmitNewcomers call it on the scheduler's loop thread.
+// told to drain, and logs how long promotion, rebuilding and balancing take. Coordinator, Failover
+// and AdmitNewcomers call it on the scheduler's loop thread.
 class Rebalancer {
  public:
   Rebalancer(JobState& job, MapPublisher& maps, const Barriers& barriers)
@@ -44,15 +45,22 @@ class Rebalancer {
     std::uint64_t request;
     ServerId server;
   };
+  struct Promoting {
+    // The first map without the dead servers.
+    std::uint64_t map_number;
+    int shards;
+    Instant since;
+  };
 
   // Adds the servers' latest memory reports.
   Loads WithReports(Loads loads) const;
+  void LogPromotion(Instant now);
+  void LogMove(Instant now);
 
   JobState& job_;
   MapPublisher& maps_;
   const Barriers& barriers_;
   proto::JobMap& map_ = job_.map;
-  RepairLog repair_log_{map_, job_.effects};
   // The servers have changed since the shards last reached their places.
   bool moving_ = false;
   // A Load has run since the servers last acknowledged a map, and with it their shards' sizes.
@@ -63,6 +71,10 @@ class Rebalancer {
   Loads loads_at_loss_;
   std::vector<Drain> drains_;
   SlotScanner servers_;
+  // These are set from the start of each stage until its end has been logged.
+  std::optional<Promoting> promoting_;
+  std::optional<Instant> rebuilding_since_;
+  std::optional<Instant> balancing_since_;
 };
 
 }  // namespace kvstore

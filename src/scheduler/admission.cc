@@ -18,17 +18,13 @@ constexpr std::size_t kMostNamesInALine = 8;
 // A process's last heartbeat can arrive after its replacement has.
 constexpr Duration kProofOfLife = std::chrono::milliseconds(250);
 
-int Declared(const Config& config, Role role) {
-  return role == Role::kWorker ? config.num_workers : config.num_servers;
-}
-
-std::vector<int> FreeRanks(const Config& config, const NodeTable& nodes, Role role) {
+std::vector<int> FreeRanks(const NodeTable& nodes, Role role) {
   std::set<int> taken;
   for (const NodeTable::Entry& entry : nodes.entries()) {
     if (entry.role() == role) taken.insert(entry.rank);
   }
   std::vector<int> free;
-  for (int rank = 0; rank < Declared(config, role); ++rank) {
+  for (int rank = 0; rank < nodes.Declared(role); ++rank) {
     if (!taken.contains(rank)) free.push_back(rank);
   }
   return free;
@@ -119,6 +115,27 @@ absl::StatusOr<std::optional<int>> FindWorkerRank(const proto::JobMap& map, cons
                       newcomer.rank));
 }
 
+// Refuses a new server that could not hold its share, unless it is as large as another: that one
+// would do no better, and part of a share is then all the help there is.
+absl::Status CheckLargeEnough(const proto::JobMap& map, const proto::Node& server, int rank,
+                              const Loads& loads) {
+  proto::JobMap trial = map;
+  proto::NodeSlot& slot = *trial.add_servers();
+  *slot.mutable_node() = server;
+  slot.set_rank(rank);
+  const MemoryBudget budget = MemoryBudget::Of(trial, server);
+  const auto is_no_larger = [&](ServerId other) {
+    return MemoryBudget::Of(trial, trial.servers(other).node()).capacity <=
+           budget.capacity + budget.tolerance();
+  };
+  if (std::ranges::any_of(LiveServers(map), is_no_larger)) return absl::OkStatus();
+  const std::int64_t share = ShareOf(trial, map.servers_size(), loads);
+  if (share <= budget.capacity) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "it is too small: its share of the shards takes %s, but %s. Start it with more memory.",
+      FormatMebibytes(share), budget.Describe()));
+}
+
 }  // namespace
 
 absl::Status CheckAgrees(const Config& config, const proto::Hello& hello) {
@@ -155,11 +172,10 @@ absl::Status CheckRoomForReader(const Config& config, const NodeTable& nodes) {
                       config.tuning.most_readers));
 }
 
-absl::Status CheckMayWait(const Config& config, const NodeTable& nodes, const proto::Hello& hello) {
+absl::Status CheckMayWait(const NodeTable& nodes, const proto::Hello& hello) {
   const auto role = static_cast<Role>(hello.role());
-  if (role == Role::kWorker && nodes.CountInitialNodes(role) == config.num_workers) {
-    return OneTooMany(config.num_workers);
-  }
+  if (role == Role::kWorker && nodes.CountMissing(role) == 0)
+    return OneTooMany(nodes.Declared(role));
   const NodeTable::Index& others = nodes.Of(role);
   if (const auto other = others.lower_bound({hello.rank(), 0});
       hello.rank() >= 0 && other != others.end() && other->second->rank == hello.rank()) {
@@ -170,18 +186,17 @@ absl::Status CheckMayWait(const Config& config, const NodeTable& nodes, const pr
   return CheckStoreType(hello, others.begin()->second->hello.store_type());
 }
 
-bool CanStart(const Config& config, const NodeTable& nodes) {
-  return nodes.CountInitialNodes(Role::kWorker) >= config.num_workers &&
-         nodes.CountInitialNodes(Role::kServer) >= config.num_servers;
+bool CanStart(const NodeTable& nodes) {
+  return nodes.CountMissing(Role::kWorker) <= 0 && nodes.CountMissing(Role::kServer) <= 0;
 }
 
-std::string DescribeMissing(const Config& config, const NodeTable& nodes) {
+std::string DescribeMissing(const NodeTable& nodes) {
   std::vector<std::string> missing;
   for (const Role role : {Role::kWorker, Role::kServer}) {
-    const int count = Declared(config, role) - nodes.CountInitialNodes(role);
+    const int count = nodes.CountMissing(role);
     if (count <= 0) continue;
     // Which ranks are missing is known only if all that came brought theirs.
-    const std::vector<int> free = FreeRanks(config, nodes, role);
+    const std::vector<int> free = FreeRanks(nodes, role);
     missing.push_back(std::ssize(free) == count
                           ? DescribeRanks(role, free)
                           : absl::StrFormat("%d %s%s", count, NameOf(role), count == 1 ? "" : "s"));
@@ -197,10 +212,10 @@ std::string DescribeMissing(const Config& config, const NodeTable& nodes) {
                          present.empty() ? "nobody" : absl::StrJoin(present, ", "));
 }
 
-void AssignInitialSlots(const Config& config, NodeTable& nodes, proto::JobMap& map) {
-  for (int rank = 0; rank < config.num_workers; ++rank) map.add_workers();
+void AssignInitialSlots(NodeTable& nodes, proto::JobMap& map) {
+  for (int rank = 0; rank < nodes.Declared(Role::kWorker); ++rank) map.add_workers();
   for (const Role role : {Role::kWorker, Role::kServer}) {
-    const std::vector<int> free = FreeRanks(config, nodes, role);
+    const std::vector<int> free = FreeRanks(nodes, role);
     auto next = free.begin();
     std::map<int, NodeTable::Entry*> by_rank;
     for (NodeTable::Entry& entry : nodes.entries()) {
@@ -237,25 +252,6 @@ bool AdmitNewcomers(JobState& job, Rebalancer& rebalancer, bool admits_workers, 
     }
   });
   return admitted;
-}
-
-absl::Status CheckLargeEnough(const proto::JobMap& map, const proto::Node& server, int rank,
-                              const Loads& loads) {
-  proto::JobMap trial = map;
-  proto::NodeSlot& slot = *trial.add_servers();
-  *slot.mutable_node() = server;
-  slot.set_rank(rank);
-  const MemoryBudget budget = MemoryBudget::Of(trial, server);
-  const auto is_no_larger = [&](ServerId other) {
-    return MemoryBudget::Of(trial, trial.servers(other).node()).capacity <=
-           budget.capacity + budget.tolerance();
-  };
-  if (std::ranges::any_of(LiveServers(map), is_no_larger)) return absl::OkStatus();
-  const std::int64_t share = ShareOf(trial, map.servers_size(), loads);
-  if (share <= budget.capacity) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "it is too small: its share of the shards takes %s, but %s. Start it with more memory.",
-      FormatMebibytes(share), budget.Describe()));
 }
 
 void AssignSlot(NodeTable::Entry& entry, int rank, proto::JobMap& map) {

@@ -14,21 +14,17 @@ absl::Status CheckAgrees(const Config& config, const proto::Hello& hello);
 absl::Status CheckRoomForReader(const Config& config, const NodeTable& nodes);
 
 // Checks a hello that comes before the start. Surplus servers and readers may wait for it too.
-absl::Status CheckMayWait(const Config& config, const NodeTable& nodes, const proto::Hello& hello);
-bool CanStart(const Config& config, const NodeTable& nodes);
+absl::Status CheckMayWait(const NodeTable& nodes, const proto::Hello& hello);
+bool CanStart(const NodeTable& nodes);
 // "missing worker 1; joined: worker 0 (host a, pid 7), ...".
-std::string DescribeMissing(const Config& config, const NodeTable& nodes);
+std::string DescribeMissing(const NodeTable& nodes);
 // Fills the map's slots. Nodes that asked for no rank get the free ones, in the order that they
 // came.
-void AssignInitialSlots(const Config& config, NodeTable& nodes, proto::JobMap& map);
+void AssignInitialSlots(NodeTable& nodes, proto::JobMap& map);
 
 // Gives slots in a running job to the new nodes that can have one, and refuses those that never
 // can. Returns whether the map has changed.
 bool AdmitNewcomers(JobState& job, Rebalancer& rebalancer, bool admits_workers, Instant now);
-// Refuses a new server that could not hold its share, unless it is as large as another: that one
-// would do no better, and part of a share is then all the help there is.
-absl::Status CheckLargeEnough(const proto::JobMap& map, const proto::Node& server, int rank,
-                              const Loads& loads);
 // The slot counts as filled from the next version of `map` on.
 void AssignSlot(NodeTable::Entry& entry, int rank, proto::JobMap& map);
 

@@ -23,7 +23,7 @@ absl::Status Coordinator::CheckHello(const proto::Hello& hello, Instant now) {
                                                                         : OfAnotherJob();
   }
   if (!memory.has_map())
-    return known || recovery_ ? absl::OkStatus() : CheckMayWait(config, job_.nodes, hello);
+    return known || recovery_ ? absl::OkStatus() : CheckMayWait(job_.nodes, hello);
   if (memory.map().workers_size() != config.num_workers ||
       memory.map().initial_servers() != config.num_servers) {
     return OfAnotherJob();
@@ -44,7 +44,7 @@ void Coordinator::OnConnected(Instant now) {
     maps_.IsBatching(now) ? maps_.WelcomeAll(barriers_) : Reconcile(now);
   } else if (recovery_) {
     if (recovery_->HeardAll()) FinishRecovery(now);
-  } else if (CanStart(job_.config, job_.nodes)) {
+  } else if (CanStart(job_.nodes)) {
     Start(now);
   }
 }
@@ -64,7 +64,8 @@ absl::Status Coordinator::OnNodeMessage(Entry& node, Peer from, const proto::Con
     job_.Send(from, JobEnd::MessageOf(FromProto(message.withdrawal())));
     OnLost(from, message.withdrawal().message(), now);
   } else if (message.has_unreachable()) {
-    if (node.slot) failover_.NoteUnreachable({node.role(), *node.slot}, message.unreachable(), now);
+    if (node.slot)
+      failover_.unreachable().Add({node.role(), *node.slot}, message.unreachable(), now);
   } else if (message.has_drain() && running()) {
     if (rebalancer_.StartDrain(from, message, now)) Reconcile(now);
   } else if (message.has_barrier_request() && node.slot) {
@@ -95,7 +96,7 @@ void Coordinator::OnGoodbye(const Entry& node, Peer from, const proto::Control& 
   job_.map.mutable_workers(node.rank)->set_state(proto::NodeSlot::LEFT);
   barriers_.step_counts().NoteClosed(node.rank, request.goodbye().steps());
   // If this process now fails, kvlaunch must not take that for a death that the job survives.
-  if (static_cast<WorkerPolicy>(map().on_worker_death()) != WorkerPolicy::kFail)
+  if (job_.worker_policy() != WorkerPolicy::kFail)
     job_.effects.notices.push_back(node.Name() + " has closed its store");
   const std::size_t reply = job_.effects.messages.size();
   job_.Send(from, ReplyTo(request.request_id()));
@@ -132,7 +133,7 @@ void Coordinator::Start(Instant now) {
   job_.map.set_replicas(config.replicas.value_or(2));
   job_.map.set_on_worker_death(
       static_cast<std::uint32_t>(config.on_worker_death.value_or(WorkerPolicy::kFail)));
-  AssignInitialSlots(config, job_.nodes, job_.map);
+  AssignInitialSlots(job_.nodes, job_.map);
   int most_lanes = kMostLanes;
   for (const Entry& node : job_.nodes.entries()) {
     if (node.slot) most_lanes = std::min(most_lanes, node.hello.most_lanes());

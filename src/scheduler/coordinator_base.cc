@@ -63,7 +63,7 @@ void CoordinatorBase::OnTick(Instant now) {
 void CoordinatorBase::CheckStartUp(const char* remedy, Instant now) {
   const auto action = start_.Check(now, job_.config.timeout, ProgressTimer::kQuietWhileNodesLoad);
   if (action == ProgressTimer::Action::kKeepWaiting) return;
-  const std::string missing = DescribeMissing(job_.config, job_.nodes);
+  const std::string missing = DescribeMissing(job_.nodes);
   if (action == ProgressTimer::Action::kWarn)
     return job_.AnnounceWait("waiting to start: " + missing);
   end_.End({absl::DeadlineExceededError(absl::StrFormat(

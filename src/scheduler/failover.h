@@ -25,10 +25,7 @@ class Failover {
   // Keeps the deadline of each dead worker's replacement.
   void CheckVacancies(Instant now);
 
-  void NoteUnreachable(UnreachableReports::Party reporter, const proto::Unreachable& report,
-                       Instant now) {
-    unreachable_.Add(reporter, report, now);
-  }
+  UnreachableReports& unreachable() { return unreachable_; }
   // When live nodes cannot reach each other, returns one that the job can do without, to be treated
   // as dead. Ends the job if there is none.
   std::optional<Death> ResolveUnreachable(Instant now);

@@ -79,8 +79,7 @@ void NodeTable::Lapse(const Entry& entry) {
 }
 
 bool NodeTable::IsInitial(const Entry& entry) const {
-  const int declared = entry.role() == Role::kWorker ? config_.num_workers : config_.num_servers;
-  return entry.role() != Role::kReader && entry.hello.rank() < declared;
+  return entry.role() != Role::kReader && entry.hello.rank() < Declared(entry.role());
 }
 
 NodeTable::Entry* NodeTable::Find(Peer peer) {
@@ -88,7 +87,7 @@ NodeTable::Entry* NodeTable::Find(Peer peer) {
   return found == by_peer_.end() ? nullptr : found->second;
 }
 
-NodeTable::Entry* NodeTable::Find(std::uint64_t incarnation) {
+NodeTable::Entry* NodeTable::Find(std::uint64_t incarnation) const {
   const auto found = by_incarnation_.find(incarnation);
   return found == by_incarnation_.end() ? nullptr : &*found->second;
 }

@@ -63,7 +63,7 @@ class NodeTable {
   void Lapse(const Entry& entry);
 
   Entry* Find(Peer peer);
-  Entry* Find(std::uint64_t incarnation);
+  Entry* Find(std::uint64_t incarnation) const;
   // In the order that they came.
   std::list<Entry>& entries() { return entries_; }
   const std::list<Entry>& entries() const { return entries_; }
@@ -75,9 +75,14 @@ class NodeTable {
   // The nodes of one role, by the rank that each asked for and then by incarnation.
   using Index = std::map<std::pair<int, std::uint64_t>, const Entry*>;
   const Index& Of(Role role) const { return by_role_.at(role).index; }
+  // DMLC_NUM_WORKER or DMLC_NUM_SERVER.
+  int Declared(Role role) const {
+    return role == Role::kWorker ? config_.num_workers : config_.num_servers;
+  }
   // An initial node is one that could have a slot in a new job's first map.
-  int CountInitialNodes(Role role) const { return by_role_.at(role).initial_nodes; }
   bool IsInitial(const Entry& entry) const;
+  // How many more initial nodes of this role a new job needs.
+  int CountMissing(Role role) const { return Declared(role) - by_role_.at(role).initial_nodes; }
   bool AllHaveDisconnected() const { return by_peer_.empty(); }
   const std::set<Peer>& lapsed() const { return lapsed_; }
 

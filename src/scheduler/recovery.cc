@@ -61,8 +61,7 @@ bool Recovery::YieldToNewJob(Instant now) {
   std::vector<std::pair<const NodeTable::Entry*, absl::Status>> misfits;
   for (const NodeTable::Entry& node : nodes_.entries()) {
     if (node.returning || node.role() == Role::kReader) continue;
-    const absl::Status fits =
-        HasSlotFor(node) ? OfAnotherJob() : CheckMayWait(job_.config, pending, node.hello);
+    const absl::Status fits = HasSlotFor(node) ? OfAnotherJob() : CheckMayWait(pending, node.hello);
     if (!fits.ok() || node.peers.empty()) {
       misfits.emplace_back(&node, fits);
       continue;
@@ -71,7 +70,7 @@ bool Recovery::YieldToNewJob(Instant now) {
     *request.mutable_hello() = node.hello;
     pending.Connect(*node.peers.begin(), request, now);
   }
-  if (!CanStart(job_.config, pending)) return false;
+  if (!CanStart(pending)) return false;
   for (const auto& [node, why] : misfits) {
     if (!why.ok()) job_.Refuse(*node, why);
     nodes_.Remove(*node);
@@ -154,10 +153,6 @@ std::optional<std::string> Recovery::FindDoubt() const {
   return std::nullopt;
 }
 
-void Recovery::NoteFailure(Failure failure) {
-  if (!failure_) failure_ = std::move(failure);
-}
-
 absl::Status Recovery::CheckLineage() const {
   for (const auto* slots : {&newest().servers(), &newest().workers()}) {
     for (const proto::NodeSlot& slot : *slots) {
@@ -171,7 +166,7 @@ absl::Status Recovery::CheckLineage() const {
 }
 
 absl::Status Recovery::CheckBarriersAreKnown() const {
-  const auto policy = static_cast<WorkerPolicy>(newest().on_worker_death());
+  const WorkerPolicy policy = newest_->on_worker_death();
   bool needed = false;
   for (const proto::NodeSlot& slot : newest().workers()) {
     const std::uint64_t incarnation = slot.node().incarnation();

@@ -23,7 +23,7 @@ class Recovery {
   // Fails if the map is malformed or another job's.
   absl::Status AddMap(std::uint64_t incarnation, const proto::JobMap& map);
   // Keeps the first failure that a returning node reports, for FindObstacle.
-  void NoteFailure(Failure failure);
+  void NoteFailure(const Failure& failure) { failure_ = failure_.value_or(failure); }
   void set_pass(proto::Pass pass) { pass_ = std::move(pass); }
 
   bool HeardAll();

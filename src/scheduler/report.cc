@@ -34,9 +34,7 @@ class ReportWriter {
  public:
   ReportWriter(const Config& config, const Coordinator& job, const Monitor& monitor,
                const Observer& observer)
-      : config_(config), job_(job), map_(job.map()), monitor_(monitor), observer_(observer) {
-    for (const NodeTable::Entry& node : job.nodes().entries()) entries_[node.incarnation()] = &node;
-  }
+      : config_(config), job_(job), map_(job.map()), monitor_(monitor), observer_(observer) {}
 
   Json Write() {
     const char* phase = Phase();
@@ -73,7 +71,7 @@ class ReportWriter {
     }
     if (job_.recovering()) return "recovering";
     if (!job_.running()) {
-      findings_.push_back("waiting to start: " + DescribeMissing(config_, job_.nodes()));
+      findings_.push_back("waiting to start: " + DescribeMissing(job_.nodes()));
       return "starting";
     }
     if (map_.servers_size() > 1 && FewestCopies(map_) < map_.replicas()) {
@@ -131,8 +129,7 @@ class ReportWriter {
   }
 
   const NodeTable::Entry* EntryOf(const proto::NodeSlot& slot) const {
-    const auto found = entries_.find(slot.node().incarnation());
-    return IsLive(slot) && found != entries_.end() ? found->second : nullptr;
+    return IsLive(slot) ? job_.nodes().Find(slot.node().incarnation()) : nullptr;
   }
 
   Json WithSlot(Role role, const proto::NodeSlot& slot) {
@@ -286,7 +283,6 @@ class ReportWriter {
   const proto::JobMap& map_;
   const Monitor& monitor_;
   const Observer& observer_;
-  std::map<std::uint64_t, const NodeTable::Entry*> entries_;
   std::vector<std::string> findings_;
 };
 

@@ -49,29 +49,27 @@ absl::Status PsCoordinator::CheckHello(const proto::Hello& hello, Instant /*now*
     return absl::FailedPreconditionError(
         "the job is a ps-lite program's, and this process is not. Run that program in every role.");
   }
-  const Config& config = job_.config;
-  KV_RETURN_IF_ERROR(CheckAgrees(config, hello));
+  KV_RETURN_IF_ERROR(CheckAgrees(job_.config, hello));
   if (hello.memory().has_map() && hello.memory().map().job_id() != map().job_id()) {
     return absl::UnavailableError(
         "the scheduler that started its job has died, and in a ps-lite program no other can take "
         "that one's place. Look at its log, and restart the whole job.");
   }
   if (running() || job_.nodes.Find(hello.node().incarnation()) != nullptr) return absl::OkStatus();
-  const int declared = role == Role::kWorker ? config.num_workers : config.num_servers;
-  if (nodes().CountInitialNodes(role) == declared || hello.rank() >= declared) return TooLate(role);
-  return CheckMayWait(config, nodes(), hello);
+  if (nodes().CountMissing(role) == 0 || hello.rank() >= nodes().Declared(role))
+    return TooLate(role);
+  return CheckMayWait(nodes(), hello);
 }
 
 void PsCoordinator::OnConnected(Instant now) {
   Entry* own_program = job_.nodes.Find(own_incarnation_);
-  if (!running() && own_program != nullptr && CanStart(job_.config, nodes()))
-    Start(*own_program, now);
+  if (!running() && own_program != nullptr && CanStart(nodes())) Start(*own_program, now);
   if (running()) maps_.WelcomeAll(barriers_);
 }
 
 void PsCoordinator::Start(Entry& own_program, Instant now) {
   proto::JobMap& first = job_.map;
-  AssignInitialSlots(job_.config, job_.nodes, first);
+  AssignInitialSlots(job_.nodes, first);
   // The scheduler's program has the slot after the servers', but is the only one of its role.
   AssignSlot(own_program, job_.config.num_servers, first);
   own_program.rank = 0;

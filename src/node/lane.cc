@@ -12,9 +12,9 @@
 namespace kvstore {
 namespace {
 
-ServerLinks::Vans AddGuarded(EventLoop& loop, Lane::Vans vans, const NodeContext& node) {
+LinkVans AddGuarded(EventLoop& loop, Lane::Vans vans, const NodeContext& node) {
   const proto::Pass& pass = node.admission.pass;
-  ServerLinks::Vans added{loop.AddVan(GuardNetwork(std::move(vans.network), pass, node.config))};
+  LinkVans added{loop.AddVan(GuardNetwork(std::move(vans.network), pass, node.config))};
   if (vans.shm) added.shm = loop.AddVan(Guard(std::move(vans.shm), pass));
   return added;
 }

@@ -28,13 +28,10 @@ absl::StatusOr<std::string> Retry(const Config& config, const char* variables,
   }
 }
 
-absl::StatusOr<std::string> FacingScheduler(const Config& config) {
-  return Retry(config, "DMLC_PS_ROOT_URI", [&] { return AddressFacing(config.scheduler); });
-}
-
 // This machine's address when no variable names one.
 absl::StatusOr<std::string> DefaultHost(const Config& config) {
-  if (config.interface.empty()) return FacingScheduler(config);
+  if (config.interface.empty())
+    return Retry(config, "DMLC_PS_ROOT_URI", [&] { return AddressFacing(config.scheduler); });
   absl::StatusOr<std::string> host = AddressOfInterface(config.interface);
   KV_RETURN_IF_ERROR(WithContext(host.status(), "DMLC_INTERFACE"));
   return host;

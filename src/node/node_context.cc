@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/status.h"
 #include "glog/logging.h"
 
 namespace kvstore {
@@ -27,7 +28,11 @@ NodeContext::NodeContext(const Config& job_config, Host& machine, SchedulerClien
 
 absl::Status NodeContext::OpenTimeline() {
   auto opened = Timeline::Open(config, self, scheduler_client.incarnation());
-  if (!opened.ok()) return scheduler_client.FailToStart(opened.status(), self);
+  if (!opened.ok()) {
+    scheduler_client.Report({opened.status(), self});
+    KV_RETURN_IF_ERROR(scheduler_client.ended()->Wait());
+    return opened.status();
+  }
   timeline = *std::move(opened);
   return absl::OkStatus();
 }

@@ -17,7 +17,7 @@ class NodeContext {
   NodeContext(const Config& job_config, Host& machine, SchedulerClient& client,
               SchedulerClient::Admission admitted);
 
-  // Call this before any lane is made. It reports a failure to the scheduler.
+  // Call this before any lane is made. It reports a failure, and waits for the job's outcome.
   absl::Status OpenTimeline();
   // Logs `message`, unless another lane has just warned: what holds up one tends to hold up all.
   void Warn(int lane, const std::string& message);

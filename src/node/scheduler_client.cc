@@ -186,12 +186,6 @@ void SchedulerClient::Report(Failure failure) {
   AwaitJobOutcome(std::move(failure), std::move(report));
 }
 
-absl::Status SchedulerClient::FailToStart(const absl::Status& why, NodeId self) {
-  Report({why, self});
-  absl::Status outcome = ended_->Wait();
-  return outcome.ok() ? why : outcome;
-}
-
 void SchedulerClient::Withdraw(Failure failure) {
   proto::Control report;
   *report.mutable_withdrawal() = ToProto(failure);

@@ -73,8 +73,6 @@ class SchedulerClient final : private EventLoop::Handler {
   // Asks the scheduler to end the job. The outcome, which is the first failure that the scheduler
   // heard of, arrives through ended(): so all nodes give one cause, and not each other's exits.
   void Report(Failure failure);
-  // Reports that this node has joined and cannot begin its work, and waits for the job's outcome.
-  absl::Status FailToStart(const absl::Status& why, NodeId self);
   // Reports a failure of this node alone, which the job then takes for dead. To disconnect is not
   // enough: a forked child can hold the connection open.
   void Withdraw(Failure failure);

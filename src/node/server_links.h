@@ -44,10 +44,8 @@ class ServerLinks final : public Dialer<ServerLink> {
     virtual std::string DescribeAwaited(ServerId server) = 0;
   };
 
-  using Vans = LinkVans;
-
   // The references outlive this.
-  ServerLinks(NodeContext& node, int lane, EventLoop& loop, Vans vans, MapExchange& maps,
+  ServerLinks(NodeContext& node, int lane, EventLoop& loop, LinkVans vans, MapExchange& maps,
               Owner& owner)
       : Dialer(loop, vans), node_(node), lane_(lane), maps_(maps), owner_(owner) {}
 

@@ -1,6 +1,7 @@
 #include "compat/ps/customer_impl.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include "absl/strings/str_format.h"
@@ -22,17 +23,8 @@ std::string Address::ToString() const {
 }
 
 const char* NameOf(Packet::Kind kind) {
-  switch (kind) {
-    case Packet::Kind::kPush:
-      return "Push";
-    case Packet::Kind::kPull:
-      return "Pull";
-    case Packet::Kind::kPushPull:
-      return "PushPull";
-    case Packet::Kind::kSimple:
-      break;
-  }
-  return "Request";
+  constexpr std::array kNames = {"Request", "Push", "Pull", "PushPull"};
+  return kNames.at(static_cast<std::size_t>(kind));
 }
 
 CustomerImpl::Waiting::Waiting() {

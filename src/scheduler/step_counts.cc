@@ -1,6 +1,7 @@
 #include "scheduler/step_counts.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 #include <string>
 
@@ -18,13 +19,6 @@ std::uint64_t StepsSince(const proto::Barrier& barrier, int rank, std::uint64_t 
   return steps - std::min(steps, StepsAt(barrier, rank));
 }
 
-std::vector<int> RanksOf(const StepCounts::Calls& calls) {
-  std::vector<int> ranks;
-  ranks.reserve(calls.size());
-  for (const auto& [rank, call] : calls) ranks.push_back(rank);
-  return ranks;
-}
-
 std::uint64_t MostSteps(const StepCounts::Calls& calls) {
   std::uint64_t most = 0;
   for (const auto& [rank, call] : calls) most = std::max(most, call->steps());
@@ -33,11 +27,12 @@ std::uint64_t MostSteps(const StepCounts::Calls& calls) {
 
 Failure LoneCall(const StepCounts::Calls& calls, const std::string& name,
                  const std::vector<int>& others, const char* what_they_did) {
+  const auto callers = std::views::keys(calls);
   return {absl::FailedPreconditionError(absl::StrFormat(
               "%s called %s after %d steps, but %s trained on and %s without making that call. "
               "Make every collective call on every worker, and none under `if (rank == 0)`.",
-              DescribeRanks(Role::kWorker, RanksOf(calls)), name, calls.begin()->second->steps(),
-              DescribeRanks(Role::kWorker, others), what_they_did)),
+              DescribeRanks(Role::kWorker, {callers.begin(), callers.end()}), name,
+              calls.begin()->second->steps(), DescribeRanks(Role::kWorker, others), what_they_did)),
           NodeId{Role::kWorker, calls.begin()->first}};
 }
 

@@ -1,6 +1,7 @@
 #include "compat/ps/customer_router.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -47,10 +48,8 @@ bool CustomerRouter::Remove(const CustomerImpl& customer) {
 
 std::vector<std::shared_ptr<CustomerImpl>> CustomerRouter::customers() const {
   const std::lock_guard lock(mutex_);
-  std::vector<std::shared_ptr<CustomerImpl>> all;
-  all.reserve(customers_.size());
-  for (const auto& [address, customer] : customers_) all.push_back(customer);
-  return all;
+  const auto all = std::views::values(customers_);
+  return {all.begin(), all.end()};
 }
 
 void CustomerRouter::SetHandler(CustomerImpl& customer, Event event, Handler handler) {

@@ -1,6 +1,7 @@
 #include "compat/ps/flow_control.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "absl/strings/str_format.h"
 #include "base/memory_limits.h"
@@ -125,10 +126,8 @@ void SendWindows::OnProbeReturned(std::uint64_t number) {
 
 std::vector<Route> SendWindows::routes() const {
   const std::lock_guard lock(mutex_);
-  std::vector<Route> all;
-  all.reserve(windows_.size());
-  for (const auto& [route, window] : windows_) all.push_back(route);
-  return all;
+  const auto all = std::views::keys(windows_);
+  return {all.begin(), all.end()};
 }
 
 Credits::Credits(std::uint64_t window_bytes, std::function<void()> on_due)

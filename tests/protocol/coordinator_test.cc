@@ -163,6 +163,17 @@ TEST(Barriers, TheAnswerGoesToTheLaterRequestWhicheverComesLast) {
   EXPECT_EQ(effects.messages.front().to.connection, 2);
 }
 
+TEST(Barriers, AreForWorkersAlone) {
+  const proto::JobMap map = MapOf(1, 1);
+  SchedulerEffects effects;
+  Barriers barriers(map, effects);
+  proto::Control request;
+  for (const Role group : {Role::kWorker, Role::kServer}) {
+    request.mutable_barrier_request()->set_group(static_cast<std::uint32_t>(group));
+    EXPECT_TRUE(absl::IsInvalidArgument(barriers.Arrive({Role::kServer, 0}, {}, request, At(0s))));
+  }
+}
+
 TEST(Barriers, ArrivingAgainIsNoProgress) {
   const proto::JobMap map = MapOf(2, 1);
   SchedulerEffects effects;

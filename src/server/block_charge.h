@@ -61,28 +61,15 @@ class BlockCharge {
     shard_ = shard;
   }
 
-  struct Amount {
-    std::int64_t held = 0;
-    std::int64_t allocated = 0;
-    std::int64_t waiting = 0;
-    bool is_partition = false;
-  };
-  void Set(const Amount& next) {
-    if (sums_ == nullptr) return;
-    const Amount last = std::exchange(amount_, next);
-    sums_->Add(shard_, {.held = next.held - last.held,
-                        .allocated = next.allocated - last.allocated,
-                        .held_by_tables = (next.is_partition ? next.held : 0) -
-                                          (last.is_partition ? last.held : 0),
-                        .partitions = int{next.is_partition} - int{last.is_partition},
-                        .waiting = next.waiting - last.waiting});
+  void Set(const MemoryAccount::Charges& next) {
+    if (sums_ != nullptr) sums_->Add(shard_, next - std::exchange(amount_, next));
   }
   std::int64_t held() const { return amount_.held; }
 
  private:
   ShardCharges* sums_ = nullptr;
   int shard_ = 0;
-  Amount amount_;
+  MemoryAccount::Charges amount_;
 };
 
 }  // namespace kvstore

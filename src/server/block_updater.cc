@@ -66,19 +66,20 @@ absl::StatusOr<bool> BlockUpdater::Repeat(Target target, const Rule& rule, Op op
   if (block.partition) return op == Op::kResult && ApplyPatch(payload, *block.partition);
 
   Parameter& parameter = *block.parameter;
+  const BlockInfo info = ViewOf(target).info();
   if (op == Op::kResult) {
     if (payload.size != parameter.value().size) return false;
     parameter.TakeResult(rule, payload.data);
   } else if (op == Op::kSum) {
     if (payload.size != parameter.ComputeBytes()) return false;
-    KV_RETURN_IF_ERROR(parameter.UpdateWithSum(rule, target.info(), payload.data, contributors,
+    KV_RETURN_IF_ERROR(parameter.UpdateWithSum(rule, info, payload.data, contributors,
                                                Parameter::Rounding::kWhenRead));
   } else {
     if (!key.has_rows()) return false;
     const auto rows = PackedRows::Parse(payload, ComputeDType(key.dtype()), key.row_width());
     if (!rows || !key.BlockHasRows(block.index, rows->ids)) return false;
     sum_.SumPushes(key, {&*rows, 1});
-    KV_RETURN_IF_ERROR(parameter.UpdateRows(rule, target.info(), sum_.gradients(contributors)));
+    KV_RETURN_IF_ERROR(parameter.UpdateRows(rule, info, sum_.gradients(contributors)));
   }
   return true;
 }

@@ -16,26 +16,22 @@ namespace {
 // Enough to make up for the wait for the backups after each part.
 constexpr std::int64_t kMostBytesInAPart = std::int64_t{32} << 20;
 
-absl::Status Cancelled() { return absl::CancelledError("the load was cancelled."); }
+void StopIfCancelled(const Progress& progress) {
+  if (!progress()) throw Error(ErrorCode::kInterrupted, "the load was cancelled.");
+}
 
 }  // namespace
 
-absl::StatusOr<CheckpointLoader> CheckpointLoader::Open(const std::string& path, ServerId self,
-                                                        std::vector<Holdings> lanes,
-                                                        bool allow_unrelated) {
-  absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(path);
-  KV_RETURN_IF_ERROR(checkpoint.status());
+CheckpointLoader::CheckpointLoader(const std::string& path, ServerId self,
+                                   std::vector<Holdings> lanes, bool allow_unrelated)
+    : checkpoint_(ValueOrThrow(Checkpoint::Open(path))), self_(self), lanes_(std::move(lanes)) {
   std::vector<std::shared_ptr<const KeySpec>> existing;
-  for (const Holdings& lane : lanes) {
+  for (const Holdings& lane : lanes_) {
     for (const Holdings::Key& key : lane.keys) existing.push_back(key.spec);
   }
-  if (!allow_unrelated) KV_RETURN_IF_ERROR(CheckRelated(*checkpoint, existing));
-  CheckpointLoader loader(*std::move(checkpoint), self, std::move(lanes));
+  if (!allow_unrelated) ThrowIfError(CheckRelated(checkpoint_, existing));
   // Every server and every attempt must partition a new table alike.
-  auto keys = PlanRestore(loader.checkpoint_, existing, loader.map().proto().initial_servers());
-  KV_RETURN_IF_ERROR(keys.status());
-  loader.keys_ = *std::move(keys);
-  return loader;
+  keys_ = ValueOrThrow(PlanRestore(checkpoint_, existing, map().proto().initial_servers()));
 }
 
 std::int64_t CheckpointLoader::ChargeOf(const RestoredKey& key, std::uint32_t block,
@@ -55,7 +51,7 @@ std::int64_t CheckpointLoader::ChargeOf(const RestoredKey& key, std::uint32_t bl
   return DenseCharge(map(), layout, block, std::max(planned_states, static_cast<int>(states)));
 }
 
-absl::StatusOr<bool> CheckpointLoader::CheckFits() const {
+bool CheckpointLoader::CheckFits() const {
   absl::flat_hash_map<KeyId, Holdings::Key> present;
   std::int64_t working = 0;
   for (const Holdings& lane : lanes_) {
@@ -86,41 +82,37 @@ absl::StatusOr<bool> CheckpointLoader::CheckFits() const {
   // Whatever a job was allowed to hold and save must load on servers like its own.
   if (added - replaced <= std::max<std::int64_t>(server.room + budget.reserve / 2, 0))
     return replaced > 0 && added > server.room;
-  return absl::ResourceExhaustedError(absl::StrFormat(
+  throw ToError(absl::ResourceExhaustedError(absl::StrFormat(
       "the checkpoint at '%s' does not fit: the server would hold %s, which is %s more than now, "
       "and has room for %s, since %s. Add servers, or give them more memory.",
       checkpoint_.path(), FormatMebibytes(server.held + added - replaced),
       FormatMebibytes(added - replaced), FormatMebibytes(std::max<std::int64_t>(server.room, 0)),
-      budget.Describe()));
+      budget.Describe())));
 }
 
-absl::Status CheckpointLoader::Verify(const Progress& progress) const {
+void CheckpointLoader::Verify(const Progress& progress) const {
   for (const SavedKey& key : checkpoint_.keys()) {
     for (std::uint32_t block = 0; block < key.spec.num_blocks(); ++block) {
       if (CopiesOf(key.spec.id(), block).primary != self_) continue;
-      KV_RETURN_IF_ERROR(checkpoint_.VerifyBlock(key, block));
-      if (!progress()) return Cancelled();
+      ThrowIfError(checkpoint_.VerifyBlock(key, block));
+      StopIfCancelled(progress);
     }
   }
-  return absl::OkStatus();
 }
 
-absl::Status CheckpointLoader::ReadMore(const std::function<void(SavedBlock)>& take,
-                                        const Progress& progress) {
+void CheckpointLoader::ReadMore(const std::function<void(SavedBlock)>& take,
+                                const Progress& progress) {
   std::int64_t left = std::clamp<std::int64_t>(Budget().reserve / 4, 1, kMostBytesInAPart);
   for (; !done(); ++next_key_, next_block_ = 0) {
     const RestoredKey& key = keys_[next_key_];
     for (; next_block_ < key.layout->num_blocks(); ++next_block_) {
       if (CopiesOf(key.layout->id(), next_block_).primary != self_) continue;
-      if (left <= 0) return absl::OkStatus();
+      if (left <= 0) return;
       left -= ChargeOf(key, next_block_, /*planned_states=*/0);
-      absl::StatusOr<SavedBlock> block = ReadBlock(checkpoint_, key, next_block_);
-      KV_RETURN_IF_ERROR(block.status());
-      take(*std::move(block));
-      if (!progress()) return Cancelled();
+      take(ValueOrThrow(ReadBlock(checkpoint_, key, next_block_)));
+      StopIfCancelled(progress);
     }
   }
-  return absl::OkStatus();
 }
 
 }  // namespace kvstore

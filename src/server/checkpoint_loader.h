@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <span>
 #include <vector>
 
 #include "checkpoint/restore.h"
@@ -29,27 +28,25 @@ struct Holdings {
 
 // Reads one server's share of a checkpoint, a part at a time, so that a load needs little memory
 // beyond its result. It blocks on storage, so CheckpointService uses it on a thread of its own.
+// Failures throw Error.
 class CheckpointLoader {
  public:
   // `lanes` has each lane's holdings, in order.
-  static absl::StatusOr<CheckpointLoader> Open(const std::string& path, ServerId self,
-                                               std::vector<Holdings> lanes, bool allow_unrelated);
+  CheckpointLoader(const std::string& path, ServerId self, std::vector<Holdings> lanes,
+                   bool allow_unrelated);
 
   const Checkpoint& checkpoint() const { return checkpoint_; }
 
   // Fails if the server could not hold the result. Returns whether the old blocks must go first.
-  absl::StatusOr<bool> CheckFits() const;
+  bool CheckFits() const;
   // Between them, the servers verify every saved block once.
-  absl::Status Verify(const Progress& progress) const;
+  void Verify(const Progress& progress) const;
 
   // Gives `take` the next blocks that this server leads, a few MiB or one large block.
-  absl::Status ReadMore(const std::function<void(SavedBlock)>& take, const Progress& progress);
+  void ReadMore(const std::function<void(SavedBlock)>& take, const Progress& progress);
   bool done() const { return next_key_ == keys_.size(); }
 
  private:
-  CheckpointLoader(Checkpoint checkpoint, ServerId self, std::vector<Holdings> lanes)
-      : checkpoint_(std::move(checkpoint)), self_(self), lanes_(std::move(lanes)) {}
-
   const JobMap& map() const { return *lanes_.front().map; }
   // By the map of the block's own lane.
   Copies CopiesOf(KeyId key, std::uint32_t block) const {

@@ -85,13 +85,13 @@ void CheckpointService::Gather() {
 // The thread can outlive the server, so it reaches the rest only through the mailbox.
 void CheckpointService::StartWork(ShardStore& /*lane_0*/) {
   thread_ = node_.host.Spawn([this, task = tasks_.front(), self = node_.admission.slot,
-                              place = place_, post = lanes_.front()] {
-    task->status.Update(Catching([&] { task->status = Work(*task, self, place); }));
+                              config = node_.config, post = lanes_.front()] {
+    task->status = Catching([&] { Work(*task, self, config); });
     post([this](ShardStore& lane_0, Instant /*now*/) { OnWorked(lane_0); });
   });
 }
 
-absl::Status CheckpointService::Work(Task& task, ServerId self, const CheckpointPlace& place) {
+void CheckpointService::Work(Task& task, ServerId self, const Config& config) {
   proto::CheckpointTask& order = *task.request.mutable_checkpoint();
   if (order.step() == proto::CheckpointTask::LIST_OPTIMIZERS) {
     absl::flat_hash_set<KeyId> listed;
@@ -99,11 +99,9 @@ absl::Status CheckpointService::Work(Task& task, ServerId self, const Checkpoint
       for (const auto& [key, optimizer] : lane.trained)
         if (listed.insert(key).second) AddKey(key, optimizer, task.result);
     }
-    return absl::OkStatus();
+    return;
   }
-  absl::StatusOr<std::string> path = place.Allow(order.path());
-  KV_RETURN_IF_ERROR(path.status());
-  order.set_path(*std::move(path));
+  order.set_path(AllowCheckpointPath(config, order.path()));
   const Progress progress = [&] {
     task.progressed = true;
     return !task.cancelled;
@@ -116,59 +114,54 @@ absl::Status CheckpointService::Work(Task& task, ServerId self, const Checkpoint
   switch (order.step()) {
     case proto::CheckpointTask::BEGIN:
       task.result.set_folder(ValueOrThrow(BeginSave(order.path())));
-      return absl::OkStatus();
+      return;
     case proto::CheckpointTask::WRITE: {
       std::vector<SavedBlock> blocks;
       for (LaneShare& lane : task.lanes)
         for (SavedBlock& block : std::exchange(lane.blocks, {})) blocks.push_back(std::move(block));
-      const absl::StatusOr<std::string> receipt =
-          WritePart(order.path(), order.folder(), self, blocks, progress, options);
-      task.result.set_receipt(receipt.value_or(""));
-      return receipt.status();
+      task.result.set_receipt(
+          ValueOrThrow(WritePart(order.path(), order.folder(), self, blocks, progress, options)));
+      return;
     }
     case proto::CheckpointTask::PUBLISH:
-      return PublishSave(order.path(), order.folder(), receipts, order.blob(), options);
+      return ThrowIfError(
+          PublishSave(order.path(), order.folder(), receipts, order.blob(), options));
     case proto::CheckpointTask::DISCARD:
-      DiscardSave(order.path(), order.folder());
-      return absl::OkStatus();
+      return DiscardSave(order.path(), order.folder());
     default:
       return Read(task, self, progress);
   }
 }
 
-absl::Status CheckpointService::Read(Task& task, ServerId self, const Progress& progress) {
+void CheckpointService::Read(Task& task, ServerId self, const Progress& progress) {
   const proto::CheckpointTask& order = task.request.checkpoint();
   const bool verifies = !ChangesBlocks(order.step());
   if (!task.loader) {
     std::vector<Holdings> lanes;
     for (LaneShare& lane : task.lanes) lanes.push_back(std::move(lane.holdings));
-    auto loader = CheckpointLoader::Open(order.path(), self, std::move(lanes),
-                                         order.allow_unrelated() || !verifies);
-    KV_RETURN_IF_ERROR(loader.status());
-    task.result.set_folder(loader->checkpoint().folder());
+    CheckpointLoader loader(order.path(), self, std::move(lanes),
+                            order.allow_unrelated() || !verifies);
+    task.result.set_folder(loader.checkpoint().folder());
     // Another save has been published since the files were verified.
-    if (!verifies && loader->checkpoint().folder() != order.folder()) return absl::OkStatus();
-    task.loader = *std::move(loader);
+    if (!verifies && loader.checkpoint().folder() != order.folder()) return;
+    task.loader = std::move(loader);
   }
   CheckpointLoader& loader = *task.loader;
   if (verifies) {
-    const absl::StatusOr<bool> tight = loader.CheckFits();
-    KV_RETURN_IF_ERROR(tight.status());
-    task.result.set_tight(*tight);
+    task.result.set_tight(loader.CheckFits());
     return loader.Verify(progress);
   }
-  if (order.step() == proto::CheckpointTask::UNLOAD) return absl::OkStatus();
+  if (order.step() == proto::CheckpointTask::UNLOAD) return;
   const auto take = [&](SavedBlock saved) {
     task.lanes[task.map->LaneOf(saved.key->id(), saved.block)].blocks.push_back(std::move(saved));
   };
-  KV_RETURN_IF_ERROR(loader.ReadMore(take, progress));
-  if (!loader.done()) return absl::OkStatus();
+  loader.ReadMore(take, progress);
+  if (!loader.done()) return;
   task.result.set_blob(loader.checkpoint().blob());
   for (const SavedKey& key : loader.checkpoint().keys()) {
     AddKey(key.spec.id(), key.TrainedBy(), task.result);
     task.result.add_rounds(key.rounds);
   }
-  return absl::OkStatus();
 }
 
 void CheckpointService::OnWorked(ShardStore& lane_0) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -26,7 +25,7 @@ class CheckpointService {
   using LanePoster = std::function<void(LaneTask)>;
 
   // `node` outlives this.
-  explicit CheckpointService(NodeContext& node) : node_(node), place_(node.config) {}
+  explicit CheckpointService(NodeContext& node) : node_(node) {}
   ~CheckpointService();
 
   // Call this for each lane in order, before any lane runs.
@@ -75,11 +74,11 @@ class CheckpointService {
   void OnWorked(ShardStore& lane_0);
   void OnLoaded(ShardStore& lane_0);
   void Answer(ShardStore& lane_0);
-  static absl::Status Work(Task& task, ServerId self, const CheckpointPlace& place);
-  static absl::Status Read(Task& task, ServerId self, const Progress& progress);
+  // These two run on the storage thread, and throw Error.
+  static void Work(Task& task, ServerId self, const Config& config);
+  static void Read(Task& task, ServerId self, const Progress& progress);
 
   NodeContext& node_;
-  const CheckpointPlace place_;
   std::vector<LanePoster> lanes_;
   std::atomic<bool> progressed_ = false;
   // The first task is in progress, and the others wait for it.

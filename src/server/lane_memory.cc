@@ -19,12 +19,12 @@ LaneMemory::LaneMemory(ShardContext& context, KeyDirectory& directory)
 std::int64_t LaneMemory::ChargeAnew(Target target) {
   const JobMap& map = *context_.map;
   Block& block = *target.block;
-  BlockCharge::Amount amount;
+  MemoryAccount::Charges amount;
   block.charged_states = block.parameter ? block.parameter->CountStates() : -1;
   if (block.partition) {
     block.peak_cost = std::max(block.peak_cost, BytesFromWire(block.partition->Cost()));
-    amount.held = amount.allocated = PartitionCharge(map, block.peak_cost);
-    amount.is_partition = true;
+    amount.held = amount.allocated = amount.held_by_tables = PartitionCharge(map, block.peak_cost);
+    amount.partitions = 1;
   } else if (block.parameter) {
     const int planned = std::max(block.charged_states, target.key->planned_states);
     amount.held = DenseCharge(map, target.spec(), block.index, planned);
@@ -32,7 +32,7 @@ std::int64_t LaneMemory::ChargeAnew(Target target) {
     amount.waiting = WaitingCharge(map, target.spec(), block.index);
   }
   const std::int64_t before = block.charge.held();
-  if (amount.is_partition && amount.held == before) return 0;
+  if (block.partition && amount.held == before) return 0;
   if (target.spec().table() != nullptr) {
     allowances_are_stale_ = true;
     if (before == 0 || amount.held == 0) partitions_by_primary_.clear();
@@ -124,13 +124,8 @@ void LaneMemory::OnOpen(SessionId primary) {
 }
 
 void LaneMemory::OnClose(SessionId primary) {
-  const auto promise = promises_.find(primary);
-  if (promise == promises_.end()) return;
-  const MemoryAccount::Charges& charged = promise->second.charged;
-  account().Add({.allocated = -charged.allocated,
-                 .incoming = -charged.incoming,
-                 .allowed = -charged.allowed});
-  promises_.erase(promise);
+  if (const auto promise = promises_.extract(primary))
+    account().Add(MemoryAccount::Charges{} - promise.mapped().charged);
 }
 
 void LaneMemory::OnGrowth(SessionId primary, const proto::Growth& growth) {
@@ -150,10 +145,7 @@ void LaneMemory::Recharge(SessionId primary, Promise& promise) {
   for (const auto& [place, partition] : context_.sessions.Find(primary)->partitions)
     now.allocated += BytesFromWire(partition.Cost());
   now.allocated = std::min(now.allocated, now.incoming);
-  const MemoryAccount::Charges before = std::exchange(promise.charged, now);
-  account().Add({.allocated = now.allocated - before.allocated,
-                 .incoming = now.incoming - before.incoming,
-                 .allowed = now.allowed - before.allowed});
+  account().Add(now - std::exchange(promise.charged, now));
 }
 
 // Half the room is dealt out by partition, among which are this server's own, and a quarter by

@@ -5,7 +5,6 @@
 #include <functional>
 #include <mutex>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "base/memory_limits.h"
@@ -31,6 +30,16 @@ class MemoryAccount {
     // What other servers have yet to copy here, and how much their tables may grow here.
     std::int64_t incoming = 0;
     std::int64_t allowed = 0;
+
+    Charges operator-(const Charges& other) const {
+      return {held - other.held,
+              allocated - other.allocated,
+              held_by_tables - other.held_by_tables,
+              partitions - other.partitions,
+              waiting - other.waiting,
+              incoming - other.incoming,
+              allowed - other.allowed};
+    }
   };
 
   using GaugeReader = std::function<std::vector<MemoryGauge>()>;

@@ -5,9 +5,6 @@
 #include <memory>
 #include <set>
 #include <span>
-#include <string>
-#include <utility>
-#include <vector>
 
 #include "checkpoint/writer.h"
 #include "server/block_updater.h"

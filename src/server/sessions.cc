@@ -1,7 +1,6 @@
 #include "server/sessions.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace kvstore {
 

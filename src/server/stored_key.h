@@ -136,9 +136,6 @@ struct Target {
   Block* block = nullptr;
 
   const KeySpec& spec() const { return *key->spec; }
-  BlockInfo info() const {
-    return {spec().name(), spec().shape(), spec().ElementOffset(block->index)};
-  }
 
   // A request counts as progress once, however many connections it is sent on.
   void NoteWait(int rank, Instant now) const {

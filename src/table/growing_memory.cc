@@ -57,14 +57,12 @@ void GrowingMemory::Grow(std::size_t bytes) {
   if (huge) madvise(data_, capacity_, MADV_HUGEPAGE);
 }
 
-void GrowingMemory::Release() {
+GrowingMemory::~GrowingMemory() {
   if (capacity_ >= kSmallestMapping) {
     munmap(data_, capacity_);
   } else {
     std::free(data_);
   }
-  data_ = nullptr;
-  capacity_ = 0;
 }
 
 }  // namespace kvstore

@@ -10,7 +10,7 @@ namespace kvstore {
 class GrowingMemory {
  public:
   GrowingMemory() = default;
-  ~GrowingMemory() { Release(); }
+  ~GrowingMemory();
   GrowingMemory(const GrowingMemory&) = delete;
   GrowingMemory& operator=(const GrowingMemory&) = delete;
 
@@ -20,7 +20,6 @@ class GrowingMemory {
   void Reserve(std::size_t bytes) {
     if (bytes > capacity_) Grow(bytes);
   }
-  void Release();
 
  private:
   void Grow(std::size_t bytes);

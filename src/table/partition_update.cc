@@ -1,7 +1,6 @@
 #include "table/partition_update.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <limits>
 #include <utility>

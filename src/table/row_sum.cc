@@ -1,7 +1,6 @@
 #include "table/row_sum.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "ndarray/element.h"
 #include "updater/fused.h"

@@ -189,7 +189,7 @@ absl::Status ArrayCollectives::RunTransfers(const ArrayCall& call, const KeySpec
   for (Call transfer : transfers) {
     transfer.key = key;
     if (Pushes(transfer.op)) transfer.settings = SettingsFor(call.op);
-    absl::Status ran = client_.Run(transfer).status();
+    absl::Status ran = client_.Run({&transfer, 1});
     if (ran.ok()) continue;
     // The others cannot finish the round without this worker.
     Engine& engine = *client_.engine;

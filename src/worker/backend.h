@@ -39,7 +39,8 @@ struct Loaded {
 
 // The part of a store that depends on its type: the keys are in this process (LocalBackend) or on
 // servers (DistBackend). KVStore calls it on the user's threads, with arguments that it has already
-// checked. Thread-safe. A method without a comment does what KVStore's of that name does.
+// checked. Thread-safe. A method without a comment does what KVStore's of that name does. Failures
+// throw Error, except in the methods that return a status.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -49,56 +50,51 @@ class Backend {
   virtual int num_servers() const = 0;
   virtual bool restarted() const = 0;
   virtual std::size_t block_bytes() const = 0;
-  // Memory for an array, of the kind that this store transfers fastest. Throws Error.
+  // Memory for an array, of the kind that this store transfers fastest.
   virtual Buffer Allocate(std::size_t bytes) = 0;
 
   // Why the store has failed for good, if it has.
   virtual absl::Status health() const = 0;
 
   // Has the optimizer's name and options checked where it will run, and returns its traits.
-  virtual absl::StatusOr<RuleTraits> CheckSettings(const proto::Settings& settings) = 0;
+  virtual RuleTraits CheckSettings(const proto::Settings& settings) = 0;
   // Reserves the memory for an optimizer's state on keys that already exist, or refuses if the
   // servers have no room. Called before the optimizer is set.
-  virtual absl::Status PlanState(const proto::Settings& /*settings*/,
-                                 const std::vector<KeyId>& /*keys*/) {
-    return absl::OkStatus();
-  }
+  virtual void PlanState(const proto::Settings& /*settings*/, const std::vector<KeyId>& /*keys*/) {}
   // The newest stamp (a Lamport time) of any optimizer settings that this worker has heard of.
   virtual std::uint64_t newest_stamp() const = 0;
 
   // The keys must be distinct. Returns them as the store has them: one that exists already may be
   // split into other blocks than the caller asked for.
-  virtual absl::StatusOr<KeySpecs> Init(std::span<const NewKey> keys) = 0;
+  virtual KeySpecs Init(std::span<const NewKey> keys) = 0;
   // Starts the calls as one transfer, and may move from their keys and settings. The calls differ
   // only in keys, arrays and settings. A call has several sources or targets only if it is alone.
   virtual absl::StatusOr<std::shared_ptr<Completion>> Start(std::span<Call> calls) = 0;
   virtual absl::Status WaitAll() = 0;
 
-  virtual absl::Status Join() = 0;
-  virtual absl::Status Barrier() = 0;
-  virtual absl::Status Exchange(const ArrayCall& call) = 0;
-  virtual absl::StatusOr<ResumePoint> Resume(const KeySpecs& keys) = 0;
+  virtual void Join() = 0;
+  virtual void Barrier() = 0;
+  virtual void Exchange(const ArrayCall& call) = 0;
+  virtual ResumePoint Resume(const KeySpecs& keys) = 0;
 
   // `step` is 0 for Save, and positive for SaveEvery. Returns false if a restarted worker finds
   // that the job has already made that periodic save.
-  virtual absl::StatusOr<bool> Save(const std::string& path, const std::string& blob,
-                                    std::int64_t step, const SaveOptions& options) = 0;
-  virtual absl::StatusOr<Loaded> Load(const std::string& path, const LoadOptions& options) = 0;
+  virtual bool Save(const std::string& path, const std::string& blob, std::int64_t step,
+                    const SaveOptions& options) = 0;
+  virtual Loaded Load(const std::string& path, const LoadOptions& options) = 0;
   // The names of all keys in the store, also of those that this worker has not made. Some may
   // repeat.
-  virtual absl::StatusOr<std::vector<std::string>> ListNames() = 0;
+  virtual std::vector<std::string> ListNames() = 0;
   // Tells a restarted worker which optimizer has trained each of the job's keys.
-  virtual absl::StatusOr<std::vector<KeyHistory>> ListTrained() {
-    return std::vector<KeyHistory>();
-  }
+  virtual std::vector<KeyHistory> ListTrained() { return {}; }
 
   // The last call is one of these two. Abandon leaves the job as if this worker had died.
   virtual absl::Status Close() = 0;
   virtual void Abandon(const std::string& why) = 0;
 };
 
-// Returns Resume's error unless all keys have had the same number of steps.
-absl::Status CheckInStep(const KeySpecs& keys, const std::vector<std::uint64_t>& steps);
+// Throws Resume's error unless all keys have had the same number of steps.
+void CheckInStep(const KeySpecs& keys, const std::vector<std::uint64_t>& steps);
 
 inline absl::Status StoreIsClosed() {
   return absl::FailedPreconditionError("the store is closed. Make Close its last call.");
@@ -108,10 +104,9 @@ inline absl::Status StoreIsClosed() {
 std::unique_ptr<Backend> MakeLocalBackend(const Registry& registry, bool on_gpus, Duration timeout,
                                           int threads);
 
-// Blocks until the job has started.
-absl::StatusOr<std::unique_ptr<Backend>> MakeDistBackend(const std::string& type,
-                                                         const Registry& registry, Config config,
-                                                         Host& host);
+// Blocks until the job has started. Throws Error.
+std::unique_ptr<Backend> MakeDistBackend(const std::string& type, const Registry& registry,
+                                         Config config, Host& host);
 
 // Reaches the private constructors of KVStore and Reader, for the library and for the simulator.
 class StoreAccess {

@@ -4,23 +4,12 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/str_format.h"
 #include "base/status.h"
-#include "ndarray/access.h"
+#include "ndarray/checks.h"
 #include "ndarray/convert.h"
 #include "ndarray/transfer_index.h"
 
 namespace kvstore {
-namespace {
-
-template <typename Visit>
-void ForEachArray(const Call& call, const Visit& visit) {
-  for (const NDArray& ids : call.ids) visit(ids, Access::kRead);
-  for (const NDArray& source : call.sources) visit(source, Access::kRead);
-  for (const NDArray& target : call.targets) visit(target, Access::kWrite);
-}
-
-}  // namespace
 
 std::size_t Call::bytes() const {
   return ids.empty() ? key->nbytes() : ids.front().nbytes() + ids.front().size() * key->row_bytes();
@@ -43,17 +32,15 @@ CallMemory CallMemory::Of(const Call& call) {
   return memory;
 }
 
-absl::Status CheckRowIds(const Call& call) {
+void CheckRowIds(const Call& call) {
   const KeySpec& key = *call.key;
-  if (call.ids.empty() || key.table() != nullptr) return absl::OkStatus();
+  if (call.ids.empty() || key.table() != nullptr) return;
   const NDArray ids = As(DType::kInt64, call.ids.front().To(cpu()));
   for (const std::int64_t id : ids.Read<std::int64_t>()) {
     if (key.HasRow(id)) continue;
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "%s has %d rows, and none with the id %d. Count rows from 0, or use a table.", key.Label(),
-        key.shape().front(), id));
+    Refuse(key.Label(), " has ", key.shape().front(), " rows, and none with the id ", id,
+           ". Count rows from 0, or use a table.");
   }
-  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<Event>> PrepareArrays(std::span<const Call> calls) {

@@ -10,6 +10,7 @@
 #include "base/completion.h"
 #include "device/stream.h"
 #include "kvstore/ndarray.h"
+#include "ndarray/access.h"
 #include "protocol/batch.h"
 #include "protocol/key_spec.h"
 
@@ -54,6 +55,14 @@ struct Call {
   std::size_t bytes() const;
 };
 
+// Calls visit(array, access) for the ids, the sources and the targets.
+template <typename Visit>
+void ForEachArray(const Call& call, const Visit& visit) {
+  for (const NDArray& ids : call.ids) visit(ids, Access::kRead);
+  for (const NDArray& source : call.sources) visit(source, Access::kRead);
+  for (const NDArray& target : call.targets) visit(target, Access::kWrite);
+}
+
 inline bool OnGpus(std::span<const NDArray> list) {
   return !list.empty() && list.front().device().is_gpu();
 }
@@ -71,8 +80,8 @@ struct CallMemory {
   std::size_t num_ids = 0;
 };
 
-// Fails if the call names a row that its matrix lacks. Waits until the ids can be read.
-absl::Status CheckRowIds(const Call& call);
+// Throws if the call names a row that its matrix lacks. Waits until the ids can be read.
+void CheckRowIds(const Call& call);
 
 // Returns the GPUs' work that the calls must follow. Fails if a GPU has failed, or if a failed pull
 // has left a source partly written.

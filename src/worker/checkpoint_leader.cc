@@ -85,12 +85,14 @@ absl::StatusOr<std::optional<proto::CheckpointResult>> CheckpointLeader::TryLoad
   verify.set_allow_unrelated(options.allow_unrelated);
   const auto verified = AskServers(Task::VERIFY, Whom::kAllServers, std::move(verify));
   KV_RETURN_IF_ERROR(verified.status());
-  if (!CoversEachShardOnce(*verified)) return std::nullopt;
   const std::string& folder = verified->replies.front().checkpoint_result().folder();
-  const auto read_same = [&](const proto::Control& reply) {
-    return reply.checkpoint_result().folder() == folder;
+  const auto is_complete = [&](const ControlRequests::Replies& all) {
+    const auto read_same = [&](const proto::Control& reply) {
+      return reply.checkpoint_result().folder() == folder;
+    };
+    return CoversEachShardOnce(all) && std::ranges::all_of(all.replies, read_same);
   };
-  if (!std::ranges::all_of(verified->replies, read_same)) return std::nullopt;
+  if (!is_complete(*verified)) return std::nullopt;
 
   begun = true;
   const auto is_tight = [](const proto::Control& reply) {
@@ -99,13 +101,11 @@ absl::StatusOr<std::optional<proto::CheckpointResult>> CheckpointLeader::TryLoad
   if (std::ranges::any_of(verified->replies, is_tight)) {
     const auto dropped = AskServers(Task::UNLOAD, Whom::kAllServers, TaskIn(folder));
     KV_RETURN_IF_ERROR(dropped.status());
-    if (!CoversEachShardOnce(*dropped) || !std::ranges::all_of(dropped->replies, read_same))
-      return std::nullopt;
+    if (!is_complete(*dropped)) return std::nullopt;
   }
   const auto loaded = AskServers(Task::LOAD, Whom::kAllServers, TaskIn(folder));
   KV_RETURN_IF_ERROR(loaded.status());
-  if (!CoversEachShardOnce(*loaded) || !std::ranges::all_of(loaded->replies, read_same))
-    return std::nullopt;
+  if (!is_complete(*loaded)) return std::nullopt;
   proto::CheckpointResult result = loaded->replies.front().checkpoint_result();
   result.clear_shards();
   return result;

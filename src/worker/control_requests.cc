@@ -41,16 +41,12 @@ void ControlRequests::SetMap(const JobMap& map) {
 
 void ControlRequests::OnLinkUp(ServerId server) {
   for (Request& open : open_) {
-    const auto asked = open.replies.find(server);
-    if (asked != open.replies.end() && !asked->second) Send(open, server);
+    if (open.Awaits(server)) Send(open, server);
   }
 }
 
 bool ControlRequests::Awaits(ServerId server) const {
-  return std::ranges::any_of(open_, [&](const Request& open) {
-    const auto asked = open.replies.find(server);
-    return asked != open.replies.end() && !asked->second;
-  });
+  return std::ranges::any_of(open_, [&](const Request& open) { return open.Awaits(server); });
 }
 
 void ControlRequests::AnswerComplete() {

@@ -41,6 +41,8 @@ class ControlRequests {
     std::shared_ptr<Giver> giver;
     MapVersion asked_under;
     std::map<ServerId, std::optional<absl::StatusOr<proto::Control>>> replies;
+
+    bool Awaits(ServerId server) const { return replies.contains(server) && !replies.at(server); }
   };
 
   void SendToServers(Request& open, const JobMap& map);

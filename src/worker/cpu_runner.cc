@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <vector>
 
 #include "base/status.h"
 
@@ -16,10 +15,6 @@ constexpr std::size_t kJobBytesFromGpu = 4 * KeySpec::kBlockBytes;
 
 bool IsFromGpu(const LocalTransfer& transfer) {
   return transfer.rule && transfer.memory.sources.front().device.is_gpu();
-}
-
-bool HasUsersUpdater(const LocalTransfer& transfer) {
-  return transfer.rule && !transfer.rule->traits().built_in;
 }
 
 }  // namespace
@@ -73,7 +68,7 @@ void CpuRunner::RunWhole(std::span<const LocalTransfer> transfers) {
     }
   }
   starts.push_back(blocks.size());
-  ForEachJob(starts.size() - 1, std::ranges::none_of(transfers, HasUsersUpdater),
+  ForEachJob(starts.size() - 1, std::ranges::none_of(transfers, &LocalTransfer::HasUsersUpdater),
              [&](std::size_t job, int thread) {
                RunBlocks({&blocks[starts[job]], starts[job + 1] - starts[job]},
                          states_[thread].copier);
@@ -108,7 +103,7 @@ void CpuRunner::RunRows(const LocalTransfer& transfer) {
   ForEachJob(threads_.threads(), is_large,
              [&](std::size_t /*job*/, int /*thread*/) { rows.Sort(); });
   std::atomic<std::uint64_t> refused = 0;
-  ForEachJob(spec.num_blocks(), is_large && !HasUsersUpdater(transfer),
+  ForEachJob(spec.num_blocks(), is_large && !transfer.HasUsersUpdater(),
              [&](std::size_t block, int thread) {
                refused += transfer.key->RunRows(transfer, block, rows, states_[thread].scratch);
                rows.EndBlock(states_[thread].copier);

@@ -29,9 +29,8 @@ std::span<const NewKey> SomeFrom(std::span<const NewKey> keys, std::size_t first
 // through Collectives, ArrayCollectives and CheckpointLeader.
 class DistBackend final : public Backend {
  public:
-  DistBackend(Config config, Host& host) : client_(std::move(config), host) {}
-
-  absl::Status Connect(const Registry& registry, const std::string& type);
+  DistBackend(Config config, Host& host, const Registry& registry, const std::string& type)
+      : client_(std::move(config), host, registry, type) {}
 
   int rank() const override { return client_.node->admission.slot; }
   int num_workers() const override { return client_.config.num_workers; }
@@ -45,27 +44,27 @@ class DistBackend final : public Backend {
     return catching_up_ ? 0 : client_.engine->newest_stamp();
   }
 
-  absl::StatusOr<RuleTraits> CheckSettings(const proto::Settings& settings) override;
-  absl::Status PlanState(const proto::Settings& settings, const std::vector<KeyId>& keys) override {
-    return memory_->PlanState(settings, keys);
+  RuleTraits CheckSettings(const proto::Settings& settings) override;
+  void PlanState(const proto::Settings& settings, const std::vector<KeyId>& keys) override {
+    memory_.PlanState(settings, keys);
   }
-  absl::StatusOr<KeySpecs> Init(std::span<const NewKey> keys) override;
+  KeySpecs Init(std::span<const NewKey> keys) override;
   absl::StatusOr<std::shared_ptr<Completion>> Start(std::span<Call> calls) override;
   absl::Status WaitAll() override { return engine().WaitAll(); }
 
-  absl::Status Join() override { return Make({proto::BarrierRequest::JOIN, "Join()"}); }
-  absl::Status Barrier() override { return Make({proto::BarrierRequest::WHOLE, "Barrier()"}); }
-  absl::Status Exchange(const ArrayCall& call) override {
+  void Join() override { Make({proto::BarrierRequest::JOIN, "Join()"}); }
+  void Barrier() override { Make({proto::BarrierRequest::WHOLE, "Barrier()"}); }
+  void Exchange(const ArrayCall& call) override {
     const Turn turn = TakeTurn();
-    return ArrayCollectives(client_, *collectives_, *memory_).Make(call);
+    ThrowIfError(ArrayCollectives(client_, collectives_, memory_).Make(call));
   }
-  absl::StatusOr<ResumePoint> Resume(const KeySpecs& keys) override;
-  absl::StatusOr<bool> Save(const std::string& path, const std::string& blob, std::int64_t step,
-                            const SaveOptions& options) override;
-  absl::StatusOr<Loaded> Load(const std::string& path, const LoadOptions& options) override;
-  absl::StatusOr<std::vector<std::string>> ListNames() override;
-  absl::StatusOr<std::vector<KeyHistory>> ListTrained() override {
-    return CheckpointLeader(engine(), first_map().num_shards(), "").ListTrained();
+  ResumePoint Resume(const KeySpecs& keys) override;
+  bool Save(const std::string& path, const std::string& blob, std::int64_t step,
+            const SaveOptions& options) override;
+  Loaded Load(const std::string& path, const LoadOptions& options) override;
+  std::vector<std::string> ListNames() override;
+  std::vector<KeyHistory> ListTrained() override {
+    return ValueOrThrow(CheckpointLeader(engine(), first_map().num_shards(), "").ListTrained());
   }
 
   absl::Status Close() override;
@@ -88,38 +87,29 @@ class DistBackend final : public Backend {
   const JobMap& first_map() const { return *client_.node->admission.map; }
 
   // Asks the servers for the keys, and appends to `stored` the layout that the job has for each.
-  absl::Status FindKeys(std::span<const NewKey> keys, KeySpecs& stored, MemoryGuard::Init& memory);
-  absl::Status SendFirstValues(std::span<const NewKey> keys,
-                               std::span<const std::shared_ptr<const KeySpec>> stored);
+  void FindKeys(std::span<const NewKey> keys, KeySpecs& stored, MemoryGuard::Init& memory);
+  void SendFirstValues(std::span<const NewKey> keys,
+                       std::span<const std::shared_ptr<const KeySpec>> stored);
   // Waits for the calls, and returns how many of this rank's pushes each one's key has applied.
-  absl::StatusOr<std::vector<std::uint64_t>> RunAll(std::vector<Call> calls);
-  absl::Status Make(const Collectives::Call& call);
+  std::vector<std::uint64_t> RunAll(std::vector<Call> calls);
+  void Make(const Collectives::Call& call);
 
   Client client_;
-  bool bounds_staleness_ = false;
+  const bool bounds_staleness_ = first_map().bounds_staleness();
   // True in a restarted worker until its first push or skip.
-  std::atomic<bool> catching_up_ = false;
+  std::atomic<bool> catching_up_ = restarted();
   std::atomic<bool> resumed_ = false;
 
   // Init, collective calls and Close take turns.
   std::mutex turn_;
-  std::optional<Collectives> collectives_;
-  std::optional<MemoryGuard> memory_;
+  Collectives collectives_{client_.scheduler_client, engine(), client_.node->admission};
+  MemoryGuard memory_{client_.scheduler_client, engine(), client_.node->admission.map};
   std::size_t num_keys_ = 0;
 };
 
-absl::Status DistBackend::Connect(const Registry& registry, const std::string& type) {
-  KV_RETURN_IF_ERROR(client_.Connect(registry, type));
-  catching_up_ = restarted();
-  bounds_staleness_ = first_map().bounds_staleness();
-  collectives_.emplace(client_.scheduler_client, engine(), client_.node->admission);
-  memory_.emplace(client_.scheduler_client, engine(), client_.node->admission.map);
-  return absl::OkStatus();
-}
-
 absl::StatusOr<std::shared_ptr<Completion>> DistBackend::Start(std::span<Call> calls) {
   const Op op = calls.empty() ? Op::kProbe : calls.front().op;
-  if (NamesRows(op)) KV_RETURN_IF_ERROR(memory_->CheckRows(calls));
+  if (NamesRows(op)) KV_RETURN_IF_ERROR(memory_.CheckRows(calls));
   if (EntersRound(op) && catching_up_) catching_up_ = false;
   // A restarted worker's pulls have no staleness bound until it knows its step, since they could
   // wait for a step that the others cannot finish without this worker.
@@ -130,14 +120,12 @@ absl::StatusOr<std::shared_ptr<Completion>> DistBackend::Start(std::span<Call> c
   return WithOneSource(calls, [&](std::span<Call> summed) { return engine().Start(summed); });
 }
 
-absl::StatusOr<RuleTraits> DistBackend::CheckSettings(const proto::Settings& settings) {
+RuleTraits DistBackend::CheckSettings(const proto::Settings& settings) {
   proto::Control request;
   *request.mutable_check_settings() = settings;
-  const auto all = engine().AskInEveryLane(request);
-  KV_RETURN_IF_ERROR(all.status());
-  for (const proto::Control& reply : all->replies)
-    engine().NoteStamp(reply.traits().newest_stamp());
-  const proto::Traits& traits = all->replies.front().traits();
+  const ControlRequests::Replies all = ValueOrThrow(engine().AskInEveryLane(request));
+  for (const proto::Control& reply : all.replies) engine().NoteStamp(reply.traits().newest_stamp());
+  const proto::Traits& traits = all.replies.front().traits();
   return RuleTraits{.whole_tensor = traits.whole_tensor(),
                     .accepts_integers = traits.accepts_integers(),
                     .has_learning_rate = traits.has_learning_rate(),
@@ -145,25 +133,24 @@ absl::StatusOr<RuleTraits> DistBackend::CheckSettings(const proto::Settings& set
                     .row_wise = traits.row_wise()};
 }
 
-absl::StatusOr<KeySpecs> DistBackend::Init(std::span<const NewKey> keys) {
+KeySpecs DistBackend::Init(std::span<const NewKey> keys) {
   const Turn turn = TakeTurn();
-  KV_RETURN_IF_ERROR(CheckKeyCount(num_keys_ + keys.size(), client_.config.tuning));
+  ThrowIfError(CheckKeyCount(num_keys_ + keys.size(), client_.config.tuning));
   // A restarted worker may find fewer servers than the keys were made for.
-  absl::StatusOr<MemoryGuard::Init> memory = memory_->BeginInit(keys, /*check=*/!restarted());
-  KV_RETURN_IF_ERROR(memory.status());
+  MemoryGuard::Init memory = memory_.BeginInit(keys, /*check=*/!restarted());
   // Every key is looked up before any is made, so that a refusal leaves nothing behind.
   KeySpecs stored;
   for (std::size_t first = 0; first < keys.size(); first += kKeysInAMessage)
-    KV_RETURN_IF_ERROR(FindKeys(SomeFrom(keys, first), stored, *memory));
-  memory_->Accept(*std::move(memory), /*warn=*/rank() == 0);
+    FindKeys(SomeFrom(keys, first), stored, memory);
+  memory_.Accept(std::move(memory), /*warn=*/rank() == 0);
   num_keys_ += keys.size();
   for (std::size_t first = 0; first < keys.size(); first += kKeysInAMessage)
-    KV_RETURN_IF_ERROR(SendFirstValues(SomeFrom(keys, first), std::span(stored).subspan(first)));
+    SendFirstValues(SomeFrom(keys, first), std::span(stored).subspan(first));
   return stored;
 }
 
-absl::Status DistBackend::SendFirstValues(std::span<const NewKey> keys,
-                                          std::span<const std::shared_ptr<const KeySpec>> stored) {
+void DistBackend::SendFirstValues(std::span<const NewKey> keys,
+                                  std::span<const std::shared_ptr<const KeySpec>> stored) {
   // Rank 0 sends its values, which a block that has one ignores. The others wait until they exist.
   std::vector<Call> calls;
   calls.reserve(keys.size());
@@ -172,28 +159,22 @@ absl::Status DistBackend::SendFirstValues(std::span<const NewKey> keys,
                         ? Call{.key = stored[i], .op = Op::kInit, .sources = One(keys[i].value)}
                         : Call{.key = stored[i], .op = Op::kProbe});
   }
-  const absl::StatusOr<std::vector<std::uint64_t>> applied = RunAll(std::move(calls));
-  KV_RETURN_IF_ERROR(applied.status());
+  const std::vector<std::uint64_t> applied = RunAll(std::move(calls));
   Engine::Sequences sequences;
-  for (std::size_t i = 0; i < keys.size(); ++i)
-    sequences.emplace_back(stored[i]->id(), (*applied)[i]);
+  for (std::size_t i = 0; i < keys.size(); ++i) sequences.emplace_back(stored[i]->id(), applied[i]);
   engine().SetSequences(std::move(sequences));
-  return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<std::uint64_t>> DistBackend::RunAll(std::vector<Call> calls) {
-  for (Call& call : calls) call.summary = std::make_shared<ReplySummary>();
-  const auto done = engine().Start(calls);
-  KV_RETURN_IF_ERROR(done.status());
-  KV_RETURN_IF_ERROR((*done)->Wait());
+std::vector<std::uint64_t> DistBackend::RunAll(std::vector<Call> calls) {
+  ThrowIfError(client_.Run(calls));
   std::vector<std::uint64_t> applied(calls.size());
   std::ranges::transform(calls, applied.begin(),
                          [](const Call& call) { return call.summary->applied; });
   return applied;
 }
 
-absl::Status DistBackend::FindKeys(std::span<const NewKey> keys, KeySpecs& stored,
-                                   MemoryGuard::Init& memory) {
+void DistBackend::FindKeys(std::span<const NewKey> keys, KeySpecs& stored,
+                           MemoryGuard::Init& memory) {
   std::vector<Engine::LaneRequest> questions;
   for (const NewKey& key : keys) {
     const int lane = first_map().LaneOf(key.spec.id(), 0);
@@ -201,75 +182,72 @@ absl::Status DistBackend::FindKeys(std::span<const NewKey> keys, KeySpecs& store
     if (question == questions.end()) question = questions.insert(question, {.lane = lane});
     proto::FindKeys& find = *question->request.mutable_find_keys();
     *find.add_keys() = key.spec.ToProto();
-    find.set_epoch(collectives_->epoch());
+    find.set_epoch(collectives_.epoch());
   }
-  const auto answers = engine().AskEach(std::move(questions));
-  KV_RETURN_IF_ERROR(answers.status());
+  const auto answers = ValueOrThrow(engine().AskEach(std::move(questions)));
   // A server that has only just joined may not know a key, so it exists if any server knows it.
   absl::flat_hash_map<KeyId, const proto::Key*> known;
-  for (const ControlRequests::Replies& lane : *answers) {
+  for (const ControlRequests::Replies& lane : answers) {
     for (const proto::Control& reply : lane.replies) {
       for (const proto::Key& key : reply.keys().keys()) known.emplace(KeyIdOf(key.name()), &key);
     }
   }
-  const ServerMemory::Rooms rooms = memory.new_keys.RoomsIn(answers->front().replies);
+  const ServerMemory::Rooms rooms = memory.new_keys.RoomsIn(answers.front().replies);
   for (const NewKey& key : keys) {
     const auto entry = known.find(key.spec.id());
     if (entry == known.end() && rank() != 0) {
-      return absl::NotFoundError(absl::StrFormat(
+      throw ToError(absl::NotFoundError(absl::StrFormat(
           "%s gets its first value from worker 0, which has closed, died or entered Join or a "
           "collective call without calling Init for it. Call Init with the same keys on every "
           "worker.",
-          key.spec.Label()));
+          key.spec.Label())));
     }
-    absl::StatusOr<KeySpec> found =
-        entry != known.end() ? KeySpec::FromProto(*entry->second) : key.spec;
-    KV_RETURN_IF_ERROR(found.status());
-    KV_RETURN_IF_ERROR(found->CheckSameKey(key.spec));
+    const KeySpec found =
+        entry != known.end() ? ValueOrThrow(KeySpec::FromProto(*entry->second)) : key.spec;
+    ThrowIfError(found.CheckSameKey(key.spec));
     stored.push_back(
-        std::make_shared<const KeySpec>(found->WithPlannedStates(key.spec.planned_states())));
+        std::make_shared<const KeySpec>(found.WithPlannedStates(key.spec.planned_states())));
     if (entry != known.end()) continue;
     memory.new_keys.Add(key.spec);
-    KV_RETURN_IF_ERROR(memory.new_keys.CheckRoom(key.spec.Label(), rooms));
+    ThrowIfError(memory.new_keys.CheckRoom(key.spec.Label(), rooms));
   }
-  return absl::OkStatus();
 }
 
-absl::StatusOr<ResumePoint> DistBackend::Resume(const KeySpecs& keys) {
+ResumePoint DistBackend::Resume(const KeySpecs& keys) {
   const Turn turn = TakeTurn();
   std::vector<Call> probes;
   for (const auto& key : keys) probes.push_back({.key = key, .op = Op::kProbe});
-  const std::vector<std::uint64_t> steps = ValueOrThrow(RunAll(std::move(probes)));
+  const std::vector<std::uint64_t> steps = RunAll(std::move(probes));
   // A predecessor may have died in the middle of a step.
-  if (!restarted()) KV_RETURN_IF_ERROR(CheckInStep(keys, steps));
+  if (!restarted()) CheckInStep(keys, steps);
   const std::uint64_t first = steps.empty() ? 0 : std::ranges::min(steps);
   // Keys that were further ahead will drop the repeated pushes as duplicates.
   Engine::Sequences sequences;
   for (const auto& key : keys) sequences.emplace_back(key->id(), first);
   if (restarted()) engine().SetSequences(std::move(sequences));
   if (!keys.empty()) resumed_ = true;
-  return ResumePoint{static_cast<std::int64_t>(first), collectives_->completed_calls()};
+  return ResumePoint{static_cast<std::int64_t>(first), collectives_.completed_calls()};
 }
 
-absl::Status DistBackend::Make(const Collectives::Call& call) {
+void DistBackend::Make(const Collectives::Call& call) {
   const Turn turn = TakeTurn();
-  return collectives_->Make(call).status();
+  ThrowIfError(collectives_.Make(call).status());
 }
 
-absl::StatusOr<bool> DistBackend::Save(const std::string& path, const std::string& blob,
-                                       std::int64_t step, const SaveOptions& options) {
+bool DistBackend::Save(const std::string& path, const std::string& blob, std::int64_t step,
+                       const SaveOptions& options) {
   const std::optional<proto::Barrier>& before = client_.node->admission.barrier;
   if (step > 0 && catching_up_ && before && step <= before->last_periodic_step()) return false;
   const auto work = [&](const proto::Barrier& opening, proto::Outcome&) {
     if (opening.leader() != rank()) return absl::OkStatus();
     return CheckpointLeader(engine(), first_map().num_shards(), path).Save(blob, options);
   };
-  KV_RETURN_IF_ERROR(Make({step > 0 ? proto::BarrierRequest::PERIODIC : proto::BarrierRequest::OPEN,
-                           "Save()", work, step}));
+  Make({step > 0 ? proto::BarrierRequest::PERIODIC : proto::BarrierRequest::OPEN, "Save()", work,
+        step});
   return true;
 }
 
-absl::StatusOr<Loaded> DistBackend::Load(const std::string& path, const LoadOptions& options) {
+Loaded DistBackend::Load(const std::string& path, const LoadOptions& options) {
   Loaded result;
   const auto work = [&](const proto::Barrier& opening, proto::Outcome& outcome) {
     if (opening.leader() != rank()) return absl::OkStatus();
@@ -285,15 +263,13 @@ absl::StatusOr<Loaded> DistBackend::Load(const std::string& path, const LoadOpti
     engine().SetSequences(std::move(sequences));
     result = {loaded.blob(), HistoriesIn(loaded)};
   };
-  KV_RETURN_IF_ERROR(Make(
-      {.kind = proto::BarrierRequest::OPEN, .tag = kLoadTag, .work = work, .on_done = on_done}));
+  Make({.kind = proto::BarrierRequest::OPEN, .tag = kLoadTag, .work = work, .on_done = on_done});
   return result;
 }
 
-absl::StatusOr<std::vector<std::string>> DistBackend::ListNames() {
+std::vector<std::string> DistBackend::ListNames() {
   std::vector<std::string> names;
-  KV_RETURN_IF_ERROR(
-      ListKeys(engine(), [&](const proto::Key& key) { names.push_back(key.name()); }));
+  ListKeys(engine(), [&](const proto::Key& key) { names.push_back(key.name()); });
   return names;
 }
 
@@ -302,7 +278,7 @@ absl::Status DistBackend::Close() {
   // counts as closed.
   const Interruption::Guard guard([this] { GiveUp("was interrupted."); });
   const Turn turn = TakeTurn();
-  return collectives_->Leave();
+  return collectives_.Leave();
 }
 
 void DistBackend::GiveUp(const std::string& why) {
@@ -320,18 +296,15 @@ void DistBackend::Abandon(const std::string& why) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Backend>> MakeDistBackend(const std::string& type,
-                                                         const Registry& registry, Config config,
-                                                         Host& host) {
+std::unique_ptr<Backend> MakeDistBackend(const std::string& type, const Registry& registry,
+                                         Config config, Host& host) {
   if (config.role != Role::kWorker) {
-    return absl::FailedPreconditionError(absl::StrFormat(
+    throw ToError(absl::FailedPreconditionError(absl::StrFormat(
         "DMLC_ROLE is %s, and only a worker creates a store. Start the program with "
         "`if (kvstore::RunServiceRole()) return 0;`, or run kvstored in this role.",
-        NameOf(config.role)));
+        NameOf(config.role))));
   }
-  auto backend = std::make_unique<DistBackend>(std::move(config), host);
-  KV_RETURN_IF_ERROR(backend->Connect(registry, type));
-  return backend;
+  return std::make_unique<DistBackend>(std::move(config), host, registry, type);
 }
 
 }  // namespace kvstore

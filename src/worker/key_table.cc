@@ -1,12 +1,11 @@
 #include "worker/key_table.h"
 
-#include <algorithm>
 #include <limits>
-#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "ndarray/access.h"
+#include "ndarray/checks.h"
 #include "ndarray/element.h"
 #include "ndarray/transfer_index.h"
 #include "updater/fused.h"
@@ -14,27 +13,26 @@
 namespace kvstore {
 namespace {
 
-absl::Status CheckList(const KeySpec& key, std::span<const NDArray> list, const char* what) {
+void CheckList(const KeySpec& key, std::span<const NDArray> list, const char* what) {
   if (list.empty() || std::ssize(list) > Terms<float>::kMost) {
-    return absl::InvalidArgumentError(
+    Refuse(
         absl::StrFormat("%s: the list of %ss has %d arrays. Pass from 1 to %d, one for each GPU.",
                         key.Label(), what, list.size(), Terms<float>::kMost));
   }
   for (const NDArray& array : list) {
     if (array.dtype() != key.dtype() || array.shape() != key.shape()) {
-      return absl::InvalidArgumentError(absl::StrFormat(
+      Refuse(absl::StrFormat(
           "%s is %s, but the %s is %s. Pass an array of the key's shape and type (see Reshape and "
           "AsType).",
           key.Label(), Describe(key.dtype(), key.shape()), what,
           Describe(array.dtype(), array.shape())));
     }
     if (array.device().is_gpu() != OnGpus(list)) {
-      return absl::InvalidArgumentError(absl::StrFormat(
+      Refuse(absl::StrFormat(
           "%s: the list of %ss has arrays on the CPU and on GPUs. Move them to one kind with To.",
           key.Label(), what));
     }
   }
-  return absl::OkStatus();
 }
 
 // Arrays that overlap in part are refused, because one block's reply would overwrite part of
@@ -53,73 +51,64 @@ bool Overlap(std::span<const NDArray> some, std::span<const NDArray> targets, bo
   return false;
 }
 
-absl::Status CheckWholeCall(const Call& call) {
+void CheckWholeCall(const Call& call) {
   const KeySpec& key = *call.key;
   if (key.table() != nullptr && (Pushes(call.op) || Pulls(call.op))) {
-    return absl::InvalidArgumentError(key.Label() +
-                                      " has no whole value. Use PushRows and PullRows.");
+    Refuse(key.Label(), " has no whole value. Use PushRows and PullRows.");
   }
   if (key.table() == nullptr && call.op == Op::kCountRows) {
-    return absl::InvalidArgumentError(
-        key.Label() + " is no table, and has the rows of its shape. Give CountRows a table.");
+    Refuse(key.Label(), " is no table, and has the rows of its shape. Give CountRows a table.");
   }
-  if (Pushes(call.op)) KV_RETURN_IF_ERROR(CheckList(key, call.sources, "gradient"));
-  if (Pulls(call.op)) KV_RETURN_IF_ERROR(CheckList(key, call.targets, "output"));
+  if (Pushes(call.op)) CheckList(key, call.sources, "gradient");
+  if (Pulls(call.op)) CheckList(key, call.targets, "output");
   if (Overlap(call.targets, call.targets, /*may_coincide=*/true)) {
-    return absl::InvalidArgumentError(key.Label() +
-                                      ": two outputs overlap in part. Pass separate arrays.");
+    Refuse(key.Label(), ": two outputs overlap in part. Pass separate arrays.");
   }
   if (Overlap(call.sources, call.targets, /*may_coincide=*/true)) {
-    return absl::InvalidArgumentError(
-        key.Label() +
-        ": the gradient and the output overlap in part. Pass one array, or two separate ones.");
+    Refuse(key.Label(),
+           ": the gradient and the output overlap in part. Pass one array, or two separate ones.");
   }
-  return absl::OkStatus();
 }
 
-absl::Status CheckRowCall(const Call& call) {
+void CheckRowCall(const Call& call) {
   const KeySpec& key = *call.key;
   if (!key.has_rows()) {
     const bool too_wide = key.shape().size() == 2 && key.row_width() > 0;
-    return absl::InvalidArgumentError(absl::StrFormat(
+    Refuse(absl::StrFormat(
         "%s is %s, %s.", key.Label(), key.DescribeType(),
         too_wide ? "and its rows are split into blocks. Pass {.unsplit = true} to its Init"
                  : "and has no rows. Use a table, or a key with two axes"));
   }
   const NDArray& ids = call.ids.front();
   if (!IsInteger(ids.dtype()) || ids.size() > std::numeric_limits<std::int32_t>::max()) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("%s: the ids are %s. Pass int32 or int64, fewer than 2^31 at a time.",
-                        key.Label(), Describe(ids.dtype(), ids.shape())));
+    Refuse(absl::StrFormat("%s: the ids are %s. Pass int32 or int64, fewer than 2^31 at a time.",
+                           key.Label(), Describe(ids.dtype(), ids.shape())));
   }
   Shape shape = ids.shape();
   shape.push_back(key.row_width());
   const NDArray& rows = Pushes(call.op) ? call.sources.front() : call.targets.front();
   if (rows.dtype() != key.dtype() || rows.shape() != shape) {
-    return absl::InvalidArgumentError(absl::StrFormat(
+    Refuse(absl::StrFormat(
         "%s: the %s is %s. Pass %s, with a row for each id (see Reshape and AsType).", key.Label(),
         Pushes(call.op) ? "gradient" : "output", Describe(rows.dtype(), rows.shape()),
         Describe(key.dtype(), shape)));
   }
   if (Overlap(call.ids, call.targets, /*may_coincide=*/false)) {
-    return absl::InvalidArgumentError(key.Label() +
-                                      ": the ids and the output overlap. Pass separate arrays.");
+    Refuse(key.Label(), ": the ids and the output overlap. Pass separate arrays.");
   }
-  return absl::OkStatus();
 }
 
-absl::Status CheckTakes(const KeySpec& key, Codec codec) {
+void CheckTakes(const KeySpec& key, Codec codec) {
   if (codec != Codec::kNone && key.dtype() != DType::kFloat32) {
-    return absl::InvalidArgumentError(
+    Refuse(
         absl::StrFormat("%s is %s, and only float32 can be compressed. Give it the codec \"none\".",
                         key.Label(), key.DescribeType()));
   }
   if (codec == Codec::kTwoBit && key.table() != nullptr) {
-    return absl::InvalidArgumentError(key.Label() +
-                                      " cannot take 2bit, since each worker would keep a residual "
-                                      "for every row. Use float16 or bfloat16.");
+    Refuse(key.Label(),
+           " cannot take 2bit, since each worker would keep a residual "
+           "for every row. Use float16 or bfloat16.");
   }
-  return absl::OkStatus();
 }
 
 int CountStates(const Optimizer* optimizer, const KeySpec& key) {
@@ -197,18 +186,16 @@ KeyTable::Entry* KeyTable::Use(const std::string& key) {
   return last_used_ = entry;
 }
 
-absl::Status KeyTable::SetCompression(const std::optional<std::string>& key,
-                                      Compression compression) {
+void KeyTable::SetCompression(const std::optional<std::string>& key, Compression compression) {
   if (const std::shared_ptr<const KeySpec> known = key ? Find(*key) : nullptr) {
-    KV_RETURN_IF_ERROR(CheckTakes(*known, compression.codec));
+    CheckTakes(*known, compression.codec);
   }
   (key ? compression_by_key_[*key] : compression_) = compression;
-  return absl::OkStatus();
 }
 
-absl::Status KeyTable::CheckCompression(const KeySpec& key) const {
+void KeyTable::CheckCompression(const KeySpec& key) const {
   const auto own = compression_by_key_.find(key.name());
-  return own != compression_by_key_.end() ? CheckTakes(key, own->second.codec) : absl::OkStatus();
+  if (own != compression_by_key_.end()) CheckTakes(key, own->second.codec);
 }
 
 Compression KeyTable::CompressionFor(const KeySpec& key, Op op) const {
@@ -220,55 +207,54 @@ Compression KeyTable::CompressionFor(const KeySpec& key, Op op) const {
   return applies ? chosen : Compression{};
 }
 
-absl::Status KeyTable::Complete(const std::string& key, Call& call) {
+void KeyTable::Complete(const std::string& key, Call& call) {
   const Entry* entry = Use(key);
   if (entry == nullptr) {
-    return absl::NotFoundError(absl::StrFormat(
+    throw ToError(absl::NotFoundError(absl::StrFormat(
         "key '%s' is unknown. Call %s for it first, on every worker.", key,
-        NamesRows(call.op) || call.op == Op::kCountRows ? "InitTable or Init" : "Init"));
+        NamesRows(call.op) || call.op == Op::kCountRows ? "InitTable or Init" : "Init")));
   }
   call.key = entry->spec;
-  KV_RETURN_IF_ERROR(NamesRows(call.op) ? CheckRowCall(call) : CheckWholeCall(call));
-  if (loaded_.must_compare(call.op)) KV_RETURN_IF_ERROR(loaded_.Compare(call.op, Names()));
-  if (!Pushes(call.op)) return absl::OkStatus();
+  NamesRows(call.op) ? CheckRowCall(call) : CheckWholeCall(call);
+  if (loaded_.must_compare(call.op)) loaded_.Compare(call.op, Names());
+  if (!Pushes(call.op)) return;
   const std::shared_ptr<const Optimizer>& chosen = optimizers_.For(key);
-  if (!chosen) KV_RETURN_IF_ERROR(loaded_.CheckUntrained(*call.key));
+  if (!chosen) loaded_.CheckUntrained(*call.key);
   const std::shared_ptr<const Optimizer>& optimizer = chosen ? chosen : fallback_;
   call.settings = optimizer;
   call.compression = CompressionFor(*call.key, call.op);
-  return CheckOptimizer(optimizer.get(), *call.key, call.op);
+  CheckOptimizer(optimizer.get(), *call.key, call.op);
 }
 
-absl::Status KeyTable::CheckOptimizer(const Optimizer* optimizer, const KeySpec& key, Op op) const {
+void KeyTable::CheckOptimizer(const Optimizer* optimizer, const KeySpec& key, Op op) const {
   if (optimizer == nullptr) {
-    return absl::FailedPreconditionError(absl::StrFormat(
+    throw ToError(absl::FailedPreconditionError(absl::StrFormat(
         "%s has no optimizer, and this store has no rounds whose sum could replace its value. Call "
         "SetOptimizer first; \"add\" and \"assign\" are the simplest.",
-        key.Label()));
+        key.Label())));
   }
   if (IsInteger(key.dtype()) && !optimizer->traits.accepts_integers) {
-    return absl::InvalidArgumentError(absl::StrFormat(
+    Refuse(absl::StrFormat(
         "%s is %s, which optimizer '%s' cannot update with its options. Give this key \"add\" or "
         "\"assign\", without \"mean\".",
         key.Label(), std::string(NameOf(key.dtype())), optimizer->name));
   }
   if (optimizer->traits.row_wise && key.table() == nullptr) {
-    return absl::InvalidArgumentError(absl::StrFormat(
+    Refuse(absl::StrFormat(
         "%s is no table, but optimizer '%s' is only for tables. Give this key another.",
         key.Label(), optimizer->name));
   }
   if (optimizer->traits.whole_tensor && NamesRows(op)) {
-    return absl::InvalidArgumentError(absl::StrFormat(
+    Refuse(absl::StrFormat(
         "%s: optimizer '%s' needs the whole tensor, and cannot update rows. Give this key another.",
         key.Label(), optimizer->name));
   }
   if (optimizer->traits.whole_tensor && key.num_blocks() > 1) {
-    return absl::FailedPreconditionError(absl::StrFormat(
+    throw ToError(absl::FailedPreconditionError(absl::StrFormat(
         "%s is split into blocks, but optimizer '%s' needs it whole. On worker 0, call "
         "SetOptimizer before Init, or pass {.unsplit = true} to Init.",
-        key.Label(), optimizer->name));
+        key.Label(), optimizer->name)));
   }
-  return absl::OkStatus();
 }
 
 }  // namespace kvstore

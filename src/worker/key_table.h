@@ -3,13 +3,11 @@
 #include <deque>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/statusor.h"
 #include "worker/backend.h"
 #include "worker/loaded_keys.h"
 #include "worker/optimizer_table.h"
@@ -18,7 +16,7 @@ namespace kvstore {
 
 // What a worker knows of its keys, their optimizers and their codecs. It refuses every bad call
 // before anything is sent, so a later failure is always the whole job's. KVStore calls it on the
-// user's threads, under its own mutex.
+// user's threads, under its own mutex. Refusals throw Error, also those of its parts.
 class KeyTable {
  public:
   // In a store with rounds, a key without an optimizer takes the round's sum as its value. Other
@@ -43,13 +41,13 @@ class KeyTable {
   std::vector<std::string> Names() const;
 
   // If no key is given, the codec is for the whole store.
-  absl::Status SetCompression(const std::optional<std::string>& key, Compression compression);
-  // Whether a key that is about to be made can take the codec that was set for it.
-  absl::Status CheckCompression(const KeySpec& key) const;
+  void SetCompression(const std::optional<std::string>& key, Compression compression);
+  // Checks that a key that is about to be made can take the codec that was set for it.
+  void CheckCompression(const KeySpec& key) const;
 
   // Checks a call that has its op, arrays and priority, and fills in its key, settings and codec.
   // CheckRowIds is left to the caller, since it may wait.
-  absl::Status Complete(const std::string& key, Call& call);
+  void Complete(const std::string& key, Call& call);
 
  private:
   struct Entry {
@@ -59,7 +57,7 @@ class KeyTable {
   };
 
   Entry* Use(const std::string& key);
-  absl::Status CheckOptimizer(const Optimizer* optimizer, const KeySpec& key, Op op) const;
+  void CheckOptimizer(const Optimizer* optimizer, const KeySpec& key, Op op) const;
   Compression CompressionFor(const KeySpec& key, Op op) const;
 
   std::deque<Entry> entries_;

@@ -20,6 +20,7 @@
 #include "checkpoint/writer.h"
 #include "glog/logging.h"
 #include "ndarray/access.h"
+#include "ndarray/checks.h"
 #include "protocol/control.h"
 #include "protocol/job_map.h"
 #include "worker/backend.h"
@@ -34,9 +35,7 @@ constexpr std::size_t kMaxSettingsBytes = std::size_t{64} << 10;
 
 void CheckOnePerKey(std::span<const Key> keys, std::span<const NDArray> arrays) {
   if (arrays.size() == keys.size()) return;
-  throw Error(ErrorCode::kInvalidArgument,
-              absl::StrFormat("got %d keys and %d arrays. Pass one array for each key.",
-                              keys.size(), arrays.size()));
+  Refuse("got ", keys.size(), " keys and ", arrays.size(), " arrays. Pass one array for each key.");
 }
 
 // Servers have working directories of their own, so a relative path is resolved on the worker.
@@ -45,9 +44,7 @@ std::string AbsolutePath(const std::string& path) {
   const std::filesystem::path absolute =
       std::filesystem::absolute(ValueOrThrow(checkpoint::ExpandPath(path)), error);
   if (!error && path.find('\0') == std::string::npos) return absolute;
-  throw Error(
-      ErrorCode::kInvalidArgument,
-      "'" + path + "' is not a path. Give a checkpoint a directory that every server sees.");
+  Refuse("'", path, "' is not a path. Give a checkpoint a directory that every server sees.");
 }
 
 // A load reports only the keys' ids, since their names might not fit in a message. This finds the
@@ -62,19 +59,19 @@ std::vector<std::string> NamesOf(const std::vector<KeyHistory>& keys,
                          [&](const std::string& name) { return unnamed.erase(KeyIdOf(name)) > 0; });
   };
   take_from(known);
-  if (!unnamed.empty()) take_from(ValueOrThrow(backend.ListNames()));
+  if (!unnamed.empty()) take_from(backend.ListNames());
   return names;
 }
 
 }  // namespace
 
-absl::Status CheckInStep(const KeySpecs& keys, const std::vector<std::uint64_t>& steps) {
+void CheckInStep(const KeySpecs& keys, const std::vector<std::uint64_t>& steps) {
   const auto [least, most] = std::ranges::minmax_element(steps);
-  if (steps.empty() || *least == *most) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrFormat(
+  if (steps.empty() || *least == *most) return;
+  throw ToError(absl::FailedPreconditionError(absl::StrFormat(
       "%s has had %d steps, but %s %d. Give Resume only keys that every step since the first has "
       "pushed or skipped.",
-      keys[most - steps.begin()]->Label(), *most, keys[least - steps.begin()]->Label(), *least));
+      keys[most - steps.begin()]->Label(), *most, keys[least - steps.begin()]->Label(), *least)));
 }
 
 // What all store types share: it checks each call against the KeyTable, hands it to the Backend,
@@ -105,16 +102,15 @@ class KVStore::Impl {
                     const Options& options) {
     const proto::Settings settings = ToProto(name, options);
     if (settings.ByteSizeLong() > kMaxSettingsBytes) {
-      throw Error(ErrorCode::kInvalidArgument,
-                  absl::StrFormat("the options of '%s' take %d bytes. Keep them under %d.", name,
-                                  settings.ByteSizeLong(), kMaxSettingsBytes));
+      Refuse("the options of '", name, "' take ", settings.ByteSizeLong(),
+             " bytes. Keep them under ", kMaxSettingsBytes, ".");
     }
-    const RuleTraits traits = ValueOrThrow(OpenToBlock().CheckSettings(settings));
+    const RuleTraits traits = OpenToBlock().CheckSettings(settings);
     std::unique_lock lock(mutex_);
     const std::vector<KeyId> growing =
         keys_.KeysThatGrowUnder(key, Optimizer(name, options, traits, 0));
     lock.unlock();
-    if (!growing.empty()) ThrowIfError(backend_->PlanState(settings, growing));
+    if (!growing.empty()) backend_->PlanState(settings, growing);
     lock.lock();
     keys_.optimizers().Set(key, name, options, traits, backend_->newest_stamp());
   }
@@ -122,7 +118,7 @@ class KVStore::Impl {
   void SetLearningRate(const std::optional<std::string>& key, double lr) {
     const std::uint64_t stamp = Open().newest_stamp();
     const std::lock_guard lock(mutex_);
-    ThrowIfError(keys_.optimizers().SetLearningRate(key, lr, stamp));
+    keys_.optimizers().SetLearningRate(key, lr, stamp);
   }
 
   void SetCompression(const std::optional<std::string>& key, const std::string& codec,
@@ -130,12 +126,12 @@ class KVStore::Impl {
     Open();
     const Compression compression = ValueOrThrow(Compression::Parse(codec, options));
     if (type_ == "device" && compression.codec != Codec::kNone) {
-      throw Error(ErrorCode::kInvalidArgument,
-                  "a device store sends nothing that could be compressed. To try a codec in one "
-                  "process, use a local store.");
+      Refuse(
+          "a device store sends nothing that could be compressed. To try a codec in one "
+          "process, use a local store.");
     }
     const std::lock_guard lock(mutex_);
-    ThrowIfError(keys_.SetCompression(key, compression));
+    keys_.SetCompression(key, compression);
   }
 
   void Init(std::span<const Key> keys, std::span<const NDArray> values, const KeyOptions& options) {
@@ -186,7 +182,7 @@ class KVStore::Impl {
                                              .targets = own(targets),
                                              .priority = priority,
                                              .ids = own(ids)});
-        ThrowIfError(keys_.Complete(keys[i].name(), call));
+        keys_.Complete(keys[i].name(), call);
       }
     }
     if (NamesRows(op)) return Future(StartRows(backend, calls));
@@ -214,14 +210,14 @@ class KVStore::Impl {
     ThrowIfError(refusals_->TakeUnheard());
   }
 
-  void Exchange(const ArrayCall& call) { ThrowIfError(OpenToBlock().Exchange(call)); }
+  void Exchange(const ArrayCall& call) { OpenToBlock().Exchange(call); }
 
   ResumePoint Resume(const std::vector<Key>& keys) {
     Backend& backend = OpenToBlock();
     KeySpecs specs;
     specs.reserve(keys.size());
     for (const Key& key : keys) specs.push_back(MakeCall(key, {.op = Op::kProbe}).key);
-    return ValueOrThrow(backend.Resume(specs));
+    return backend.Resume(specs);
   }
 
   // A period of 0 stands for Save. The arguments are checked also at steps that do not save, so
@@ -230,24 +226,20 @@ class KVStore::Impl {
             std::int64_t period = 0, std::int64_t step = 0) {
     ThrowIfError(checkpoint::ExpandPath(path).status());
     if (options.keep < 1) {
-      throw Error(ErrorCode::kInvalidArgument,
-                  absl::StrFormat("a save is to keep %d generations. Give 1 or more, since the new "
-                                  "one counts.",
-                                  options.keep));
+      Refuse("a save is to keep ", options.keep,
+             " generations. Give 1 or more, since the new one counts.");
     }
     if (period > 0 && (step == 0 || step % period != 0)) return false;
     if (blob.size() > kMaxBlobBytes) {
-      throw Error(ErrorCode::kInvalidArgument,
-                  absl::StrFormat("a checkpoint's blob has %d bytes. Keep it under %d MiB, and put "
-                                  "tensors in keys.",
-                                  blob.size(), kMaxBlobBytes >> 20));
+      Refuse("a checkpoint's blob has ", blob.size(), " bytes. Keep it under ", kMaxBlobBytes >> 20,
+             " MiB, and put tensors in keys.");
     }
-    return ValueOrThrow(OpenToBlock().Save(AbsolutePath(path), blob, step, options));
+    return OpenToBlock().Save(AbsolutePath(path), blob, step, options);
   }
 
   LoadResult Load(const std::string& path, const LoadOptions& options) {
     Backend& backend = OpenToBlock();
-    Loaded loaded = ValueOrThrow(backend.Load(AbsolutePath(path), options));
+    Loaded loaded = backend.Load(AbsolutePath(path), options);
     std::unique_lock lock(mutex_);
     keys_.loaded().NoteOptimizers(loaded.keys);
     const std::vector<std::string> made = keys_.Names();
@@ -294,7 +286,7 @@ class KVStore::Impl {
   void CheckCanMake(const KeySpec& key) {
     const std::lock_guard lock(mutex_);
     if (const auto known = keys_.Find(key.name())) ThrowIfError(known->CheckSameKey(key));
-    ThrowIfError(keys_.CheckCompression(key));
+    keys_.CheckCompression(key);
   }
 
   void Make(std::span<const NewKey> keys, const KeyOptions& options) {
@@ -312,8 +304,8 @@ class KVStore::Impl {
                           });
     lock.unlock();
     const std::vector<KeyHistory> trained =
-        must_ask ? ValueOrThrow(backend_->ListTrained()) : std::vector<KeyHistory>();
-    const KeySpecs made = ValueOrThrow(backend_->Init(unknown));
+        must_ask ? backend_->ListTrained() : std::vector<KeyHistory>();
+    const KeySpecs made = backend_->Init(unknown);
     lock.lock();
     keys_.loaded().NoteOptimizers(trained);
     knows_trained_ |= must_ask;
@@ -331,13 +323,13 @@ class KVStore::Impl {
 
   Call MakeCall(const Key& key, Call call) {
     const std::lock_guard lock(mutex_);
-    ThrowIfError(keys_.Complete(key.name(), call));
+    keys_.Complete(key.name(), call);
     return call;
   }
 
   std::shared_ptr<Completion> StartRows(Backend& backend, std::span<Call> calls) {
     for (Call& call : calls) {
-      ThrowIfError(CheckRowIds(call));
+      CheckRowIds(call);
       if (!Refusals::CanHappenTo(call)) continue;
       // A loop that never looks at its futures must not lose rows for hours in silence.
       ThrowIfError(WithContext(refusals_->TakeDropped(), "this push was not made"));
@@ -371,13 +363,11 @@ std::unique_ptr<KVStore> KVStore::Create(std::string_view type, const Registry& 
   } else if (name == "dist_sync" || name == "dist_device_sync" || name == "dist_async" ||
              name == "dist_ssp") {
     ThrowIfError(CheckMayBlock());
-    backend = ValueOrThrow(
-        MakeDistBackend(name, registry, ValueOrThrow(ReadConfig(config)), ThisMachine()));
+    backend = MakeDistBackend(name, registry, ValueOrThrow(ReadConfig(config)), ThisMachine());
   } else {
-    throw Error(ErrorCode::kInvalidArgument,
-                "'" + name +
-                    "' is not a store type. Use local, device, dist_sync, dist_device_sync, "
-                    "dist_async or dist_ssp.");
+    Refuse("'", name,
+           "' is not a store type. Use local, device, dist_sync, dist_device_sync, "
+           "dist_async or dist_ssp.");
   }
   return StoreAccess::Wrap(std::move(name), std::move(backend));
 }
@@ -512,9 +502,9 @@ Future KVStore::Skip(const std::vector<Key>& keys) {
 
 void KVStore::WaitAll() { impl_->WaitAll(); }
 
-void KVStore::Join() { ThrowIfError(impl_->OpenToBlock().Join()); }
+void KVStore::Join() { impl_->OpenToBlock().Join(); }
 
-void KVStore::Barrier() { ThrowIfError(impl_->OpenToBlock().Barrier()); }
+void KVStore::Barrier() { impl_->OpenToBlock().Barrier(); }
 
 void KVStore::Broadcast(const NDArray& array, int root) {
   impl_->Exchange(ArrayCall::Broadcast(*this, array, root));
@@ -541,10 +531,8 @@ void KVStore::Save(const std::string& path, const std::string& blob, const SaveO
 bool KVStore::SaveEvery(std::int64_t period, std::int64_t step, const std::string& path,
                         const std::string& blob, const SaveOptions& options) {
   if (period < 1 || step < 0) {
-    throw Error(ErrorCode::kInvalidArgument,
-                absl::StrFormat("SaveEvery got period %d and step %d. Give a period of 1 or more, "
-                                "and count steps from 0.",
-                                period, step));
+    Refuse("SaveEvery got period ", period, " and step ", step,
+           ". Give a period of 1 or more, and count steps from 0.");
   }
   return impl_->Save(path, blob, options, period, step);
 }

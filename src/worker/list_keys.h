@@ -7,20 +7,18 @@
 namespace kvstore {
 
 // Visits every key of the job, once for each lane and server that knows it. Workers and readers
-// call it on the user's thread, which it blocks until the servers have answered.
-inline absl::Status ListKeys(Engine& engine, absl::FunctionRef<void(const proto::Key&)> visit) {
+// call it on the user's thread, which it blocks until the servers have answered. Throws Error.
+inline void ListKeys(Engine& engine, absl::FunctionRef<void(const proto::Key&)> visit) {
   proto::Control request;
   proto::ListKeys& page = *request.mutable_list_keys();
   for (bool more = true; more; page.set_skip(page.skip() + kKeysInAMessage)) {
-    const absl::StatusOr<ControlRequests::Replies> all = engine.AskInEveryLane(request);
-    KV_RETURN_IF_ERROR(all.status());
+    const ControlRequests::Replies all = ValueOrThrow(engine.AskInEveryLane(request));
     more = false;
-    for (const proto::Control& reply : all->replies) {
+    for (const proto::Control& reply : all.replies) {
       more |= reply.keys().keys_size() == kKeysInAMessage;
       for (const proto::Key& key : reply.keys().keys()) visit(key);
     }
   }
-  return absl::OkStatus();
 }
 
 }  // namespace kvstore

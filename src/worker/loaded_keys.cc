@@ -25,14 +25,14 @@ void LoadedKeys::NoteOptimizers(const std::vector<KeyHistory>& keys) {
   }
 }
 
-absl::Status LoadedKeys::CheckUntrained(const KeySpec& key) const {
+void LoadedKeys::CheckUntrained(const KeySpec& key) const {
   const auto found = optimizers_.find(key.id());
-  if (found == optimizers_.end()) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrFormat(
+  if (found == optimizers_.end()) return;
+  throw ToError(absl::FailedPreconditionError(absl::StrFormat(
       "%s has been trained by optimizer '%s', but this worker has set no optimizer for it, and a "
       "checkpoint holds no hyperparameters. Call SetOptimizer with '%s' on every worker, also on a "
       "restarted one, or with 'assign' if pushes are to replace the value.",
-      key.Label(), found->second, found->second));
+      key.Label(), found->second, found->second)));
 }
 
 void LoadedKeys::NoteLoad(const std::string& path, const LoadOptions& options,
@@ -46,19 +46,17 @@ void LoadedKeys::NoteLoad(const std::string& path, const LoadOptions& options,
   if (match.matched > 0 || !options.allow_unrelated) LogPartialMatch(match, path);
 }
 
-absl::Status LoadedKeys::Compare(Op op, std::vector<std::string> made) {
+void LoadedKeys::Compare(Op op, std::vector<std::string> made) {
   const KeyMatch match = KeyMatch::Of(std::move(made), pending_->saved);
   if (!Pushes(op)) {
     if (match.IsUnrelated()) LogPartialMatch(match, pending_->path);
     pending_->has_warned = true;
-    return absl::OkStatus();
+    return;
   }
-  KV_RETURN_IF_ERROR(
-      WithContext(match.CheckRelated(pending_->path),
-                  "this push would train from first values, though Load was called"));
+  ThrowIfError(WithContext(match.CheckRelated(pending_->path),
+                           "this push would train from first values, though Load was called"));
   LogPartialMatch(match, pending_->path);
   pending_.reset();
-  return absl::OkStatus();
 }
 
 }  // namespace kvstore

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/status.h"
 #include "checkpoint/key_match.h"
 #include "worker/backend.h"
 
@@ -19,7 +18,7 @@ class LoadedKeys {
   void NoteOptimizers(const std::vector<KeyHistory>& keys);
   // Refuses a push without an optimizer, which would replace the value, if the key has been
   // trained.
-  absl::Status CheckUntrained(const KeySpec& key) const;
+  void CheckUntrained(const KeySpec& key) const;
 
   // Warns if the checkpoint and the worker have only some keys in common. If the worker has made no
   // keys yet, the comparison is put off until it pushes or pulls one.
@@ -29,7 +28,7 @@ class LoadedKeys {
   }
   // Makes that comparison. If none of the `made` keys was loaded, a push fails. A pull only warns,
   // since a program may read each key before it makes the next.
-  absl::Status Compare(Op op, std::vector<std::string> made);
+  void Compare(Op op, std::vector<std::string> made);
 
  private:
   struct Pending {

@@ -50,41 +50,38 @@ class LocalBackend final : public Backend {
     return failure_;
   }
 
-  absl::StatusOr<RuleTraits> CheckSettings(const proto::Settings& settings) override {
+  RuleTraits CheckSettings(const proto::Settings& settings) override {
     const std::lock_guard lock(mutex_);
-    const auto bound = rules_.Bind(settings.SerializeAsString());
-    KV_RETURN_IF_ERROR(bound.status());
-    return (*bound)->rule->traits();
+    return ValueOrThrow(rules_.Bind(settings.SerializeAsString()))->rule->traits();
   }
 
-  absl::StatusOr<KeySpecs> Init(std::span<const NewKey> keys) override;
+  KeySpecs Init(std::span<const NewKey> keys) override;
   Started Start(std::span<Call> calls) override;
   absl::Status WaitAll() override;
 
-  absl::Status Join() override { return WaitAll(); }
-  absl::Status Barrier() override {
+  void Join() override { ThrowIfError(WaitAll()); }
+  void Barrier() override {
     const std::unique_lock lock = TakeKeys();
     ++collective_calls_;
-    return failure_;
+    ThrowIfError(failure_);
   }
-  absl::Status Exchange(const ArrayCall& call) override {
-    KV_RETURN_IF_ERROR(Barrier());
+  void Exchange(const ArrayCall& call) override {
+    Barrier();
     // The only worker's part is the whole array. Calls without parts work in place.
     if (!call.offsets.empty()) call.output.Reshape(call.input.shape()).CopyFrom(call.input);
-    return absl::OkStatus();
   }
 
-  absl::StatusOr<ResumePoint> Resume(const KeySpecs& keys) override;
-  absl::StatusOr<bool> Save(const std::string& path, const std::string& blob, std::int64_t step,
-                            const SaveOptions& options) override;
-  absl::StatusOr<Loaded> Load(const std::string& path, const LoadOptions& options) override;
-  absl::StatusOr<std::vector<std::string>> ListNames() override;
+  ResumePoint Resume(const KeySpecs& keys) override;
+  bool Save(const std::string& path, const std::string& blob, std::int64_t step,
+            const SaveOptions& options) override;
+  Loaded Load(const std::string& path, const LoadOptions& options) override;
+  std::vector<std::string> ListNames() override;
 
   absl::Status Close() override { return WaitAll(); }
   void Abandon(const std::string& /*why*/) override { WaitAll().IgnoreError(); }
 
  private:
-  absl::StatusOr<std::shared_ptr<const KeySpec>> Make(const KeySpec& key, const NDArray& value);
+  std::shared_ptr<const KeySpec> Make(const KeySpec& key, const NDArray& value);
   // Waits for all transfers, and returns with mutex_ locked and no transfer deferred.
   std::unique_lock<std::mutex> TakeKeys();
 
@@ -142,19 +139,18 @@ absl::Status LocalBackend::WaitAll() {
   return health();
 }
 
-absl::StatusOr<KeySpecs> LocalBackend::Init(std::span<const NewKey> keys) {
+KeySpecs LocalBackend::Init(std::span<const NewKey> keys) {
   KeySpecs stored;
-  for (const NewKey& key : keys) stored.push_back(ValueOrThrow(Make(key.spec, key.value)));
+  for (const NewKey& key : keys) stored.push_back(Make(key.spec, key.value));
   return stored;
 }
 
-absl::StatusOr<std::shared_ptr<const KeySpec>> LocalBackend::Make(const KeySpec& key,
-                                                                  const NDArray& value) {
+std::shared_ptr<const KeySpec> LocalBackend::Make(const KeySpec& key, const NDArray& value) {
   const NDArray on_cpu = value.To(cpu());
   std::byte* initial = ArrayAccess::Acquire(on_cpu, Access::kRead);
   const std::unique_lock lock = TakeKeys();
   if (const auto found = keys_.find(key.id()); found != keys_.end()) {
-    KV_RETURN_IF_ERROR(found->second.spec()->CheckSameKey(key));
+    ThrowIfError(found->second.spec()->CheckSameKey(key));
     return found->second.spec();
   }
   LocalKey made(std::make_shared<KeySpec>(key), 0, pool_);
@@ -212,16 +208,15 @@ Started LocalBackend::StartEach(std::span<Call> calls) {
 }
 
 bool LocalBackend::NeverWaits(const Call& call, const LocalTransfer& transfer, Device home) const {
-  const auto at_hand = [&](std::span<const NDArray> list, Access access) {
-    return std::ranges::all_of(list, [&](const NDArray& array) {
-      return array.device().is_gpu() == home.is_gpu() && ArrayAccess::IsFree(array, access);
-    });
-  };
+  bool at_hand = true;
+  ForEachArray(call, [&](const NDArray& array, Access access) {
+    at_hand =
+        at_hand && array.device().is_gpu() == home.is_gpu() && ArrayAccess::IsFree(array, access);
+  });
   // A user's updater may read a result back from the GPU, and so does a key that leaves one.
-  const bool reads_back = home.is_gpu() ? transfer.rule && !transfer.rule->traits().built_in
-                                        : homes_.contains(call.key->id());
-  return at_hand(call.ids, Access::kRead) && at_hand(call.sources, Access::kRead) &&
-         at_hand(call.targets, Access::kWrite) && !reads_back;
+  const bool reads_back =
+      home.is_gpu() ? transfer.HasUsersUpdater() : homes_.contains(call.key->id());
+  return at_hand && !reads_back;
 }
 
 // The device on which the key is to live. At its first transfer of GPU arrays, that is the one of
@@ -246,11 +241,8 @@ void LocalBackend::SetHome(const KeySpec& key, Device home) {
 
 Started LocalBackend::RunHere(std::span<const Call> calls, LocalTransfers transfers, Device home) {
   Work work(Stream::Of(home, Stream::Purpose::kStore));
-  for (const Call& call : calls) {
-    for (const NDArray& ids : call.ids) work.Use(ids, Access::kRead);
-    for (const NDArray& source : call.sources) work.Use(source, Access::kRead);
-    for (const NDArray& target : call.targets) work.Use(target, Access::kWrite);
-  }
+  for (const Call& call : calls)
+    ForEachArray(call, [&](const NDArray& array, Access access) { work.Use(array, access); });
   const absl::Status ran = Catching([&] { Run(transfers, home); });
   for (const LocalTransfer& transfer : transfers) {
     // A key that found no room stays on the CPU, where it can still be pulled and saved.
@@ -297,7 +289,7 @@ void LocalBackend::Run(std::span<const LocalTransfer> transfers, Device home) {
     for (; queued < transfers.size(); ++queued) {
       const LocalTransfer& transfer = transfers[queued];
       // A user's updater may wait for what it has queued, and may call other stores.
-      if (transfer.rule && !transfer.rule->traits().built_in) launches.Stop();
+      if (transfer.HasUsersUpdater()) launches.Stop();
       transfer.key->RunOnGpu(transfer, stream);
       launches.NextItem();
     }
@@ -341,44 +333,42 @@ void LocalBackend::Post(std::span<const Call> calls, const std::shared_ptr<Compl
   });
 }
 
-absl::StatusOr<ResumePoint> LocalBackend::Resume(const KeySpecs& keys) {
+ResumePoint LocalBackend::Resume(const KeySpecs& keys) {
   const std::unique_lock lock = TakeKeys();
-  KV_RETURN_IF_ERROR(failure_);
+  ThrowIfError(failure_);
   std::vector<std::uint64_t> steps(keys.size());
   std::ranges::transform(keys, steps.begin(),
                          [&](const auto& key) { return keys_.at(key->id()).rounds(); });
-  KV_RETURN_IF_ERROR(CheckInStep(keys, steps));
+  CheckInStep(keys, steps);
   return ResumePoint{steps.empty() ? 0 : static_cast<std::int64_t>(steps.front()),
                      collective_calls_};
 }
 
-absl::StatusOr<bool> LocalBackend::Save(const std::string& path, const std::string& blob,
-                                        std::int64_t step, const SaveOptions& options) {
+bool LocalBackend::Save(const std::string& path, const std::string& blob, std::int64_t step,
+                        const SaveOptions& options) {
   const std::unique_lock lock = TakeKeys();
-  KV_RETURN_IF_ERROR(failure_);
+  ThrowIfError(failure_);
   if (step == 0) ++collective_calls_;
   std::vector<SavedBlock> blocks;
   for (const auto& [id, key] : keys_) std::ranges::move(key.Blocks(), std::back_inserter(blocks));
-  const absl::StatusOr<std::string> folder = BeginSave(path);
-  KV_RETURN_IF_ERROR(folder.status());
-  const absl::StatusOr<std::string> receipt = WritePart(path, *folder, 0, blocks, {}, options);
-  absl::Status saved =
-      receipt.ok() ? PublishSave(path, *folder, {*receipt}, blob, options) : receipt.status();
+  const std::string folder = ValueOrThrow(BeginSave(path));
+  const absl::StatusOr<std::string> receipt = WritePart(path, folder, 0, blocks, {}, options);
+  const absl::Status saved =
+      receipt.ok() ? PublishSave(path, folder, {*receipt}, blob, options) : receipt.status();
   if (saved.ok()) return true;
-  DiscardSave(path, *folder);
-  return saved;
+  DiscardSave(path, folder);
+  throw ToError(saved);
 }
 
-absl::StatusOr<Loaded> LocalBackend::Load(const std::string& path, const LoadOptions& options) {
+Loaded LocalBackend::Load(const std::string& path, const LoadOptions& options) {
   const std::unique_lock lock = TakeKeys();
-  KV_RETURN_IF_ERROR(failure_);
+  ThrowIfError(failure_);
   ++collective_calls_;
-  const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(path);
-  KV_RETURN_IF_ERROR(checkpoint.status());
+  const Checkpoint checkpoint = ValueOrThrow(Checkpoint::Open(path));
   KeySpecs existing;
   existing.reserve(keys_.size());
   for (const auto& [id, key] : keys_) existing.push_back(key.spec());
-  if (!options.allow_unrelated) KV_RETURN_IF_ERROR(CheckRelated(*checkpoint, existing));
+  if (!options.allow_unrelated) ThrowIfError(CheckRelated(checkpoint, existing));
   std::unordered_map<KeyId, LocalKey> loaded;
   const auto take = [&](SavedBlock saved) {
     LocalKey& key =
@@ -386,19 +376,18 @@ absl::StatusOr<Loaded> LocalBackend::Load(const std::string& path, const LoadOpt
     key.AddBlock(std::move(saved));
     return true;
   };
-  KV_RETURN_IF_ERROR(
-      ReadBlocks(*checkpoint, existing, [](KeyId, std::uint32_t) { return true; }, take));
+  ThrowIfError(ReadBlocks(checkpoint, existing, [](KeyId, std::uint32_t) { return true; }, take));
   for (auto& [id, key] : loaded) {
     SetHome(*key.spec(), cpu());
     keys_.insert_or_assign(id, std::move(key));
   }
-  Loaded result = {checkpoint->blob()};
-  for (const SavedKey& key : checkpoint->keys())
+  Loaded result = {checkpoint.blob()};
+  for (const SavedKey& key : checkpoint.keys())
     result.keys.push_back({key.spec.id(), key.TrainedBy()});
   return result;
 }
 
-absl::StatusOr<std::vector<std::string>> LocalBackend::ListNames() {
+std::vector<std::string> LocalBackend::ListNames() {
   const std::unique_lock lock = TakeKeys();
   std::vector<std::string> names;
   names.reserve(keys_.size());

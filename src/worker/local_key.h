@@ -23,6 +23,8 @@ struct LocalTransfer {
   Compression compression;
   CallMemory memory;
   std::shared_ptr<ReplySummary> summary;
+
+  bool HasUsersUpdater() const { return rule && !rule->traits().built_in; }
 };
 
 // The contents of one key in a store that has no servers. LocalBackend and its CpuRunner use it,

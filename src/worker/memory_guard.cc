@@ -39,15 +39,14 @@ std::shared_ptr<const JobMap> MemoryGuard::map() const {
   return newest_->map;
 }
 
-absl::StatusOr<MemoryGuard::Init> MemoryGuard::BeginInit(std::span<const NewKey> keys,
-                                                         bool check) const {
+MemoryGuard::Init MemoryGuard::BeginInit(std::span<const NewKey> keys, bool check) const {
   const std::shared_ptr<const JobMap> now = map();
   // Servers may have been added for the very purpose.
   check &= LiveServers(now->proto()) == first_servers_;
   Init init = {keys_, ServerMemory(now)};
   for (const NewKey& key : keys) {
     init.all_keys.Add(key.spec);
-    if (check) KV_RETURN_IF_ERROR(init.all_keys.CheckCapacity(key.spec.Label()));
+    if (check) ThrowIfError(init.all_keys.CheckCapacity(key.spec.Label()));
   }
   return init;
 }
@@ -60,22 +59,18 @@ void MemoryGuard::Accept(Init init, bool warn) {
   keys_ = std::move(init.all_keys);
 }
 
-absl::Status MemoryGuard::PlanState(const proto::Settings& settings,
-                                    const std::vector<KeyId>& keys) {
+void MemoryGuard::PlanState(const proto::Settings& settings, const std::vector<KeyId>& keys) {
   proto::Control request;
   proto::PlanState& plan = *request.mutable_plan_state();
   plan.set_settings(settings.SerializeAsString());
   plan.mutable_keys()->Add(keys.begin(), keys.end());
-  const absl::StatusOr<ControlRequests::Replies> asked = engine_.AskInEveryLane(request);
-  KV_RETURN_IF_ERROR(asked.status());
+  const ControlRequests::Replies asked = ValueOrThrow(engine_.AskInEveryLane(request));
   const ServerMemory servers(map());
-  const ServerMemory::Rooms rooms = servers.RoomsIn(asked->replies);
-  KV_RETURN_IF_ERROR(
-      servers.CheckRoom("the state of optimizer '" + settings.optimizer() + "'", rooms));
-  if (std::ranges::all_of(rooms, [](const auto& each) { return each.second.needed == 0; }))
-    return absl::OkStatus();
+  const ServerMemory::Rooms rooms = servers.RoomsIn(asked.replies);
+  ThrowIfError(servers.CheckRoom("the state of optimizer '" + settings.optimizer() + "'", rooms));
+  if (std::ranges::all_of(rooms, [](const auto& each) { return each.second.needed == 0; })) return;
   plan.set_reserve(true);
-  return engine_.AskInEveryLane(request).status();
+  ThrowIfError(engine_.AskInEveryLane(request).status());
 }
 
 absl::Status MemoryGuard::CheckScratch(const KeySpec& key, std::uint32_t epoch) {

@@ -15,7 +15,7 @@ namespace kvstore {
 
 // A worker's checks that the servers have room for what a call would make them hold: new keys, an
 // optimizer's state, or a collective call's array. Any thread may call PlanState and CheckRows;
-// the other calls take turns.
+// the other calls take turns. Those that return no status throw Error.
 class MemoryGuard {
  public:
   // The references outlive this.
@@ -30,11 +30,11 @@ class MemoryGuard {
   };
   // With `check`, refuses keys that would not fit even empty servers. All workers then refuse
   // alike, whereas only the one that makes a key can know that tables have taken its room.
-  absl::StatusOr<Init> BeginInit(std::span<const NewKey> keys, bool check) const;
+  Init BeginInit(std::span<const NewKey> keys, bool check) const;
   void Accept(Init init, bool warn);
 
   // As Backend::PlanState.
-  absl::Status PlanState(const proto::Settings& settings, const std::vector<KeyId>& keys);
+  void PlanState(const proto::Settings& settings, const std::vector<KeyId>& keys);
 
   // Servers hold a transfer's rows several times over while they work on them. For a transfer too
   // large for their reserve, this blocks to ask for their room.
@@ -45,7 +45,7 @@ class MemoryGuard {
   void NoteScratch(std::shared_ptr<const KeySpec> key) { scratch_ = std::move(key); }
 
  private:
-  // The member's thread writes it, and may outlive the guard.
+  // The scheduler client's thread writes it, and may outlive the guard.
   struct NewestMap {
     std::mutex mutex;
     std::shared_ptr<const JobMap> map;

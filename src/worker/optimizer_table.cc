@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "base/status.h"
+#include "ndarray/checks.h"
 #include "protocol/control.h"
 
 namespace kvstore {
@@ -28,11 +30,10 @@ void OptimizerTable::Set(const std::optional<std::string>& key, const std::strin
   (key ? by_key_[*key] : default_) = std::make_shared<Optimizer>(name, options, traits, stamp_);
 }
 
-absl::Status OptimizerTable::SetLearningRate(const std::optional<std::string>& key, double lr,
-                                             std::uint64_t newest_stamp) {
+void OptimizerTable::SetLearningRate(const std::optional<std::string>& key, double lr,
+                                     std::uint64_t newest_stamp) {
   if (!std::isfinite(lr) || lr < 0) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("the learning rate is %g. Give a finite number, 0 or more.", lr));
+    Refuse(absl::StrFormat("the learning rate is %g. Give a finite number, 0 or more.", lr));
   }
   stamp_ = std::max(stamp_, newest_stamp) + 1;
   bool changed = false;
@@ -50,11 +51,11 @@ absl::Status OptimizerTable::SetLearningRate(const std::optional<std::string>& k
     change(default_);
     for (auto& [name, optimizer] : by_key_) change(optimizer);
   }
-  if (changed) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrFormat(
+  if (changed) return;
+  throw ToError(absl::FailedPreconditionError(absl::StrFormat(
       "%s has no optimizer with a learning rate. Call SetOptimizer first, with one that takes "
       "\"lr\".",
-      key ? "key '" + *key + "'" : "this store"));
+      key ? "key '" + *key + "'" : "this store")));
 }
 
 }  // namespace kvstore

@@ -6,7 +6,6 @@
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/status.h"
 #include "kvstore/options.h"
 #include "protocol/batch.h"
 #include "updater/rule.h"
@@ -35,8 +34,8 @@ class OptimizerTable {
   // If no key is given, these two apply to the whole store.
   void Set(const std::optional<std::string>& key, const std::string& name, const Options& options,
            RuleTraits traits, std::uint64_t newest_stamp);
-  absl::Status SetLearningRate(const std::optional<std::string>& key, double lr,
-                               std::uint64_t newest_stamp);
+  void SetLearningRate(const std::optional<std::string>& key, double lr,
+                       std::uint64_t newest_stamp);
 
  private:
   std::shared_ptr<const Optimizer> default_;

@@ -15,14 +15,15 @@ namespace kvstore {
 
 class Reader::Impl {
  public:
-  Impl(Config config, Host& host) : client(std::move(config), host) {}
+  Impl(Config config, const Registry& registry, Host& host)
+      : client(std::move(config), host, registry, "") {}
 
   std::map<std::string, std::shared_ptr<const KeySpec>> FetchKeys() {
     ThrowIfError(CheckMayBlock());
     std::map<std::string, std::shared_ptr<const KeySpec>> listed;
-    ThrowIfError(ListKeys(*client.engine, [&](const proto::Key& key) {
+    ListKeys(*client.engine, [&](const proto::Key& key) {
       listed[key.name()] = std::make_shared<KeySpec>(ValueOrThrow(KeySpec::FromProto(key)));
-    }));
+    });
     const std::lock_guard lock(mutex_);
     for (const auto& [name, key] : listed) keys_.Add(key);
     return listed;
@@ -41,7 +42,7 @@ class Reader::Impl {
       lock.lock();
     }
     Call call{.op = ids.empty() ? Op::kPull : Op::kPullRows, .targets = One(out), .ids = ids};
-    ThrowIfError(keys_.Complete(key, call));
+    keys_.Complete(key, call);
     return call;
   }
 
@@ -55,8 +56,9 @@ class Reader::Impl {
                     "{.unsplit = true} to its Init on worker 0.");
   }
 
-  std::int64_t VersionAfter(const Call& call) {
-    return static_cast<std::int64_t>(ValueOrThrow(client.Run(call)).version);
+  std::int64_t VersionAfter(Call call) {
+    ThrowIfError(client.Run({&call, 1}));
+    return static_cast<std::int64_t>(call.summary->version);
   }
 
   Client client;
@@ -68,8 +70,7 @@ class Reader::Impl {
 
 std::unique_ptr<Reader> StoreAccess::Connect(Config config, const Registry& registry, Host& host) {
   ThrowIfError(CheckMayBlock());
-  auto impl = std::make_unique<Reader::Impl>(std::move(config), host);
-  ThrowIfError(impl->client.Connect(registry, ""));
+  auto impl = std::make_unique<Reader::Impl>(std::move(config), registry, host);
   return std::unique_ptr<Reader>(new Reader(std::move(impl)));
 }
 
@@ -101,7 +102,7 @@ Future Reader::Pull(const Key& key, const NDArray& out) {
 
 Future Reader::PullRows(const Key& key, const NDArray& ids, const NDArray& out) {
   Call call = impl_->MakePull(key.name(), out, One(ids));
-  ThrowIfError(CheckRowIds(call));
+  CheckRowIds(call);
   return Future(ValueOrThrow(impl_->client.engine->Start({&call, 1})));
 }
 

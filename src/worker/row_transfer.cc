@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
-#include <utility>
 
 #include "kvstore/error.h"
 #include "updater/row_copy.h"

@@ -1,7 +1,6 @@
 #include "worker/server_memory.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "absl/strings/str_format.h"

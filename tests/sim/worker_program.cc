@@ -333,8 +333,7 @@ class Worker {
 void RunWorker(Process& process, const Config& config, const Registry& registry, Model& model,
                const std::string& folder) {
   const std::string& type = model.plan.store_type;
-  const auto kv =
-      StoreAccess::Wrap(type, ValueOrThrow(MakeDistBackend(type, registry, config, process)));
+  const auto kv = StoreAccess::Wrap(type, MakeDistBackend(type, registry, config, process));
   Worker(process, *kv, model, folder).Run();
 }
 

@@ -71,9 +71,8 @@ std::string Endpoint::ToString() const {
 }
 
 absl::StatusOr<std::string> ResolveHost(const std::string& host) {
-  const absl::StatusOr<AddressList> list = Lookup({.host = host});
-  KV_RETURN_IF_ERROR(list.status());
-  return NumericHost(Preferred(*list).ai_addr);
+  KV_ASSIGN_OR_RETURN(const AddressList list, Lookup({.host = host}));
+  return NumericHost(Preferred(list).ai_addr);
 }
 
 absl::StatusOr<std::string> AddressOfInterface(const std::string& name) {
@@ -96,9 +95,8 @@ absl::StatusOr<std::string> AddressOfInterface(const std::string& name) {
 }
 
 absl::StatusOr<std::string> AddressFacing(const Endpoint& peer) {
-  const absl::StatusOr<AddressList> list = Lookup(peer);
-  KV_RETURN_IF_ERROR(list.status());
-  const addrinfo& target = Preferred(*list);
+  KV_ASSIGN_OR_RETURN(const AddressList list, Lookup(peer));
+  const addrinfo& target = Preferred(list);
   // Connecting a datagram socket only chooses its route.
   const UniqueFd probe(socket(target.ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   sockaddr_storage storage{};

@@ -15,6 +15,17 @@
     }                                                             \
   } while (false)
 
+// Gives `target`, a declaration or a variable, the value of a StatusOr, or returns its failure. It
+// expands to several statements, so it needs braces under an `if` or a loop.
+// NOLINTBEGIN(bugprone-macro-parentheses): `target` may be a declaration.
+#define KV_ASSIGN_OR_RETURN(target, expression)                 \
+  auto KV_CONCAT(kv_result_, __LINE__) = (expression);          \
+  KV_RETURN_IF_ERROR(KV_CONCAT(kv_result_, __LINE__).status()); \
+  target = *std::move(KV_CONCAT(kv_result_, __LINE__))
+// NOLINTEND(bugprone-macro-parentheses)
+#define KV_CONCAT(a, b) KV_CONCAT_TOKENS(a, b)
+#define KV_CONCAT_TOKENS(a, b) a##b
+
 // Failures are absl::Status inside the library and Error exceptions at its public surface. Every
 // layer uses these functions to convert between the two, on any thread.
 namespace kvstore {

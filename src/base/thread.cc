@@ -2,6 +2,9 @@
 
 #include <pthread.h>
 
+#include <system_error>
+#include <utility>
+
 #include "absl/strings/str_cat.h"
 #include "base/address_space.h"
 #include "kvstore/error.h"
@@ -22,12 +25,17 @@ void RequireRoomForThread() {
   RequireAddressSpace(ThreadStackBytes(), "start a thread");
 }
 
-void ThrowNoThread(const std::system_error& refusal) {
-  // Both limits give the same error number, and another thread may just have taken the room.
-  RequireAddressSpace(ThreadStackBytes(), "start a thread");
-  throw Error(ErrorCode::kResourceExhausted,
-              absl::StrCat("cannot start a thread: ", refusal.what(),
-                           ". Raise the limit on threads (ulimit -u)."));
+std::thread StartThread(absl::AnyInvocable<void()> work) {
+  RequireRoomForThread();
+  try {
+    return std::thread(std::move(work));
+  } catch (const std::system_error& refusal) {
+    // Both limits give the same error number, and another thread may just have taken the room.
+    RequireAddressSpace(ThreadStackBytes(), "start a thread");
+    throw Error(ErrorCode::kResourceExhausted,
+                absl::StrCat("cannot start a thread: ", refusal.what(),
+                             ". Raise the limit on threads (ulimit -u)."));
+  }
 }
 
 }  // namespace kvstore

@@ -11,6 +11,7 @@
 #include <mutex>
 #include <optional>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/address_space.h"
 #include "base/resources.h"
 #include "base/thread.h"
@@ -39,28 +40,18 @@ std::string BlasPath() {
   return "libopenblas.so.0";
 }
 
-// Confines this thread to one core while it lives. OpenBLAS then starts no threads as it loads,
-// where it would start one for each further core that the loading thread may run on.
-class OnOneCore {
- public:
-  OnOneCore() {
-    sched_getaffinity(0, sizeof(allowed_), &allowed_);
-    cpu_set_t one = {};
-    CPU_SET(std::max(sched_getcpu(), 0), &one);
-    if (CPU_COUNT(&allowed_) > 0) sched_setaffinity(0, sizeof(one), &one);
-  }
-  ~OnOneCore() { sched_setaffinity(0, sizeof(allowed_), &allowed_); }
-  OnOneCore(const OnOneCore&) = delete;
-  OnOneCore& operator=(const OnOneCore&) = delete;
-
- private:
-  cpu_set_t allowed_ = {};
-};
-
 SharedLibrary LoadBlas() {
   RequireAddressSpace(kBlasCodeBytes + kBlasBufferBytes, "load OpenBLAS for MatMul");
-  std::optional<OnOneCore> without_threads;
-  if (AddressSpaceLeft() || blas_threads_wanted > 0) without_threads.emplace();
+  if (!AddressSpaceLeft() && blas_threads_wanted == 0) return {BlasPath(), "OpenBLAS"};
+
+  // Confine this thread to one core meanwhile. OpenBLAS then starts no threads as it loads, where
+  // it would start one for each further core that the loading thread may run on.
+  cpu_set_t allowed = {};
+  sched_getaffinity(0, sizeof(allowed), &allowed);
+  const absl::Cleanup restore = [&] { sched_setaffinity(0, sizeof(allowed), &allowed); };
+  cpu_set_t one = {};
+  CPU_SET(std::max(sched_getcpu(), 0), &one);
+  if (CPU_COUNT(&allowed) > 0) sched_setaffinity(0, sizeof(one), &one);
   return {BlasPath(), "OpenBLAS"};
 }
 

@@ -2,7 +2,7 @@ kvstore_module(checkpoint
   SOURCES checksum.cc contents.cc export.cc file.cc generations.cc history.cc json.cc key_match.cc
           manifest.cc nan_scan.cc part_header.cc part_reader.cc part_writer.cc path.cc reader.cc
           reassemble.cc record_reader.cc repartition.cc restore.cc row_sorter.cc safetensors.cc
-          table_export.cc table_folder.cc table_json.cc writer.cc
+          table_export.cc table_folder.cc writer.cc
   DEPS kv_table)
 target_link_libraries(kv_checkpoint PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash
                                             simdjson::simdjson)

@@ -34,13 +34,12 @@ std::optional<std::string> FindFlaw(const std::vector<Piece>& pieces) {
 }  // namespace
 
 absl::StatusOr<std::string> ReadBlob(const std::string& directory, const FileRecord& record) {
-  const absl::StatusOr<InputFile> file = InputFile::Open(directory + "/" + record.name);
-  KV_RETURN_IF_ERROR(file.status());
-  KV_RETURN_IF_ERROR(file->CheckSize(record.bytes));
-  if (record.bytes > kMaxBlobBytes) return Damaged(file->path(), "it is larger than any blob");
-  absl::StatusOr<std::string> blob = file->ReadStart(record.bytes);
+  KV_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(directory + "/" + record.name));
+  KV_RETURN_IF_ERROR(file.CheckSize(record.bytes));
+  if (record.bytes > kMaxBlobBytes) return Damaged(file.path(), "it is larger than any blob");
+  absl::StatusOr<std::string> blob = file.ReadStart(record.bytes);
   if (blob.ok() && ChecksumOf(BytesOf(*blob)) != record.checksum) {
-    return Damaged(file->path(), "it does not match its checksum");
+    return Damaged(file.path(), "it does not match its checksum");
   }
   return blob;
 }
@@ -50,11 +49,10 @@ absl::StatusOr<Contents> OpenContents(
     const std::function<absl::Status(const std::string&)>& refuse) {
   Contents contents;
   for (const FileRecord& part : parts) {
-    absl::StatusOr<std::vector<Piece>> pieces = OpenPart(directory + "/" + part.name, part);
-    KV_RETURN_IF_ERROR(pieces.status());
+    KV_ASSIGN_OR_RETURN(std::vector<Piece> pieces, OpenPart(directory + "/" + part.name, part));
     // A part's keys are in order, so the place after the last one is a good hint.
     auto hint = contents.end();
-    for (Piece& piece : *pieces) {
+    for (Piece& piece : pieces) {
       hint = contents.try_emplace(hint, piece.key->name());
       (hint++)->second.push_back(std::move(piece));
     }

@@ -73,9 +73,8 @@ absl::StatusOr<std::vector<ExportedTable>> PlaceTables(const Checkpoint& source,
       tables.push_back({&key});
       continue;
     }
-    absl::StatusOr<ExportedTable> table = exporter.WriteFiles(key, tables.size(), folder);
-    KV_RETURN_IF_ERROR(table.status());
-    tables.push_back(*std::move(table));
+    KV_ASSIGN_OR_RETURN(ExportedTable table, exporter.WriteFiles(key, tables.size(), folder));
+    tables.push_back(std::move(table));
   }
   return tables;
 }
@@ -97,9 +96,8 @@ absl::Status WriteMainFile(const Checkpoint& source, const TableExporter& export
       tensors.push_back(std::move(tensor));
     }
   }
-  const absl::StatusOr<std::string> header = EncodeHeader(tensors, DescribeTables(tables));
-  KV_RETURN_IF_ERROR(header.status());
-  KV_RETURN_IF_ERROR(file.WriteAt(0, BytesOf(*header)));
+  KV_ASSIGN_OR_RETURN(const std::string header, EncodeHeader(tensors, DescribeTables(tables)));
+  KV_RETURN_IF_ERROR(file.WriteAt(0, BytesOf(header)));
 
   const Tensor* next = tensors.data();
   for (const SavedKey* key : keys) {
@@ -117,20 +115,17 @@ absl::Status WriteMainFile(const Checkpoint& source, const TableExporter& export
 }
 
 absl::Status Export(const std::string& path, const std::string& out, const ExportOptions& options) {
-  const absl::StatusOr<Checkpoint> source = Checkpoint::Open(path);
-  KV_RETURN_IF_ERROR(source.status());
+  KV_ASSIGN_OR_RETURN(const Checkpoint source, Checkpoint::Open(path));
   KV_RETURN_IF_ERROR(CheckOutput(path, out));
-  KV_RETURN_IF_ERROR(CheckNames(*source));
+  KV_RETURN_IF_ERROR(CheckNames(source));
   const std::string directory = DirectoryOf(out);
-  absl::StatusOr<StagedFile> file = StagedFile::Create(directory, out);
-  KV_RETURN_IF_ERROR(file.status());
+  KV_ASSIGN_OR_RETURN(StagedFile file, StagedFile::Create(directory, out));
 
-  const TableExporter exporter(*source, directory, options);
+  const TableExporter exporter = {source, directory, options};
   TableFolder folder(directory, fs::path(out).filename());
-  const auto tables = PlaceTables(*source, exporter, options.file_bytes, folder);
-  KV_RETURN_IF_ERROR(tables.status());
-  KV_RETURN_IF_ERROR(WriteMainFile(*source, exporter, *tables, *file));
-  return folder.CommitWith(*file);
+  KV_ASSIGN_OR_RETURN(const auto tables, PlaceTables(source, exporter, options.file_bytes, folder));
+  KV_RETURN_IF_ERROR(WriteMainFile(source, exporter, tables, file));
+  return folder.CommitWith(file);
 }
 
 }  // namespace

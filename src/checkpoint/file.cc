@@ -53,19 +53,6 @@ std::pair<absl::StatusCode, const char*> CodeAndRemedy(int error_number) {
   }
 }
 
-absl::Status ReadFully(const UniqueFd& fd, const std::string& path, std::uint64_t offset,
-                       std::span<std::byte> out) {
-  while (!out.empty()) {
-    const ssize_t count = pread(fd.get(), out.data(), out.size(), static_cast<off_t>(offset));
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) return FileError(errno, "read", path);
-    if (count == 0) return Damaged(path, "it ends too early");
-    offset += count;
-    out = out.subspan(count);
-  }
-  return absl::OkStatus();
-}
-
 absl::Status WriteFully(const UniqueFd& fd, const std::string& path, std::uint64_t offset,
                         std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
@@ -111,7 +98,15 @@ absl::Status InputFile::CheckSize(std::uint64_t expected) const {
 }
 
 absl::Status InputFile::ReadAt(std::uint64_t offset, std::span<std::byte> out) const {
-  return ReadFully(fd_, path_, offset, out);
+  while (!out.empty()) {
+    const ssize_t count = pread(fd_.get(), out.data(), out.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) return FileError(errno, "read", path_);
+    if (count == 0) return Damaged(path_, "it ends too early");
+    offset += count;
+    out = out.subspan(count);
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::string> InputFile::ReadStart(std::size_t size) const {
@@ -183,16 +178,11 @@ absl::Status ScratchFile::Append(std::span<const std::byte> bytes) {
   return WriteFully(fd_, path_, std::exchange(size_, size_ + bytes.size()), bytes);
 }
 
-absl::Status ScratchFile::ReadAt(std::uint64_t offset, std::span<std::byte> out) const {
-  return ReadFully(fd_, path_, offset, out);
-}
-
 absl::Status WriteWholeFile(const std::string& staging, const std::string& target,
                             const std::string& contents) {
-  absl::StatusOr<StagedFile> file = StagedFile::Create(staging, target);
-  KV_RETURN_IF_ERROR(file.status());
-  KV_RETURN_IF_ERROR(file->WriteAt(0, BytesOf(contents)));
-  return file->Commit();
+  KV_ASSIGN_OR_RETURN(StagedFile file, StagedFile::Create(staging, target));
+  KV_RETURN_IF_ERROR(file.WriteAt(0, BytesOf(contents)));
+  return file.Commit();
 }
 
 bool IsAbsent(const std::string& path) {

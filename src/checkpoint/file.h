@@ -35,7 +35,7 @@ class InputFile {
   absl::Status ReadAt(std::uint64_t offset, std::span<std::byte> out) const;
   absl::StatusOr<std::string> ReadStart(std::size_t size) const;
 
- private:
+ protected:
   InputFile(std::string path, UniqueFd fd, std::uint64_t size)
       : path_(std::move(path)), fd_(std::move(fd)), size_(size) {}
 
@@ -76,20 +76,14 @@ class StagedFile {
 };
 
 // A temporary file that is unlinked at once, so that it disappears with its process.
-class ScratchFile {
+class ScratchFile : public InputFile {
  public:
   static absl::StatusOr<ScratchFile> Create(const std::string& directory);
-
-  std::uint64_t size() const { return size_; }
+  // This is not thread-safe, unlike the reads.
   absl::Status Append(std::span<const std::byte> bytes);
-  absl::Status ReadAt(std::uint64_t offset, std::span<std::byte> out) const;
 
  private:
-  ScratchFile(std::string path, UniqueFd fd) : path_(std::move(path)), fd_(std::move(fd)) {}
-
-  std::string path_;
-  UniqueFd fd_;
-  std::uint64_t size_ = 0;
+  ScratchFile(std::string path, UniqueFd fd) : InputFile(std::move(path), std::move(fd), 0) {}
 };
 
 absl::Status WriteWholeFile(const std::string& staging, const std::string& target,

@@ -87,11 +87,10 @@ absl::StatusOr<Generation> Generation::At(const std::string& path, const std::st
 }
 
 absl::StatusOr<std::vector<Generation>> Generation::List(const std::string& path) {
-  absl::StatusOr<std::vector<std::string>> names = ListDirectory(path);
-  KV_RETURN_IF_ERROR(names.status());
-  std::ranges::sort(*names);
+  KV_ASSIGN_OR_RETURN(std::vector<std::string> names, ListDirectory(path));
+  std::ranges::sort(names);
   std::vector<Generation> generations;
-  for (const std::string& name : *names) {
+  for (const std::string& name : names) {
     Generation generation(path, name);
     if (IsFolderName(name) && IsRealDirectory(generation.Directory())) {
       generations.push_back(std::move(generation));

@@ -82,13 +82,11 @@ std::string EncodeManifest(const Manifest& manifest) {
 }
 
 absl::StatusOr<Manifest> ReadManifest(const std::string& path) {
-  const absl::StatusOr<InputFile> file = InputFile::Open(ManifestPath(path));
-  KV_RETURN_IF_ERROR(file.status());
-  if (file->size() > kMaxManifestBytes) return Damaged(file->path(), "it is far too large");
-  const absl::StatusOr<std::string> text = file->ReadStart(file->size());
-  KV_RETURN_IF_ERROR(text.status());
-  return Decoding([&] { return DecodeManifest(file->path(), *text); },
-                  [&](const std::string& cause) { return Damaged(file->path(), cause); });
+  KV_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(ManifestPath(path)));
+  if (file.size() > kMaxManifestBytes) return Damaged(file.path(), "it is far too large");
+  KV_ASSIGN_OR_RETURN(const std::string text, file.ReadStart(file.size()));
+  return Decoding([&] { return DecodeManifest(file.path(), text); },
+                  [&](const std::string& cause) { return Damaged(file.path(), cause); });
 }
 
 std::string EncodeReceipt(const std::string& folder, const std::vector<FileRecord>& parts) {

@@ -13,9 +13,8 @@ namespace {
 
 absl::StatusOr<std::string> ReadHeader(const InputFile& file, const FileRecord& record) {
   KV_RETURN_IF_ERROR(file.CheckSize(record.bytes));
-  const absl::StatusOr<std::string> start = file.ReadStart(kLengthBytes);
-  KV_RETURN_IF_ERROR(start.status());
-  const std::uint64_t length = DecodeLength(*start);
+  KV_ASSIGN_OR_RETURN(const std::string start, file.ReadStart(kLengthBytes));
+  const std::uint64_t length = DecodeLength(start);
   if (length > std::min(kMaxHeaderBytes, file.size())) {
     return Damaged(file.path(), "its header has an impossible length");
   }
@@ -65,17 +64,15 @@ absl::Status CheckPart(const std::string& path, const FileRecord& record) {
 }
 
 absl::StatusOr<std::vector<Piece>> OpenPart(const std::string& path, const FileRecord& record) {
-  absl::StatusOr<InputFile> opened = InputFile::Open(path);
-  KV_RETURN_IF_ERROR(opened.status());
-  const auto file = std::make_shared<const InputFile>(*std::move(opened));
-  const absl::StatusOr<std::string> header = ReadHeader(*file, record);
-  KV_RETURN_IF_ERROR(header.status());
-  absl::StatusOr<std::vector<StoredBlock>> blocks = DecodePartHeader(path, *header, file->size());
-  KV_RETURN_IF_ERROR(blocks.status());
+  KV_ASSIGN_OR_RETURN(InputFile opened, InputFile::Open(path));
+  const auto file = std::make_shared<const InputFile>(std::move(opened));
+  KV_ASSIGN_OR_RETURN(const std::string header, ReadHeader(*file, record));
+  KV_ASSIGN_OR_RETURN(std::vector<StoredBlock> blocks,
+                      DecodePartHeader(path, header, file->size()));
 
   std::vector<Piece> pieces;
-  pieces.reserve(blocks->size());
-  for (StoredBlock& block : *blocks) pieces.push_back({std::move(block), file});
+  pieces.reserve(blocks.size());
+  for (StoredBlock& block : blocks) pieces.push_back({std::move(block), file});
   return pieces;
 }
 

@@ -116,15 +116,14 @@ absl::Status RefuseNan(const std::string& where) {
 absl::StatusOr<StoredBlock> Describe(const SavedBlock& block, const Progress& progress,
                                      const SaveOptions& options) {
   if (block.block >= block.key->num_blocks()) return BadBlock(block, "the key has no such block");
-  absl::StatusOr<StoredBlock> stored =
-      block.key->table() ? DescribePartition(block) : DescribeImage(block);
-  KV_RETURN_IF_ERROR(stored.status());
-  for (std::size_t array = 0; array < stored->arrays.size(); ++array) {
-    if (!stored->arrays[array]) continue;
+  KV_ASSIGN_OR_RETURN(StoredBlock stored,
+                      block.key->table() ? DescribePartition(block) : DescribeImage(block));
+  for (std::size_t array = 0; array < stored.arrays.size(); ++array) {
+    if (!stored.arrays[array]) continue;
     const Buffer buffer = ArrayOf(block, array);
-    const NanScan scan(*stored, array);
+    const NanScan scan(stored, array);
     KV_RETURN_IF_ERROR(ForEachChunk(buffer, progress, [&](std::size_t offset, Bytes chunk) {
-      stored->arrays[array]->checksums += ChecksumOf(chunk);
+      stored.arrays[array]->checksums += ChecksumOf(chunk);
       if (options.allow_nan) return absl::OkStatus();
       // Scan the records that end in this chunk, while it is in the cache.
       const std::size_t start = offset / scan.stride() * scan.stride();
@@ -140,15 +139,13 @@ absl::StatusOr<StoredBlock> Describe(const SavedBlock& block, const Progress& pr
 absl::StatusOr<FileRecord> WriteFile(const Generation& generation, int writer,
                                      std::span<const SavedBlock* const> blocks,
                                      std::span<StoredBlock> stored, const Progress& progress) {
-  const absl::StatusOr<std::string> header = EncodePartHeader(stored);
-  KV_RETURN_IF_ERROR(header.status());
-  const std::string checksum = ChecksumOf(BytesOf(*header));
-  FileRecord record = {PartName(writer, checksum), header->size(), checksum};
+  KV_ASSIGN_OR_RETURN(const std::string header, EncodePartHeader(stored));
+  const std::string checksum = ChecksumOf(BytesOf(header));
+  FileRecord record = {PartName(writer, checksum), header.size(), checksum};
 
-  absl::StatusOr<StagedFile> file =
-      StagedFile::Create(generation.Staging(), generation.PathOf(record.name));
-  KV_RETURN_IF_ERROR(file.status());
-  KV_RETURN_IF_ERROR(file->WriteAt(0, BytesOf(*header)));
+  KV_ASSIGN_OR_RETURN(StagedFile file,
+                      StagedFile::Create(generation.Staging(), generation.PathOf(record.name)));
+  KV_RETURN_IF_ERROR(file.WriteAt(0, BytesOf(header)));
   // The arrays are written in the file's order, so that small ones are gathered into one write.
   std::vector<std::pair<std::uint64_t, Buffer>> arrays;
   for (std::size_t i = 0; i < blocks.size(); ++i) {
@@ -161,10 +158,10 @@ absl::StatusOr<FileRecord> WriteFile(const Generation& generation, int writer,
   for (const auto& array : arrays) {
     record.bytes += array.second.size;
     KV_RETURN_IF_ERROR(ForEachChunk(array.second, progress, [&](std::size_t offset, Bytes chunk) {
-      return file->WriteAt(array.first + offset, chunk);
+      return file.WriteAt(array.first + offset, chunk);
     }));
   }
-  KV_RETURN_IF_ERROR(file->Commit());
+  KV_RETURN_IF_ERROR(file.Commit());
   return record;
 }
 
@@ -174,22 +171,19 @@ absl::StatusOr<std::vector<FileRecord>> WritePartFiles(const Generation& generat
                                                        std::span<const SavedBlock> blocks,
                                                        const Progress& progress,
                                                        const SaveOptions& options) {
-  const absl::StatusOr<std::vector<const SavedBlock*>> sorted = Sorted(blocks);
-  KV_RETURN_IF_ERROR(sorted.status());
+  KV_ASSIGN_OR_RETURN(const std::vector<const SavedBlock*> sorted, Sorted(blocks));
   std::vector<FileRecord> records;
-  for (std::span<const SavedBlock* const> left = *sorted; !left.empty();) {
+  for (std::span<const SavedBlock* const> left = sorted; !left.empty();) {
     std::vector<StoredBlock> stored;
     for (std::size_t header_bytes = 0;
          stored.size() < left.size() && header_bytes < kHeaderBudget;) {
-      absl::StatusOr<StoredBlock> block = Describe(*left[stored.size()], progress, options);
-      KV_RETURN_IF_ERROR(block.status());
-      header_bytes += HeaderBytesBound(*block);
-      stored.push_back(*std::move(block));
+      KV_ASSIGN_OR_RETURN(StoredBlock block, Describe(*left[stored.size()], progress, options));
+      header_bytes += HeaderBytesBound(block);
+      stored.push_back(std::move(block));
     }
-    absl::StatusOr<FileRecord> record =
-        WriteFile(generation, writer, left.first(stored.size()), stored, progress);
-    KV_RETURN_IF_ERROR(record.status());
-    records.push_back(*std::move(record));
+    KV_ASSIGN_OR_RETURN(FileRecord record,
+                        WriteFile(generation, writer, left.first(stored.size()), stored, progress));
+    records.push_back(std::move(record));
     left = left.subspan(stored.size());
   }
   KV_RETURN_IF_ERROR(SyncDirectory(generation.Directory()));

@@ -109,15 +109,14 @@ struct Checkpoint::State {
 
   static absl::StatusOr<Checkpoint> Open(const std::string& path, const Published& published) {
     const auto& [manifest, directory] = published;
-    absl::StatusOr<std::string> blob = checkpoint::ReadBlob(directory, manifest.blob);
-    KV_RETURN_IF_ERROR(blob.status());
-    absl::StatusOr<checkpoint::Contents> contents =
+    KV_ASSIGN_OR_RETURN(std::string blob, checkpoint::ReadBlob(directory, manifest.blob));
+    KV_ASSIGN_OR_RETURN(
+        checkpoint::Contents contents,
         checkpoint::OpenContents(directory, manifest.parts, [&](const std::string& cause) {
           return checkpoint::Damaged(checkpoint::ManifestPath(path), cause);
-        });
-    KV_RETURN_IF_ERROR(contents.status());
+        }));
 
-    State state = {path, manifest.folder, *std::move(blob), *std::move(contents)};
+    State state = {path, manifest.folder, std::move(blob), std::move(contents)};
     state.keys.reserve(state.contents.size());
     for (const auto& [name, pieces] : state.contents) {
       state.keys.push_back(checkpoint::Summarize(pieces));
@@ -198,19 +197,17 @@ const SavedKey* Checkpoint::Find(const std::string& name) const {
 
 absl::StatusOr<BlockImage> Checkpoint::Read(const KeySpec& layout, std::uint32_t block) const {
   return state_->Reading([&]() -> absl::StatusOr<BlockImage> {
-    const auto pieces = state_->PiecesFor(layout, block, /*is_table=*/false);
-    KV_RETURN_IF_ERROR(pieces.status());
-    return checkpoint::Reassemble(*pieces, layout, block);
+    KV_ASSIGN_OR_RETURN(const auto pieces, state_->PiecesFor(layout, block, /*is_table=*/false));
+    return checkpoint::Reassemble(pieces, layout, block);
   });
 }
 
 absl::Status Checkpoint::StreamValue(const std::string& name, const Sink& sink) const {
   return state_->Reading([&]() -> absl::Status {
-    const auto pieces = state_->PiecesOf(name, /*is_table=*/false);
-    KV_RETURN_IF_ERROR(pieces.status());
+    KV_ASSIGN_OR_RETURN(const auto pieces, state_->PiecesOf(name, /*is_table=*/false));
     const Buffer scratch =
-        AllocateBuffer(std::min(checkpoint::kChunkBytes, pieces->front().key->nbytes()));
-    for (const Piece& piece : *pieces) {
+        AllocateBuffer(std::min(checkpoint::kChunkBytes, pieces.front().key->nbytes()));
+    for (const Piece& piece : pieces) {
       KV_RETURN_IF_ERROR(checkpoint::StreamArray(piece, checkpoint::kValueArray, scratch, sink));
     }
     return absl::OkStatus();
@@ -220,17 +217,15 @@ absl::Status Checkpoint::StreamValue(const std::string& name, const Sink& sink) 
 absl::StatusOr<Partition> Checkpoint::ReadPartition(const std::shared_ptr<const KeySpec>& table,
                                                     std::uint32_t block) const {
   return state_->Reading([&]() -> absl::StatusOr<Partition> {
-    const auto pieces = state_->PiecesFor(*table, block, /*is_table=*/true);
-    KV_RETURN_IF_ERROR(pieces.status());
-    return checkpoint::Repartition(*pieces, table, block);
+    KV_ASSIGN_OR_RETURN(const auto pieces, state_->PiecesFor(*table, block, /*is_table=*/true));
+    return checkpoint::Repartition(pieces, table, block);
   });
 }
 
 absl::Status Checkpoint::StreamRows(const std::string& name, const RowSink& sink) const {
   return state_->Reading([&]() -> absl::Status {
-    const auto pieces = state_->PiecesOf(name, /*is_table=*/true);
-    KV_RETURN_IF_ERROR(pieces.status());
-    for (const Piece& piece : *pieces) {
+    KV_ASSIGN_OR_RETURN(const auto pieces, state_->PiecesOf(name, /*is_table=*/true));
+    for (const Piece& piece : pieces) {
       checkpoint::RecordReader reader(piece, Partition::kRows);
       while (reader.NextBatch()) {
         for (std::size_t i = 0; i < reader.ids().size(); ++i) {

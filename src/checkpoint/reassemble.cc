@@ -98,9 +98,7 @@ absl::StatusOr<BlockImage> Reassemble(std::span<const Piece> pieces, const KeySp
 
   std::vector<Buffer> arrays(num_arrays);
   for (std::size_t array = 0; array < num_arrays; ++array) {
-    absl::StatusOr<Buffer> buffer = Gather(overlaps, layout, block, array, arrays[kValueArray]);
-    KV_RETURN_IF_ERROR(buffer.status());
-    arrays[array] = *std::move(buffer);
+    KV_ASSIGN_OR_RETURN(arrays[array], Gather(overlaps, layout, block, array, arrays[kValueArray]));
   }
   const Piece& first = *overlaps.front().piece;
   return BlockImage{.value = arrays[kValueArray],

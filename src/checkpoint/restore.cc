@@ -57,13 +57,9 @@ absl::StatusOr<SavedBlock> ReadBlock(const Checkpoint& checkpoint, const Restore
                                      std::uint32_t block) {
   SavedBlock read = {.key = key.layout, .block = block, .rounds = key.saved->rounds};
   if (key.layout->table()) {
-    absl::StatusOr<Partition> partition = checkpoint.ReadPartition(key.layout, block);
-    KV_RETURN_IF_ERROR(partition.status());
-    read.partition = *std::move(partition);
+    KV_ASSIGN_OR_RETURN(read.partition, checkpoint.ReadPartition(key.layout, block));
   } else {
-    absl::StatusOr<BlockImage> image = checkpoint.Read(*key.layout, block);
-    KV_RETURN_IF_ERROR(image.status());
-    read.image = *std::move(image);
+    KV_ASSIGN_OR_RETURN(read.image, checkpoint.Read(*key.layout, block));
   }
   return read;
 }
@@ -72,14 +68,13 @@ absl::Status ReadBlocks(const Checkpoint& checkpoint,
                         std::span<const std::shared_ptr<const KeySpec>> existing,
                         const std::function<bool(KeyId key, std::uint32_t block)>& wanted,
                         const std::function<bool(SavedBlock)>& take, int servers) {
-  const absl::StatusOr<std::vector<RestoredKey>> keys = PlanRestore(checkpoint, existing, servers);
-  KV_RETURN_IF_ERROR(keys.status());
-  for (const RestoredKey& key : *keys) {
+  KV_ASSIGN_OR_RETURN(const std::vector<RestoredKey> keys,
+                      PlanRestore(checkpoint, existing, servers));
+  for (const RestoredKey& key : keys) {
     for (std::uint32_t block = 0; block < key.layout->num_blocks(); ++block) {
       if (!wanted(key.layout->id(), block)) continue;
-      absl::StatusOr<SavedBlock> read = ReadBlock(checkpoint, key, block);
-      KV_RETURN_IF_ERROR(read.status());
-      if (!take(*std::move(read))) return absl::CancelledError("the load was cancelled.");
+      KV_ASSIGN_OR_RETURN(SavedBlock read, ReadBlock(checkpoint, key, block));
+      if (!take(std::move(read))) return absl::CancelledError("the load was cancelled.");
     }
   }
   return absl::OkStatus();

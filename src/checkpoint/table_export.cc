@@ -13,14 +13,15 @@
 #include "protocol/table_options.h"
 
 namespace kvstore::checkpoint {
+namespace {
 
-class TableExporter::SortedTable {
+class SortedTable {
  public:
   SortedTable(const TableExporter& exporter, const KeySpec& table)
       : table_(table),
-        sorter_(exporter.scratch_directory_, table.row_bytes(), exporter.options_.sort_bytes) {
+        sorter_(exporter.scratch_directory, table.row_bytes(), exporter.options.sort_bytes) {
     ThrowIfError(
-        exporter.source_.StreamRows(table.name(), [this](std::int64_t id, const std::byte* value) {
+        exporter.source.StreamRows(table.name(), [this](std::int64_t id, const std::byte* value) {
           sorter_.Add(id, value);
           return absl::OkStatus();
         }));
@@ -62,6 +63,8 @@ class TableExporter::SortedTable {
   std::optional<std::int64_t> last_id_;
 };
 
+}  // namespace
+
 std::array<Tensor, 2> RowTensors(const KeySpec& table, std::uint64_t rows) {
   const auto count = static_cast<std::int64_t>(rows);
   return {Tensor{table.name() + "/ids", DType::kInt64, {count}, rows * sizeof(std::int64_t)},
@@ -96,7 +99,7 @@ absl::Status TableExporter::WriteWhole(const SavedKey& table, const Tensor& ids,
 absl::StatusOr<ExportedTable> TableExporter::WriteFiles(const SavedKey& table, std::size_t number,
                                                         TableFolder& folder) const {
   const std::uint64_t rows_in_a_file = std::max<std::uint64_t>(
-      options_.file_bytes / (sizeof(std::int64_t) + table.spec.row_bytes()), 1);
+      options.file_bytes / (sizeof(std::int64_t) + table.spec.row_bytes()), 1);
   const std::uint64_t files = table.rows == 0 ? 1 : (table.rows - 1) / rows_in_a_file + 1;
   SortedTable sorted(*this, table.spec);
   ExportedTable exported = {&table};
@@ -105,15 +108,13 @@ absl::StatusOr<ExportedTable> TableExporter::WriteFiles(const SavedKey& table, s
                                              TableFolder::kFilePrefix, number, i + 1, files);
     std::array tensors =
         RowTensors(table.spec, std::min(rows_in_a_file, table.rows - i * rows_in_a_file));
-    const absl::StatusOr<std::string> header = EncodeHeader(tensors, {});
-    KV_RETURN_IF_ERROR(header.status());
-    absl::StatusOr<StagedFile> file = folder.AddFile(name);
-    KV_RETURN_IF_ERROR(file.status());
-    KV_RETURN_IF_ERROR(file->WriteAt(0, BytesOf(*header)));
-    const absl::StatusOr<std::int64_t> first_id = sorted.WriteNext(tensors[0], tensors[1], *file);
-    KV_RETURN_IF_ERROR(first_id.status());
-    KV_RETURN_IF_ERROR(file->Commit());
-    exported.files.push_back({folder.name() + "/" + name, *first_id});
+    KV_ASSIGN_OR_RETURN(const std::string header, EncodeHeader(tensors, {}));
+    KV_ASSIGN_OR_RETURN(StagedFile file, folder.AddFile(name));
+    KV_RETURN_IF_ERROR(file.WriteAt(0, BytesOf(header)));
+    KV_ASSIGN_OR_RETURN(const std::int64_t first_id,
+                        sorted.WriteNext(tensors[0], tensors[1], file));
+    KV_RETURN_IF_ERROR(file.Commit());
+    exported.files.push_back({folder.name() + "/" + name, first_id});
   }
   return exported;
 }

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "checkpoint/export.h"
@@ -37,25 +36,16 @@ std::array<Tensor, 2> RowTensors(const KeySpec& table, std::uint64_t rows);
 Metadata DescribeTables(std::span<const ExportedTable> tables);
 
 // Leaves out expired rows. Its calls may also fail by throwing Error.
-class TableExporter {
- public:
-  TableExporter(Checkpoint source, std::string scratch_directory, const ExportOptions& options)
-      : source_(std::move(source)),
-        scratch_directory_(std::move(scratch_directory)),
-        options_(options) {}
-
+struct TableExporter {
   absl::Status WriteWhole(const SavedKey& table, const Tensor& ids, const Tensor& vectors,
                           StagedFile& file) const;
   // `number` goes into the files' names, to tell them from other tables' files.
   absl::StatusOr<ExportedTable> WriteFiles(const SavedKey& table, std::size_t number,
                                            TableFolder& folder) const;
 
- private:
-  class SortedTable;
-
-  Checkpoint source_;
-  std::string scratch_directory_;
-  ExportOptions options_;
+  const Checkpoint& source;
+  std::string scratch_directory;
+  ExportOptions options;
 };
 
 }  // namespace kvstore::checkpoint

@@ -49,9 +49,8 @@ absl::Status TableFolder::CommitWith(StagedFile& main_file) {
   path_.clear();
   KV_RETURN_IF_ERROR(SyncDirectory(directory_));
 
-  const absl::StatusOr<std::vector<std::string>> names = ListDirectory(directory_);
-  KV_RETURN_IF_ERROR(names.status());
-  for (const std::string& name : *names) {
+  KV_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListDirectory(directory_));
+  for (const std::string& name : names) {
     if (IsEarlier(name)) KV_RETURN_IF_ERROR(Remove(directory_ + "/" + name));
   }
   return absl::OkStatus();
@@ -67,10 +66,9 @@ bool TableFolder::IsEarlier(const std::string& name) const {
 absl::Status TableFolder::Remove(const std::string& path) const {
   const std::string doomed = TemporaryPath(directory_);
   if (rename(path.c_str(), doomed.c_str()) != 0) return FileError(errno, "remove", path);
-  const absl::StatusOr<std::vector<std::string>> names = ListDirectory(doomed);
-  KV_RETURN_IF_ERROR(names.status());
+  KV_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListDirectory(doomed));
   const std::string inside = doomed + "/";
-  for (const std::string& name : *names) {
+  for (const std::string& name : names) {
     if (!name.starts_with(kFilePrefix) || !name.ends_with(".safetensors")) continue;
     if (unlink((inside + name).c_str()) != 0) return FileError(errno, "remove", inside + name);
   }

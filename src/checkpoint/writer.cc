@@ -40,9 +40,8 @@ absl::StatusOr<Manifest> MakeManifest(const std::string& folder,
   const std::string checksum = ChecksumOf(BytesOf(blob));
   Manifest manifest = {.folder = folder, .blob = {BlobName(checksum), blob.size(), checksum}};
   for (const std::string& receipt : receipts) {
-    const absl::StatusOr<std::vector<FileRecord>> parts = DecodeReceipt(folder, receipt);
-    KV_RETURN_IF_ERROR(parts.status());
-    manifest.parts.insert(manifest.parts.end(), parts->begin(), parts->end());
+    KV_ASSIGN_OR_RETURN(const std::vector<FileRecord> parts, DecodeReceipt(folder, receipt));
+    manifest.parts.insert(manifest.parts.end(), parts.begin(), parts.end());
   }
   std::ranges::sort(manifest.parts, {}, &FileRecord::name);
   return manifest;
@@ -113,51 +112,47 @@ void Await(const std::string& path, const std::string& folder,
 absl::StatusOr<std::string> Write(const std::string& path, const std::string& folder, int writer,
                                   std::span<const SavedBlock> blocks, const Progress& progress,
                                   const SaveOptions& options) {
-  const absl::StatusOr<Generation> generation = Generation::At(path, folder);
-  KV_RETURN_IF_ERROR(generation.status());
-  KV_RETURN_IF_ERROR(generation->CheckUnsealed());
+  KV_ASSIGN_OR_RETURN(const Generation generation, Generation::At(path, folder));
+  KV_RETURN_IF_ERROR(generation.CheckUnsealed());
   const absl::StatusOr<std::vector<FileRecord>> parts =
-      WritePartFiles(*generation, writer, blocks, progress, options);
-  if (!parts.ok()) return Explained(*generation, parts.status());
+      WritePartFiles(generation, writer, blocks, progress, options);
+  if (!parts.ok()) return Explained(generation, parts.status());
   return EncodeReceipt(folder, *parts);
 }
 
 absl::Status Publish(const std::string& path, const std::string& folder,
                      const std::vector<std::string>& receipts, const std::string& blob, int keep) {
-  const absl::StatusOr<Generation> generation = Generation::At(path, folder);
-  KV_RETURN_IF_ERROR(generation.status());
-  const absl::StatusOr<Manifest> manifest = MakeManifest(folder, receipts, blob);
-  KV_RETURN_IF_ERROR(manifest.status());
+  KV_ASSIGN_OR_RETURN(const Generation generation, Generation::At(path, folder));
+  KV_ASSIGN_OR_RETURN(const Manifest manifest, MakeManifest(folder, receipts, blob));
   absl::StatusOr<std::vector<Generation>> lower = Generation::List(path);
-  if (!lower.ok()) return Explained(*generation, lower.status());
+  if (!lower.ok()) return Explained(generation, lower.status());
   std::erase_if(*lower, [&](const Generation& other) { return other.folder() >= folder; });
 
-  const absl::Status replaced = ReplaceManifest(path, *generation, *lower, *manifest, blob);
+  const absl::Status replaced = ReplaceManifest(path, generation, *lower, manifest, blob);
   if (!replaced.ok()) {
     // An earlier call, whose reply was lost, may already have published this manifest.
     const absl::StatusOr<Manifest> published = ReadManifest(path);
-    if (!published.ok() || *published != *manifest) return Explained(*generation, replaced);
+    if (!published.ok() || *published != manifest) return Explained(generation, replaced);
   }
   KV_RETURN_IF_ERROR(SyncDirectory(path));
-  TidyPublished(path, *generation);
-  Prune(*manifest, *lower, keep);
+  TidyPublished(path, generation);
+  Prune(manifest, *lower, keep);
   return absl::OkStatus();
 }
 
 absl::Status Discard(const std::string& path, const std::string& folder) {
-  const absl::StatusOr<Generation> generation = Generation::At(path, folder);
-  KV_RETURN_IF_ERROR(generation.status());
+  KV_ASSIGN_OR_RETURN(const Generation generation, Generation::At(path, folder));
   // Seal first, so that the folder cannot be published after the manifest is read.
-  KV_RETURN_IF_ERROR(generation->Seal());
+  KV_RETURN_IF_ERROR(generation.Seal());
   const absl::StatusOr<Manifest> published = ReadManifest(path);
   if (published.ok() ? published->folder == folder : !absl::IsNotFound(published.status())) {
     return published.status();
   }
   // A later save gives the folder its copy before it replaces the manifest.
-  if (generation->HasManifest()) return absl::OkStatus();
+  if (generation.HasManifest()) return absl::OkStatus();
   // After a power cut, the manifest must not be an older one that names this folder.
   KV_RETURN_IF_ERROR(SyncDirectory(path));
-  generation->Remove();
+  generation.Remove();
   return absl::OkStatus();
 }
 
@@ -168,9 +163,9 @@ absl::StatusOr<std::string> BeginSave(const std::string& path) {
   return checkpoint::Guarded([&]() -> absl::StatusOr<std::string> {
     KV_RETURN_IF_ERROR(checkpoint::CheckPath(path));
     KV_RETURN_IF_ERROR(checkpoint::CheckNotAGeneration(path));
-    const absl::StatusOr<checkpoint::Generation> generation = checkpoint::Generation::Begin(path);
-    KV_RETURN_IF_ERROR(generation.status());
-    return generation->folder();
+    KV_ASSIGN_OR_RETURN(const checkpoint::Generation generation,
+                        checkpoint::Generation::Begin(path));
+    return generation.folder();
   });
 }
 

@@ -1,15 +1,11 @@
 #include "van/address.h"
 
 #include <netdb.h>
-#include <sys/eventfd.h>
 
 #include <cerrno>
-#include <mutex>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
-#include "base/thread.h"
-#include "van/poller.h"
 
 namespace kvstore {
 
@@ -52,28 +48,6 @@ bool IsLoopback(const Endpoint& address) {
   const std::string& host = address.host;
   return host == "::1" || host.starts_with("::ffff:127.") ||
          (host.starts_with("127.") && IsNumeric(address));
-}
-
-struct NameLookup::State {
-  UniqueFd done = AdoptOrThrow(eventfd(0, EFD_CLOEXEC), "an event descriptor");
-  std::mutex mutex;
-  std::optional<absl::StatusOr<std::string>> result;
-};
-
-NameLookup::NameLookup(const std::string& name) : state_(std::make_shared<State>()) {
-  StartThread([state = state_, name] {
-    absl::StatusOr<std::string> result = ResolveHost(name);
-    const std::lock_guard lock(state->mutex);
-    state->result = std::move(result);
-    eventfd_write(state->done.get(), 1);
-  }).detach();
-}
-
-int NameLookup::fd() const { return state_->done.get(); }
-
-std::optional<absl::StatusOr<std::string>> NameLookup::Result() const {
-  const std::lock_guard lock(state_->mutex);
-  return state_->result;
 }
 
 }  // namespace kvstore

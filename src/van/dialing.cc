@@ -1,10 +1,11 @@
 #include "van/dialing.h"
 
-#include <sys/socket.h>
+#include <sys/eventfd.h>
 
-#include <cstring>
+#include <mutex>
 
 #include "absl/strings/str_cat.h"
+#include "base/thread.h"
 #include "kvstore/error.h"
 
 namespace kvstore {
@@ -14,14 +15,29 @@ ConnectDeadline::ConnectDeadline(Poller& poller, Poller::Tag tag)
   alarm_.Set(kConnectTimeout);
 }
 
+struct TimedLookup::Answer {
+  // Becomes readable once `host` is set.
+  UniqueFd done = AdoptOrThrow(eventfd(0, EFD_CLOEXEC), "an event descriptor");
+  std::mutex mutex;
+  std::optional<absl::StatusOr<std::string>> host;
+};
+
 TimedLookup::TimedLookup(const Endpoint& address, Poller& poller, Poller::Tag tag)
     : address_(address),
-      lookup_(address.host),
-      watch_(poller, lookup_.fd(), tag),
-      deadline_(poller, tag) {}
+      answer_(std::make_shared<Answer>()),
+      watch_(poller, answer_->done.get(), tag),
+      deadline_(poller, tag) {
+  StartThread([answer = answer_, name = address.host] {
+    absl::StatusOr<std::string> host = ResolveHost(name);
+    const std::lock_guard lock(answer->mutex);
+    answer->host = std::move(host);
+    eventfd_write(answer->done.get(), 1);
+  }).detach();
+}
 
 std::optional<Endpoint> TimedLookup::Result() {
-  const std::optional<absl::StatusOr<std::string>> host = lookup_.Result();
+  const std::lock_guard lock(answer_->mutex);
+  const std::optional<absl::StatusOr<std::string>>& host = answer_->host;
   if (!host) {
     if (!deadline_.Passed()) return {};
     throw Error(ErrorCode::kUnavailable,
@@ -35,20 +51,6 @@ std::optional<Endpoint> TimedLookup::Result() {
         absl::StrCat(host->status().message(), ". Check the name, or give a numeric address."));
   }
   return Endpoint{host->value(), address_.port};
-}
-
-bool AbortIfConnectedToItself(int socket) {
-  sockaddr_storage local = {};
-  sockaddr_storage remote = {};
-  socklen_t size = sizeof(local);
-  if (getsockname(socket, reinterpret_cast<sockaddr*>(&local), &size) != 0 ||
-      getpeername(socket, reinterpret_cast<sockaddr*>(&remote), &size) != 0 ||
-      std::memcmp(&local, &remote, sizeof(local)) != 0) {
-    return false;
-  }
-  const linger reset = {.l_onoff = 1, .l_linger = 0};
-  setsockopt(socket, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
-  return true;
 }
 
 std::string ClosedBy(const Endpoint& address) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -34,7 +35,9 @@ class ConnectDeadline {
   Poller::Watch watch_;
 };
 
-// A NameLookup with a deadline. The poller reports `tag` when it has ended.
+// Resolves a host name on a thread of its own, so that a slow name server holds up no traffic. The
+// poller reports `tag` at the answer or the deadline. Destroying it abandons the answer without
+// waiting.
 class TimedLookup {
  public:
   // Throws Error.
@@ -44,15 +47,13 @@ class TimedLookup {
   std::optional<Endpoint> Result();
 
  private:
+  struct Answer;
+
   Endpoint address_;
-  NameLookup lookup_;
+  std::shared_ptr<Answer> answer_;
   Poller::Watch watch_;
   ConnectDeadline deadline_;
 };
-
-// TCP can connect a socket to itself if nothing listens on the port. If it has, this returns true
-// and has the port freed at close: it would linger for a minute, when the real listener needs it.
-bool AbortIfConnectedToItself(int socket);
 
 // These three return reasons for Van::Receiver::OnLost.
 std::string ClosedBy(const Endpoint& address);

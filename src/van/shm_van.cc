@@ -10,7 +10,7 @@
 #include "glog/logging.h"
 #include "van/catalog.h"
 #include "van/poller.h"
-#include "van/shm_segment.h"
+#include "van/shm_mapping.h"
 #include "van/shm_socket.h"
 #include "van/shm_stream.h"
 

@@ -96,7 +96,12 @@ TcpSocket TcpSocket::Dial(const Endpoint& address) {
     const std::string cause = ErrnoText(errno);
     throw Error(ErrorCode::kUnavailable, absl::StrCat(cause, ": ", NobodyListensAt(address)));
   }
-  if (AbortIfConnectedToItself(socket.fd())) {
+  // TCP can connect a socket to itself if nothing listens on the port. A reset frees the port at
+  // close: it would linger for a minute, when the real listener needs it.
+  if (const std::optional<Endpoint> peer = socket.PeerAddress();
+      peer && peer->ToString() == socket.LocalAddress().ToString()) {
+    const linger reset = {.l_onoff = 1, .l_linger = 0};
+    setsockopt(socket.fd(), SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
     throw Error(ErrorCode::kUnavailable, NobodyListensAt(address));
   }
   return socket;

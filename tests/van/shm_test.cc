@@ -10,7 +10,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "van/catalog.h"
-#include "van/shm_segment.h"
+#include "van/shm_mapping.h"
 #include "van/shm_socket.h"
 #include "van/shm_stream.h"
 #include "van/station.h"

@@ -14,6 +14,22 @@ namespace kvstore {
 // The rule may be used only if the reader's Finish succeeds.
 using RuleFactory = std::shared_ptr<const Rule>(OptionReader& options);
 
+// Returns a rule that calls apply(update), and so cannot fail.
+template <typename Function>
+std::shared_ptr<const Rule> MakeRule(const OptionReader& options, RuleTraits traits,
+                                     Function apply) {
+  struct FunctionRule final : Rule {
+    FunctionRule(const std::string& name, RuleTraits given, Function body)
+        : Rule(name, given), function(body) {}
+    absl::Status Apply(const BlockUpdate& update) const override {
+      function(update);
+      return absl::OkStatus();
+    }
+    Function function;
+  };
+  return std::make_shared<FunctionRule>(options.rule_name(), traits, apply);
+}
+
 RuleFactory MakeAdd, MakeAssign, MakeMin, MakeMax;
 RuleFactory MakeSgd, MakeAdam, MakeAdamW, MakeAdagrad, MakeRowWiseAdagrad, MakeRmsProp, MakeFtrl;
 

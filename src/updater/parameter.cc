@@ -36,7 +36,7 @@ int Parameter::CountStates() const {
 }
 
 int Parameter::CountStatesOf(const Rule& rule, DType dtype) {
-  int count = !rule.ReplacesValue() && ComputeDType(dtype) != dtype ? 1 : 0;
+  int count = !rule.traits().replaces_value && ComputeDType(dtype) != dtype ? 1 : 0;
   for (int slot = 0; slot < rule.traits().num_states; ++slot) count += rule.UsesState(slot) ? 1 : 0;
   return count;
 }
@@ -88,7 +88,7 @@ void Parameter::TakeResult(const Rule& rule, const std::byte* value) {
 void Parameter::BeginStep(const Rule& rule) {
   if (rule.name() != image_.rule)
     image_ = {std::move(image_.value), std::move(image_.master), {}, rule.name()};
-  if (rule.ReplacesValue()) image_.master = {};
+  if (rule.traits().replaces_value) image_.master = {};
   ++image_.step;
 }
 
@@ -113,7 +113,6 @@ absl::Status Parameter::UpdateRows(const Rule& rule, const BlockInfo& block,
   BeginStep(rule);
   const bool has_new_state = GrowState(rule);
   const bool needs_master = NeedsMaster(rule);
-  if (needs_master && image_.master.data == nullptr) MakeMaster();
   if (gradients.ids.empty()) return absl::OkStatus();
 
   const std::int64_t width = block.key_shape.back();
@@ -164,12 +163,11 @@ absl::Status Parameter::Apply(const Rule& rule, BlockUpdate update, Rounding rou
   if (count_ == 0) return absl::OkStatus();
 
   BeginStep(rule);
-  const bool has_new_state = GrowState(rule);
+  update.has_new_state = GrowState(rule);
   const bool needs_master = NeedsMaster(rule);
-  if (needs_master && image_.master.data == nullptr) MakeMaster();
   const bool rounds_now = needs_master && rounding == Rounding::kNow;
   const bool rule_rounds = rounds_now && rule.traits().built_in && !stream_.on_gpu();
-  if ((rule.ReplacesValue() || rounds_now) && !IsSoleOwner(image_.value.owner)) {
+  if ((rule.traits().replaces_value || rounds_now) && !IsSoleOwner(image_.value.owner)) {
     image_.value = Take(image_.value.size);
   }
   absl::InlinedVector<std::byte*, 4> state;
@@ -185,7 +183,7 @@ absl::Status Parameter::Apply(const Rule& rule, BlockUpdate update, Rounding rou
   update.stream = stream_;
   if (rule_rounds) update.rounded = image_.value.data;
   value_lags_ = needs_master && !rule_rounds;
-  absl::Status status = has_new_state ? rule.ApplyWithNewState(update) : rule.Apply(update);
+  absl::Status status = rule.Apply(update);
   if (rounds_now && !rule_rounds) RoundValue();
   return status;
 }
@@ -223,12 +221,11 @@ bool Parameter::GrowState(const Rule& rule) {
     });
     grew = true;
   }
+  if (NeedsMaster(rule) && image_.master.data == nullptr) {
+    image_.master = Take(ComputeBytes());
+    Convert(dtype_, value().data, DType::kFloat32, image_.master.data, count_, stream_);
+  }
   return grew;
-}
-
-void Parameter::MakeMaster() {
-  image_.master = Take(ComputeBytes());
-  Convert(dtype_, value().data, DType::kFloat32, image_.master.data, count_, stream_);
 }
 
 std::size_t Parameter::BytesToGrow(const Rule& rule) const {
@@ -243,7 +240,7 @@ std::size_t Parameter::BytesToGrow(const Rule& rule) const {
 }
 
 bool Parameter::NeedsMaster(const Rule& rule) const {
-  return !rule.ReplacesValue() && ComputeDType(dtype_) != dtype_;
+  return !rule.traits().replaces_value && ComputeDType(dtype_) != dtype_;
 }
 
 std::size_t Parameter::ComputeBytes() const {

@@ -73,10 +73,10 @@ class Parameter {
   void RoundValue() const;
   Buffer Take(std::size_t size) const;
   std::byte* Writable(Buffer& array);
-  // Makes the state arrays that `rule` uses and the block lacks. Returns whether there were any.
+  // Makes the master copy and the state arrays that `rule` uses and the block lacks. Returns
+  // whether it made a state array.
   bool GrowState(const Rule& rule);
   bool NeedsMaster(const Rule& rule) const;
-  void MakeMaster();
 
   DType dtype_;
   std::int64_t count_;

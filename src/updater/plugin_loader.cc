@@ -1,5 +1,3 @@
-#include "updater/plugin_loader.h"
-
 #include <dlfcn.h>
 #include <unistd.h>
 
@@ -7,13 +5,17 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "kvstore/plugin.h"
+#include "kvstore/registry.h"
 #include "updater/foreign_updater.h"
 
+// Registry::LoadPlugin, which loads a plug-in's shared library and checks its ABI.
 namespace kvstore {
 namespace {
 
@@ -21,6 +23,7 @@ namespace {
 constexpr std::size_t kMinPluginSize = offsetof(KVStorePlugin, num_updaters) + sizeof(std::size_t);
 
 using Library = std::shared_ptr<void>;
+using NamedUpdater = std::pair<std::string, Updater>;
 
 absl::StatusOr<Library> Open(const std::string& path) {
   // dlopen would look for a bare name in the system's folders.
@@ -63,21 +66,32 @@ absl::StatusOr<const KVStorePlugin*> FindPlugin(const Library& library) {
   return plugin;
 }
 
-}  // namespace
-
+// The plug-in stays loaded while a copy of any of its updaters lives.
 absl::StatusOr<std::vector<NamedUpdater>> LoadUpdaters(const std::string& path) {
-  const absl::StatusOr<Library> library = Open(path);
-  KV_RETURN_IF_ERROR(library.status());
-  const absl::StatusOr<const KVStorePlugin*> plugin = FindPlugin(*library);
-  KV_RETURN_IF_ERROR(plugin.status());
+  KV_ASSIGN_OR_RETURN(const Library library, Open(path));
+  KV_ASSIGN_OR_RETURN(const KVStorePlugin* plugin, FindPlugin(library));
 
   std::vector<NamedUpdater> updaters;
-  for (const KVStoreUpdater* declared : std::span((*plugin)->updaters, (*plugin)->num_updaters)) {
-    absl::StatusOr<Updater> updater = ImportUpdater(declared, *library);
-    KV_RETURN_IF_ERROR(updater.status());
-    updaters.push_back({declared->name, *std::move(updater)});
+  for (const KVStoreUpdater* declared : std::span(plugin->updaters, plugin->num_updaters)) {
+    KV_ASSIGN_OR_RETURN(Updater updater, ImportUpdater(declared, library));
+    updaters.emplace_back(declared->name, std::move(updater));
   }
   return updaters;
+}
+
+}  // namespace
+
+Registry& Registry::LoadPlugin(const std::string& path) {
+  Registry extended;
+  extended.updaters_ = updaters_;
+  const absl::Status added = Catching([&] {
+    for (auto& [name, updater] : ValueOrThrow(LoadUpdaters(path))) {
+      extended.AddUpdater(name, std::move(updater));
+    }
+  });
+  ThrowIfError(WithContext(added, "plug-in '" + path + "'"));
+  updaters_ = std::move(extended.updaters_);
+  return *this;
 }
 
 }  // namespace kvstore

@@ -10,44 +10,12 @@
 namespace kvstore {
 namespace {
 
-class Add final : public Rule {
- public:
-  Add(const std::string& name, bool mean) : Rule(name, {.accepts_integers = !mean}), mean_(mean) {}
-
-  absl::Status Apply(const BlockUpdate& update) const override {
-    VisitDType(update.dtype, [&]<typename Stored>(std::type_identity<Stored>) {
-      using T = SumType<Stored>;
-      RunStep<T>(update, {.mean = mean_}, AddStep<T>{});
-    });
-    return absl::OkStatus();
-  }
-
- private:
-  bool mean_;
-};
-
-class Assign final : public Rule {
- public:
-  Assign(const std::string& name, bool mean)
-      : Rule(name, {.accepts_integers = !mean}), mean_(mean) {}
-
-  absl::Status Apply(const BlockUpdate& update) const override {
-    StoreGradient(update, mean_, update.dtype, update.weight);
-    return absl::OkStatus();
-  }
-
- private:
-  bool ReplacesValue() const override { return true; }
-
-  bool mean_;
-};
-
 template <bool kIsMax>
-class Extreme final : public Rule {
- public:
-  explicit Extreme(const std::string& name) : Rule(name, {.accepts_integers = true}) {}
-
-  absl::Status Apply(const BlockUpdate& update) const override {
+std::shared_ptr<const Rule> MakeExtreme(OptionReader& options) {
+  // Every rule takes the option "mean". This one has no sum to divide, and ignores it.
+  options.Flag(kMeanOption);
+  const RuleTraits traits = {.accepts_integers = true, .replaces_value = true};
+  return MakeRule(options, traits, [](const BlockUpdate& update) {
     VisitDType(update.dtype, [&]<typename Stored>(std::type_identity<Stored>) {
       auto* out = reinterpret_cast<Stored*>(update.weight);
       const auto* so_far = reinterpret_cast<const Stored*>(update.gradients[0]);
@@ -61,33 +29,30 @@ class Extreme final : public Rule {
         so_far = out;
       }
     });
-    return absl::OkStatus();
-  }
-
- private:
-  bool ReplacesValue() const override { return true; }
-};
+  });
+}
 
 }  // namespace
 
 std::shared_ptr<const Rule> MakeAdd(OptionReader& options) {
-  return std::make_shared<Add>(options.rule_name(), options.Flag(kMeanOption));
+  const bool mean = options.Flag(kMeanOption);
+  return MakeRule(options, {.accepts_integers = !mean}, [mean](const BlockUpdate& update) {
+    VisitDType(update.dtype, [&]<typename Stored>(std::type_identity<Stored>) {
+      using T = SumType<Stored>;
+      RunStep<T>(update, {.mean = mean}, AddStep<T>{});
+    });
+  });
 }
 
 std::shared_ptr<const Rule> MakeAssign(OptionReader& options) {
-  return std::make_shared<Assign>(options.rule_name(), options.Flag(kMeanOption));
+  const bool mean = options.Flag(kMeanOption);
+  const RuleTraits traits = {.accepts_integers = !mean, .replaces_value = true};
+  return MakeRule(options, traits, [mean](const BlockUpdate& update) {
+    StoreGradient(update, mean, update.dtype, update.weight);
+  });
 }
 
-// Every rule takes the option "mean". These two have no sum to divide, and ignore it.
-
-std::shared_ptr<const Rule> MakeMin(OptionReader& options) {
-  options.Flag(kMeanOption);
-  return std::make_shared<Extreme<false>>(options.rule_name());
-}
-
-std::shared_ptr<const Rule> MakeMax(OptionReader& options) {
-  options.Flag(kMeanOption);
-  return std::make_shared<Extreme<true>>(options.rule_name());
-}
+std::shared_ptr<const Rule> MakeMin(OptionReader& options) { return MakeExtreme<false>(options); }
+std::shared_ptr<const Rule> MakeMax(OptionReader& options) { return MakeExtreme<true>(options); }
 
 }  // namespace kvstore

@@ -54,9 +54,9 @@ absl::Status RowTile::Apply(const Arrays& arrays) {
                               .contributors = step_.contributors,
                               .weight = packed.front(),
                               .state = std::span(packed).subspan(1),
-                              .ids = ids_};
-  KV_RETURN_IF_ERROR(step_.has_new_state ? step_.rule.ApplyWithNewState(update)
-                                         : step_.rule.Apply(update));
+                              .ids = ids_,
+                              .has_new_state = step_.has_new_state};
+  KV_RETURN_IF_ERROR(step_.rule.Apply(update));
 
   for (std::size_t i = 0; i < arrays.size(); ++i) {
     const RowArray array = arrays[i];

@@ -43,6 +43,8 @@ struct BlockUpdate {
   Stream stream;
   // If not empty, the arrays hold one row for each id, and the gradient is already a sum.
   std::span<const std::int64_t> ids;
+  // Whether a state array has just been made for this update.
+  bool has_new_state = false;
   // If this is set, the rule also writes the new weight here, rounded to the key's half type. Only
   // a built-in rule on the CPU is asked to, as it can do so while the weight is in the cache.
   std::byte* rounded = nullptr;
@@ -58,6 +60,12 @@ struct RuleTraits {
   bool built_in = true;
   // The rule's state has one element for each row, so only tables can keep it.
   bool row_wise = false;
+  // The old value is never read. BlockUpdate::weight is then of the key's own type.
+  bool replaces_value = false;
+  // A state array keeps its slot whatever the options, so one slot may be unused, and null.
+  int unused_slot = -1;
+  // What a new state array is filled with.
+  double initial_state = 0;
 };
 
 // An optimizer with its hyperparameters bound, which sums a round's pushes and applies them.
@@ -72,14 +80,8 @@ class Rule {
   // Fails only if a user's updater does: kAborted, naming the updater and the key.
   virtual absl::Status Apply(const BlockUpdate& update) const = 0;
 
-  // True if the old value is never read. BlockUpdate::weight is then of the key's own type.
-  virtual bool ReplacesValue() const { return false; }
-  // A state array keeps its slot whatever the options, so some slots may be unused, and null.
-  virtual bool UsesState(int /*slot*/) const { return true; }
-  // What a new state array is filled with.
-  virtual double InitialState() const { return 0; }
-  // Called instead of Apply when a state array has just been made.
-  virtual absl::Status ApplyWithNewState(const BlockUpdate& update) const { return Apply(update); }
+  bool UsesState(int slot) const { return slot != traits_.unused_slot; }
+  double InitialState() const { return traits_.initial_state; }
 
  private:
   std::string name_;

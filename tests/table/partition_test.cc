@@ -165,8 +165,9 @@ class PlainTable {
                                 .contributors = 1,
                                 .weight = BytesOf(row.value),
                                 .state = state,
-                                .ids = {&id, 1}};
-    ThrowIfError(has_new_state ? rule.ApplyWithNewState(update) : rule.Apply(update));
+                                .ids = {&id, 1},
+                                .has_new_state = has_new_state};
+    ThrowIfError(rule.Apply(update));
   }
 
   const TableOptions options_;

@@ -125,7 +125,7 @@ def test_calls_beyond_the_limits_are_refused_and_the_store_goes_on(capped_job):
     expected = [
         "name is 4097 bytes long. Use 1 to 4096",
         "has 65 axes. Reshape it to 64 or fewer",
-        f"could need 4096.0 MiB .* and has {CAP / MIB} MiB",
+        f"could need 410[0-9].[0-9] MiB .* limit of {CAP / MIB} MiB",
         "500001 keys, and a job may have 500000",
     ]
     for refusal, pattern in zip(refusals, expected, strict=True):

@@ -92,7 +92,7 @@ def test_reader_outlasts_the_scheduler_but_not_the_whole_job(new_job, shm):
     # The reader has no scheduler and lacks a server for longer than its timeout.
     job.kill("scheduler")
     job.kill("server 0")
-    reader.await_log("Failover needs")
+    reader.await_log("has not answered for")
     job.start("scheduler")
     await_steps(reader)
     for name in ("scheduler", "server 1", "worker 0", "worker 1"):

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <iterator>
 #include <optional>
+#include <ranges>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -100,13 +101,13 @@ absl::Status RecordPublished(const Generation& generation, const Manifest& manif
 void Prune(const Manifest& newest, const std::vector<Generation>& lower, int keep) {
   std::vector<Manifest> distinct = {newest};
   std::vector<const Generation*> repeats;
-  for (auto generation = lower.rbegin(); generation != lower.rend(); ++generation) {
-    if (std::ssize(distinct) >= keep || !generation->HasManifest()) {
-      generation->Remove();
-    } else if (std::optional<Manifest> whole = IfWhole(*generation)) {
+  for (const Generation& generation : std::views::reverse(lower)) {
+    if (std::ssize(distinct) >= keep || !generation.HasManifest()) {
+      generation.Remove();
+    } else if (std::optional<Manifest> whole = IfWhole(generation)) {
       // Files are named after their contents, so equal names mean an identical save.
       if (FilesOf(*whole) == FilesOf(distinct.back())) {
-        repeats.push_back(&*generation);
+        repeats.push_back(&generation);
       } else {
         distinct.push_back(*std::move(whole));
       }

@@ -35,9 +35,9 @@ absl::Status NoManifest(const std::string& path) {
       path, ManifestPath(path)));
 }
 
-const absl::Status& StatusIn(const absl::Status& status) { return status; }
+absl::Status StatusIn(const absl::Status& status) { return status; }
 template <typename T>
-const absl::Status& StatusIn(const absl::StatusOr<T>& result) {
+absl::Status StatusIn(const absl::StatusOr<T>& result) {
   return result.status();
 }
 

@@ -59,7 +59,7 @@ absl::StatusOr<Listening> Listen(Van& van, const Config& config) {
   KV_RETURN_IF_ERROR(host.status());
 
   Listening listening;
-  const absl::Status status =
+  absl::Status status =
       Catching([&] { listening.bound = van.Listen(Endpoint{*host, config.bind.port}.ToString()); });
   if (absl::IsResourceExhausted(status)) return status;
   if (!status.ok()) {

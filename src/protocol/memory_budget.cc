@@ -1,6 +1,7 @@
 #include "protocol/memory_budget.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "absl/strings/str_format.h"
@@ -26,9 +27,9 @@ std::int64_t FootprintOf(std::size_t bytes) {
 int CountSharers(const proto::JobMap& map, std::uint64_t group) {
   std::set<int> ranks_seen;
   int sharers = 0;
-  for (auto slot = map.servers().rbegin(); slot != map.servers().rend(); ++slot) {
-    if (!ranks_seen.insert(slot->rank()).second || slot->state() == proto::NodeSlot::LEFT) continue;
-    const auto& limits = slot->node().memory();
+  for (const proto::NodeSlot& slot : std::views::reverse(map.servers())) {
+    if (!ranks_seen.insert(slot.rank()).second || slot.state() == proto::NodeSlot::LEFT) continue;
+    const auto& limits = slot.node().memory();
     sharers += std::ranges::count(limits, group, &proto::MemoryLimit::group) > 0 ? 1 : 0;
   }
   return std::max(sharers, 1);

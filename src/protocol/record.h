@@ -149,10 +149,10 @@ struct EntryRecord {
 };
 
 template <typename View>
-constexpr bool kIsRecordView = std::has_unique_object_representations_v<View> &&
-                               sizeof(View) == sizeof(Record) &&
-                               offsetof(View, ticket) == offsetof(Record, ticket) &&
-                               offsetof(View, note) == offsetof(Record, note);
+constexpr bool kIsRecordView =
+    std::has_unique_object_representations_v<View> && sizeof(View) == sizeof(Record) &&
+    offsetof(View, ticket) == offsetof(Record, ticket) &&
+    offsetof(View, note) == offsetof(Record, note);
 static_assert(sizeof(Record) == 56 && kIsRecordView<RequestRecord> && kIsRecordView<ReplyRecord> &&
               kIsRecordView<EntryRecord>);
 

@@ -138,6 +138,7 @@ void CheckpointService::Read(Task& task, ServerId self, const Progress& progress
   const bool verifies = !ChangesBlocks(order.step());
   if (!task.loader) {
     std::vector<Holdings> lanes;
+    lanes.reserve(task.lanes.size());
     for (LaneShare& lane : task.lanes) lanes.push_back(std::move(lane.holdings));
     CheckpointLoader loader(order.path(), self, std::move(lanes),
                             order.allow_unrelated() || !verifies);

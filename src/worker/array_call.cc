@@ -47,7 +47,7 @@ std::vector<std::int64_t> CheckLengths(const char* call, const NDArray& whole,
 std::string DescribeLengths(const std::vector<std::int64_t>& lengths) {
   constexpr std::size_t kMostShown = 200;
   if (std::ranges::min(lengths) == std::ranges::max(lengths)) return "";
-  const std::string all = ", lengths " + absl::StrJoin(lengths, " ");
+  std::string all = ", lengths " + absl::StrJoin(lengths, " ");
   if (all.size() <= kMostShown) return all;
   return absl::StrCat(all.substr(0, kMostShown), "... with hash ", absl::Hex(KeyIdOf(all)));
 }
@@ -95,7 +95,7 @@ ArrayCall ArrayCall::Allgather(const KVStore& store, const NDArray& part, const 
                                const std::vector<std::int64_t>& lengths) {
   ArrayCall call = {.kind = Kind::kAllgather, .input = part, .output = out};
   DivideAmongWorkers(call, "Allgather", store, out, part, lengths);
-  call.tag += ")";
+  call.tag += ')';
   return call;
 }
 

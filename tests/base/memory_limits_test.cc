@@ -66,7 +66,9 @@ TEST(BufferPoolTrim, FreesOnlyWhatHasLainIdle) {
   BufferPool pool(SharedArena::Make());
   const Buffer held = pool.Take(kBytes);
   held.data[0] = std::byte{7};
-  { const std::array passing = {pool.Take(kBytes), pool.Take(kBytes)}; }
+  {
+    const std::array passing = {pool.Take(kBytes), pool.Take(kBytes)};
+  }
   pool.Trim(BufferPool::Idle::kSinceLastTrim);
   EXPECT_EQ(SharedArena::BytesInProcess() - before, 3 * kBytes);
   pool.Take(kBytes);

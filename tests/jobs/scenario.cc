@@ -26,8 +26,7 @@ void Expect(bool condition) {
 void Say(const char* word) { std::cout << word << '\n' << std::flush; }
 
 // Returns the weights.
-NDArray Train(
-    KVStore& kv, int steps, const std::function<void(int)>& after_step = [](int) {}) {
+NDArray Train(KVStore& kv, int steps, const std::function<void(int)>& after_step = [](int) {}) {
   const NDArray ones = NDArray::Full({kSize}, 1);
   NDArray weight = NDArray::Zeros({kSize});
   kv.SetOptimizer("add", {{"mean", true}});

@@ -41,7 +41,7 @@ void CrashOne(const Stage& stage, Role role) {
 }
 
 // Acts when every worker is among `ranks`.
-void OnceAll(const Stage& stage, unsigned Model::*ranks, const std::function<void()>& act) {
+void OnceAll(const Stage& stage, unsigned Model::* ranks, const std::function<void()>& act) {
   if (stage.model.*ranks == stage.model.all_ranks()) return act();
   stage.world.After(200us, [&stage, ranks, act] { OnceAll(stage, ranks, act); });
 }

@@ -8,6 +8,9 @@
 namespace kvstore {
 namespace {
 
+// The sanitizers abort at an allocation that cannot succeed.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+
 // Loses one connection in each poll.
 class LosingVan final : public Van {
  public:
@@ -62,6 +65,8 @@ TEST(EventLoop, FailsWhenItKeepsLosingConnectionsForWantOfMemory) {
   EXPECT_TRUE(AfterLosses(shortage, std::chrono::minutes(1)).ok());
   EXPECT_TRUE(AfterLosses("the peer died", std::chrono::seconds(1)).ok());
 }
+
+#endif
 
 }  // namespace
 }  // namespace kvstore

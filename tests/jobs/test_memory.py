@@ -86,7 +86,7 @@ def filling(new_job):
     return lambda **options: new_job("", FillingJob, **options)
 
 
-both_ways = pytest.mark.parametrize("shm", [1, 0])
+both_ways = pytest.mark.parametrize("shm", [1, pytest.param(0, marks=pytest.mark.long)])
 
 
 @both_ways
